@@ -1,0 +1,5 @@
+# FastV (arXiv:2403.06764) with its usual setting: half of the image tokens go before layer 3.
+version: 1
+method: fastv
+k: 3
+keep: 0.5

@@ -1,0 +1,1 @@
+"""Methods that bound the keys and values that each layer stores."""

@@ -1,0 +1,38 @@
+"""What H2O and LOOK-M share: a recent window, and scores that sum all the attention received."""
+
+from dataclasses import dataclass
+from fractions import Fraction
+
+from torch import Tensor
+
+from vlmprune.errors import OptionError
+from vlmprune.methods.base import option
+from vlmprune.methods.cache.base import ALL_QUERIES, CacheMethod, Entries
+from vlmprune.options import Amount, amount
+
+
+@dataclass(frozen=True, kw_only=True)
+class AccumulatingMethod(CacheMethod):
+    recent: Amount = option(0.5, "newest entries that always stay: a count, or a fraction of the budget")
+
+    def __post_init__(self) -> None:
+        self._normalise(recent=amount("recent", self.recent, allow_zero=True))
+        if self.recent == 1.0:
+            raise OptionError("recent=1.0 leaves no entry to choose by score: use the window method for that")
+        super().__post_init__()
+
+    def recent_entries(self, budget: int) -> int:
+        if isinstance(self.recent, int):
+            return self.recent
+        return budget // 2 if self.recent == 0.5 else int(Fraction(str(self.recent)) * budget)
+
+    def fixed_parts(self) -> tuple[int, str]:
+        if isinstance(self.recent, int) and self.recent:
+            return self.recent, f"recent={self.recent}"
+        return super().fixed_parts()
+
+    def observers(self, budget: int, is_prompt: bool) -> int:
+        return ALL_QUERIES
+
+    def rescore(self, entries: Entries, received: Tensor) -> Tensor:
+        return entries.scores + received

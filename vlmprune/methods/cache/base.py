@@ -1,0 +1,127 @@
+"""The interface of a cache method, and the arithmetic of budgets."""
+
+import sys
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from vlmprune.errors import OptionError
+from vlmprune.methods.base import Method, option
+from vlmprune.options import Amount, amount, choice
+
+BUDGET_FLOOR = 32
+ALL_QUERIES = sys.maxsize
+
+
+@dataclass
+class Entries:
+    """One layer's entries, in any slot order. Tensors are [batch, kv_heads, slots]."""
+
+    index: Tensor  # counts the tokens that this layer was given, from 0; -1 for filler
+    kinds: Tensor
+    scores: Tensor
+    given: Sequence[int]  # by row: how many tokens this layer has been given
+    budgets: Sequence[int]  # by row
+
+    def by_row(self, values: Sequence[int]) -> int | Tensor:
+        """Values that broadcast against the entries; a plain int where rows agree, which is faster."""
+        if min(values) == max(values):
+            return values[0]
+        return torch.tensor(values, dtype=self.index.dtype, device=self.index.device)[:, None, None]
+
+    def newest(self, count_for: Callable[[int], int]) -> Tensor:
+        """Marks the newest `count_for(budget)` entries of each row."""
+        firsts = [max(0, n - count_for(budget)) for n, budget in zip(self.given, self.budgets, strict=True)]
+        return self.index >= self.by_row(firsts)
+
+
+@dataclass(frozen=True, kw_only=True)
+class CacheMethod(Method, ABC):
+    """Holds every layer's cache to `budget` entries per KV head. A subclass supplies `priority`."""
+
+    stage = "cache"
+    scored: ClassVar[bool] = True
+
+    budget: Amount = option(
+        0.2, "entries per layer and KV head, text included: a count, or a fraction of the first prompt"
+    )
+    decode: str = option("bounded", "bounded, or grow to compress prompts only")
+    schedule: str = option("flat", "flat, or pyramid to give early layers more of the same total")
+
+    def __post_init__(self) -> None:
+        self._normalise(
+            budget=amount("budget", self.budget),
+            decode=choice("decode", self.decode, "bounded", "grow"),
+            schedule=choice("schedule", self.schedule, "flat", "pyramid"),
+        )
+        if isinstance(self.budget, int):
+            self._check_room(self.budget)
+
+    @abstractmethod
+    def priority(self, entries: Entries) -> Tensor:
+        """[batch, kv_heads, slots] in float32, above -inf. The lowest are evicted; of equals, the later."""
+
+    def observers(self, budget: int, is_prompt: bool) -> int:
+        """How many of a call's last queries lend their attention to `rescore`."""
+        return 0
+
+    def rescore(self, entries: Entries, received: Tensor) -> Tensor:
+        """The entries' scores, given the attention that they have just received."""
+        return received
+
+    def merge_evicted(
+        self, keys: Tensor, values: Tensor, kept: Tensor, evicted: Tensor, kinds: Tensor
+    ) -> tuple[Tensor, Tensor] | None:
+        """One row's new keys and values for its `kept` slots, or None to leave them as they are."""
+        return None
+
+    def fixed_parts(self) -> tuple[int, str]:
+        """The entries that the method always holds, and the option that says so."""
+        return 1, "the newest entry"
+
+    def text_room(self, budget: int) -> tuple[int, int] | None:
+        """If the method protects text: the newest entries that it keeps, and its places for older text."""
+        return None
+
+    @property
+    def renumbers(self) -> bool:
+        """Whether entries take their place in the cache as position. All heads must then keep the same."""
+        return False
+
+    @property
+    def unbounded(self) -> bool:
+        return self.budget == 1.0
+
+    def share_of(self, prompt_tokens: int) -> int:
+        """The budget as asked for, before any floor."""
+        if isinstance(self.budget, int):
+            return self.budget
+        # In decimal: 0.29 of 100 is 29, though the floats multiply to 28.999...
+        return int(Fraction(str(self.budget)) * prompt_tokens)
+
+    def budget_for(self, prompt_tokens: int) -> int:
+        if isinstance(self.budget, int):
+            return self.budget
+        budget = max(BUDGET_FLOOR, self.share_of(prompt_tokens))
+        self._check_room(budget)
+        return budget
+
+    def layer_budgets(self, budget: int, layers: int) -> tuple[int, ...]:
+        if self.schedule == "flat" or layers == 1:
+            return (budget,) * layers
+        swing = min(budget // 2, budget - self.fixed_parts()[0] - 1)
+        # Rounding towards zero keeps the offsets symmetric, so the total is exact.
+        return tuple(budget + int(Fraction(swing * (layers - 1 - 2 * i), layers - 1)) for i in range(layers))
+
+    def _check_room(self, budget: int) -> None:
+        fixed, cause = self.fixed_parts()
+        if budget <= fixed:
+            raise OptionError(
+                f"a budget of {budget} entries is too small for {self.name} with {cause}: "
+                f"it needs at least {fixed + 1}"
+            )

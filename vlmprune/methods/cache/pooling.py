@@ -1,0 +1,30 @@
+"""Smoothing of scores along positions, so that a kept entry brings its neighbours."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from vlmprune.errors import OptionError
+from vlmprune.methods.cache.base import Entries
+from vlmprune.options import choice, whole_number
+
+POOLING_HELP = "smooth the scores along positions: avg, max or none"
+KERNEL_HELP = "the width of that pooling; odd"
+
+
+def pooling_options(pooling: object, kernel: object) -> dict[str, object]:
+    width = whole_number("kernel", kernel, least=1)
+    if width % 2 == 0:
+        raise OptionError(f"kernel must be odd, so that it centres on an entry, not {width}")
+    return {"pooling": choice("pooling", pooling, "avg", "max", "none"), "kernel": width}
+
+
+def pooled(scores: Tensor, entries: Entries, exempt: Tensor, pooling: str, kernel: int) -> Tensor:
+    """Pool over the entries in position order. The exempt keep their score and lend none of it."""
+    if pooling == "none":
+        return scores
+    order = entries.index.argsort(dim=-1)
+    in_order = scores.masked_fill(exempt | (entries.index < 0), 0).gather(-1, order)
+    pool = functional.avg_pool1d if pooling == "avg" else functional.max_pool1d
+    smoothed = pool(in_order, kernel, stride=1, padding=kernel // 2)
+    return torch.where(exempt, scores, torch.empty_like(scores).scatter_(-1, order, smoothed))

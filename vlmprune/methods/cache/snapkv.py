@@ -1,0 +1,46 @@
+"""SnapKV (arXiv:2404.14469)."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from vlmprune.methods.base import option
+from vlmprune.methods.cache.base import CacheMethod, Entries
+from vlmprune.methods.cache.pooling import KERNEL_HELP, POOLING_HELP, pooled, pooling_options
+from vlmprune.options import whole_number
+from vlmprune.spans import Kind
+
+
+@dataclass(frozen=True, kw_only=True)
+class SnapKV(CacheMethod):
+    """Keep the end of the prompt and the entries that it attends to (arXiv:2404.14469)."""
+
+    window: int = option(
+        32, "the prompt's last tokens, which score the rest and stay; at most half the budget"
+    )
+    pooling: str = option("avg", POOLING_HELP)
+    kernel: int = option(5, KERNEL_HELP)
+
+    def __post_init__(self) -> None:
+        self._normalise(
+            window=whole_number("window", self.window, least=1), **pooling_options(self.pooling, self.kernel)
+        )
+        super().__post_init__()
+
+    def _window_for(self, budget: int) -> int:
+        return min(self.window, budget // 2)
+
+    def observers(self, budget: int, is_prompt: bool) -> int:
+        return self._window_for(budget) if is_prompt else 0
+
+    def rescore(self, entries: Entries, received: Tensor) -> Tensor:
+        return pooled(received, entries, entries.newest(self._window_for), self.pooling, self.kernel)
+
+    def priority(self, entries: Entries) -> Tensor:
+        # The paper stops at the prompt. Under a bound the answer, which no prompt has scored yet, may
+        # take up to half the budget; past that it slides, so the best of the prompt is never flushed.
+        unscored = (entries.kinds == Kind.ANSWER) & (entries.scores == 0)
+        protected = entries.newest(self._window_for) | (unscored & entries.newest(lambda budget: budget // 2))
+        return torch.where(unscored, -1.0, entries.scores).masked_fill_(protected, math.inf)
