@@ -1,0 +1,80 @@
+"""The attention that keys receive, computed from the queries and keys of a layer's own call."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+# Queries are scored a block at a time: small enough for the CPU's cache, large enough to fill a GPU.
+BLOCK_LOGITS = {"cpu": 2**21}
+DEFAULT_BLOCK_LOGITS = 2**25
+LEAST_QUERIES, MOST_QUERIES = 16, 128
+UNSEEN = torch.finfo(torch.float32).min  # finite, as a padding query may see no key at all
+
+
+@dataclass
+class Attention:
+    queries: Tensor  # [batch, heads, new, dim]; these tokens are the last `new` keys
+    keys: Tensor  # [batch, kv_heads, slots, dim]
+    present: Tensor | None  # [batch, slots]; None if no slot is filler
+    scale: float
+
+    def row(self, i: int) -> "Attention":
+        present = None if self.present is None else self.present[i : i + 1]
+        return Attention(self.queries[i : i + 1], self.keys[i : i + 1], present, self.scale)
+
+    def received(self, wanted: Tensor) -> Tensor:
+        """[batch, kv_heads, slots] in float32: summed over the `wanted` queries, averaged over each group.
+
+        `wanted` is [batch, new] on the CPU, and marks at least one query.
+        """
+        device = self.keys.device
+        batch, heads, _, _ = self.queries.shape
+        keys = self.keys.detach().float().mT
+        first, last = wanted.any(dim=0).nonzero()[[0, -1], 0].tolist()
+        group = heads // keys.shape[1]
+        weights = (wanted.float() / group).to(device)
+        size = BLOCK_LOGITS.get(device.type, DEFAULT_BLOCK_LOGITS) // (batch * heads * keys.shape[3])
+        size = min(max(size, LEAST_QUERIES), MOST_QUERIES)
+        total = keys.new_zeros(batch, keys.shape[1], keys.shape[3])
+        for start in range(first, last + 1, size):
+            stop = min(start + size, last + 1)
+            block = self._probabilities(keys, start, stop)
+            block_weights = weights[:, None, None, start:stop].repeat(1, 1, 1, group)
+            total[..., : block.shape[3]] += _product(block_weights, block)[:, :, 0]
+        return total
+
+    def _probabilities(self, keys: Tensor, start: int, stop: int) -> Tensor:
+        """[batch, kv_heads, group * queries, keys up to the last of these queries]"""
+        batch, _, new, dim = self.queries.shape
+        count, reach = stop - start, keys.shape[3] - new + stop
+        queries = self.queries[:, :, start:stop].detach()
+        grouped = (queries.float() * self.scale).reshape(batch, keys.shape[1], -1, dim)
+        logits = _product(grouped, keys[..., :reach])
+        if count > 1:
+            future = torch.ones(count, count, dtype=torch.bool, device=keys.device).triu_(1)
+            logits.unflatten(2, (-1, count))[..., -count:].masked_fill_(future, UNSEEN)
+        if self.present is not None:
+            logits.masked_fill_(~self.present[:, None, None, :reach], UNSEEN)
+        return logits.softmax(dim=-1)
+
+
+def step_logits(query: Tensor, keys: Tensor, scale: float) -> Tensor:
+    """[batch, kv_heads, group, slots] for a single query."""
+    grouped = query.reshape(len(query), keys.shape[1], -1, query.shape[3])
+    return _product(grouped.float(), keys.float().mT).mul_(scale)
+
+
+def step_received(logits: Tensor, present: Tensor | None) -> Tensor:
+    if present is not None:
+        logits.masked_fill_(~present[:, None, None], UNSEEN)
+    return logits.softmax(dim=-1).mean(dim=2)
+
+
+def _product(left: Tensor, right: Tensor) -> Tensor:
+    """Autocast would put it back in 16 bits, where it can overflow."""
+    kind = left.device.type
+    if not torch.is_autocast_enabled(kind):
+        return left @ right
+    with torch.autocast(kind, enabled=False):
+        return left @ right

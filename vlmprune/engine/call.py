@@ -1,0 +1,226 @@
+"""One call of the decoder under a plan."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import nullcontext
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.cache_utils import DynamicCache
+
+from vlmprune.engine.accounting import Tally, report_call
+from vlmprune.engine.cache import PrunedCache, check_cache
+from vlmprune.engine.compat import CACHE_KEYWORD, given_cache
+from vlmprune.engine.feed import Feed
+from vlmprune.engine.history import History, Row
+from vlmprune.engine.layout import detect_spans
+from vlmprune.engine.masks import MaskFormat, mask_format
+from vlmprune.engine.request import Request
+from vlmprune.engine.selection import choose_survivors, rows_to_prune
+from vlmprune.engine.step import Step
+from vlmprune.engine.tap import STEP_KEYWORD
+from vlmprune.errors import UnsupportedError
+from vlmprune.models import Family
+from vlmprune.spans import number_tokens
+
+
+class Call:
+    def __init__(
+        self, request: Request, family: Family, decoder: Any, outer: Mapping[str, Any], inputs: dict[str, Any]
+    ) -> None:
+        """`outer` is what the model was called with, and `inputs` what it passed to its decoder.
+
+        Every refusal is made here, before the cache changes.
+        """
+        assert request.plan is not None
+        self.request, self.plan = request, request.plan
+        self.family, self.decoder, self.inputs = family, decoder, inputs
+        self.depth = len(decoder.layers)
+        self.cut = self.depth if self.plan.tokens is None else self.plan.tokens.k
+        self.masks = mask_format(decoder.config._attn_implementation)
+        self.embeds: Tensor = inputs["inputs_embeds"]
+
+        cache = self._cache_to_fill()
+        known = cache.history if isinstance(cache, PrunedCache) else History(self.plan)
+        self.spans = detect_spans(family, outer, known, request.prompt_end)
+        self.kinds = self.spans.kinds()
+        self.has_prompt = bool(self.spans.prompt.any())
+        self.earlier = list(known.rows) or self._first_rows()
+        self.first_column = known.columns
+        self.parts = list(self._parts())
+        method = self.plan.tokens
+        self.prunes = self.has_prompt and method is not None and bool(rows_to_prune(method, self.spans))
+        self._check(cache)
+
+        self.cache = None if cache is None else PrunedCache.adopt(cache, self.plan, self.depth)
+        self.history = known if self.cache is None else self.cache.history
+        self.kept: Tensor | None = None if self.prunes else self.spans.real
+
+    def _cache_to_fill(self) -> Any:
+        cache, use_cache = given_cache(self.inputs), self.inputs.get("use_cache")
+        if self.decoder.gradient_checkpointing and self.decoder.training:
+            cache, use_cache = None, False
+        if cache is not None:
+            check_cache(cache, self.plan, self.depth)
+        elif self.decoder.config.use_cache if use_cache is None else use_cache:
+            cache = DynamicCache()
+        elif self.plan.bound is not None:
+            raise UnsupportedError(
+                f"{self.plan.bound.name} acts on the cache, and this call has none: "
+                "it needs use_cache=True, and no gradient checkpointing"
+            )
+        return cache
+
+    def _first_rows(self) -> list[Row]:
+        bound = self.plan.bound
+        if bound is None:
+            return [Row()] * len(self.embeds)
+        budgets = [bound.budget_for(tokens) for tokens in self.spans.prompt.sum(dim=1).tolist()]
+        return [
+            Row(budget=budget, layer_budgets=bound.layer_budgets(budget, self.depth)) for budget in budgets
+        ]
+
+    def _parts(self) -> Iterator[tuple[slice, Tensor, bool]]:
+        """The passes to make: their columns, the tokens present in those, and whether they are prompt."""
+        spans, size = self.spans, self.request.chunk_size
+        width = spans.real.shape[1]
+        answer = spans.real & ~spans.prompt
+        chunked = size is not None and size < width
+        if not self.has_prompt or not (chunked or (self.plan.bound is not None and answer.any())):
+            yield slice(0, width), spans.real, self.has_prompt
+            return
+        # An answer follows in a pass of its own, so that it meets the cache as the prompt alone left it.
+        end = int(spans.prompt.any(dim=0).nonzero()[-1]) + 1
+        for start in range(0, end, size or end):
+            columns = slice(start, min(start + (size or end), end))
+            yield columns, spans.prompt[:, columns], True
+        if answer.any():
+            columns = slice(int(answer.any(dim=0).nonzero()[0]), width)
+            yield columns, answer[:, columns], False
+
+    def _check(self, cache: Any) -> None:
+        config, inputs = self.decoder.config, self.inputs
+        chunks = sum(is_prompt for _, _, is_prompt in self.parts)
+        if chunks > 1 and cache is None:
+            raise UnsupportedError("prefill_chunk_size needs a cache: leave use_cache on")
+        if chunks > 1 and self.prunes and self.cut > 0 and self.plan.tokens is not None:
+            raise UnsupportedError(
+                f"{self.plan.tokens.name} at k={self.cut} needs the prompt's end to choose, which chunked "
+                "prefill reaches too late: leave prefill_chunk_size unset, or use a method at k=0"
+            )
+        if len(self.parts) > 1 and inputs.get("output_attentions", config.output_attentions):
+            raise UnsupportedError(
+                "output_attentions cannot be given for a prompt that runs in several passes"
+            )
+        window = getattr(config, "sliding_window", None)
+        if window is not None and self.first_column + self.embeds.shape[1] > window:
+            raise UnsupportedError(
+                f"sequences longer than the decoder's sliding window ({window}) are not supported"
+            )
+        position_ids = inputs.get("position_ids")
+        reads_gaps = cache is None or self.masks is MaskFormat.PADDING_ONLY
+        unmasked = (
+            position_ids is not None and inputs.get("attention_mask") is None and self.embeds.shape[1] > 1
+        )
+        if reads_gaps and unmasked and (inputs["position_ids"].diff() != 1).any():
+            raise UnsupportedError("packed sequences are not supported: give each its own row of the batch")
+
+    def choose(self, hidden: Tensor, attention: dict[int, Tensor]) -> None:
+        """Settle which tokens pass the cut."""
+        assert self.plan.tokens is not None
+        if self.request.kept is None:
+            self.kept = choose_survivors(self.plan.tokens, self.spans, hidden, attention)
+            self.request.kept = self.kept
+        else:
+            self.kept = torch.cat(
+                [self.request.kept, self.spans.real[:, self.request.kept.shape[1] :]], dim=1
+            )
+        self.history.record_dropped(self.spans, self.kept)
+
+    def feed(self, columns: slice, present: Tensor, after_cut: bool) -> Feed:
+        """What the layers on one side of the cut are given of these tokens."""
+        firsts, index = [row.length for row in self.earlier], self.spans.positions
+        survivors = present
+        if after_cut:
+            assert self.kept is not None
+            firsts = [row.length - len(row.dropped) for row in self.earlier]
+            index, survivors = number_tokens(self.kept, firsts), present & self.kept[:, columns]
+        newest = index[:, columns].masked_fill(~survivors, -1).amax(dim=1).tolist()
+        given = [max(first, last + 1) for first, last in zip(firsts, newest, strict=True)]
+        feed = Feed.of(survivors, index[:, columns], self.kinds[:, columns], given, self.embeds.device)
+        return feed.shortened() if after_cut and self.prunes else feed
+
+    def run(self, forward: Callable[..., Any]) -> Any:
+        tally = Tally(self)
+        with nullcontext() if self.cache is None else self.cache.writing():
+            self.history.rows = list(self.earlier)
+            self.history.advance(self.spans)
+            if self.prunes and self.cut == 0:
+                self.choose(self.embeds, {})
+            output = None
+            for columns, present, is_prompt in self.parts:
+                step = Step(self, columns, present, is_prompt)
+                if len(self.parts) > 1 and not any(step.feed(0).slots.counts):
+                    continue  # a chunk of nothing but padding and dropped tokens
+                tally.begin_step()
+                part = self._run_step(forward, step)
+                tally.end_step(step)
+                output = part if len(self.parts) == 1 else self._merged(output, part, step)
+            if self.cache is not None and (self.embeds.shape[1] > 1 or not self.spans.real.all()):
+                self.cache.trim()
+        self.request.started, self.request.cache = True, self.cache
+        report_call(self, tally)
+        assert output is not None
+        return (
+            output if self.inputs.get("return_dict", self.decoder.config.return_dict) else output.to_tuple()
+        )
+
+    def _run_step(self, forward: Callable[..., Any], step: Step) -> Any:
+        embeds = self.embeds[:, step.columns]
+        position_ids = self.inputs.get("position_ids")
+        if position_ids is None:
+            position_ids = torch.arange(self.embeds.shape[1], device=embeds.device)[None] + self.first_column
+        own = {
+            "inputs_embeds": embeds,
+            "position_ids": position_ids[:, step.columns],
+            # Each layer gets a mask of its own later. Any 4-D tensor stops the decoder from building one.
+            "attention_mask": embeds.new_empty(0, 0, 0, 0),
+            "use_cache": self.cache is not None,
+            "return_dict": True,
+            CACHE_KEYWORD: self.cache,
+            STEP_KEYWORD: step,
+        }
+        output = forward(**{**self.inputs, **own})
+        if step.decoding is not None:
+            step.decoding.finish()
+
+        def restored(hidden: Tensor | None, layer: int) -> Tensor | None:
+            return None if hidden is None else step.feed(layer).scatter(hidden, embeds.shape[1])
+
+        output.last_hidden_state = restored(output.last_hidden_state, self.depth - 1)
+        if output.hidden_states is not None:
+            output.hidden_states = tuple(
+                restored(x, max(i - 1, 0)) for i, x in enumerate(output.hidden_states)
+            )
+        return output
+
+    def _merged(self, whole: Any, part: Any, step: Step) -> Any:
+        """The output so far, with one more step's columns written in."""
+
+        def merged(into: Tensor | None, hidden: Tensor | None) -> Tensor | None:
+            if hidden is None:
+                return None
+            into = hidden.new_zeros(self.embeds.shape) if into is None else into
+            into[:, step.columns] += hidden.masked_fill(~step.present.to(hidden.device)[..., None], 0)
+            return into
+
+        changes: dict[str, Any] = {
+            "last_hidden_state": merged(whole and whole.last_hidden_state, part.last_hidden_state)
+        }
+        if part.hidden_states is not None:
+            earlier = whole.hidden_states if whole else [None] * len(part.hidden_states)
+            changes["hidden_states"] = tuple(map(merged, earlier, part.hidden_states))
+        return replace(part, **changes)

@@ -1,0 +1,122 @@
+"""The cache stage for one generated token.
+
+A decoding step is bound by how many operations it launches. So layers that hold equally many entries
+share one `Slots`, with their heads side by side, and are scored and evicted together when the step ends.
+
+Full layers keep a spare slot at the end. The new token is written there, attends, and then moves into the
+slot of the entry that it evicts: nothing is sorted, gathered or allocated.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from itertools import groupby
+
+import torch
+from torch import Tensor
+
+from vlmprune.engine.attention import step_logits, step_received
+from vlmprune.engine.feed import Feed
+from vlmprune.engine.layer import PrunedLayer
+from vlmprune.engine.slots import Slots
+from vlmprune.methods import CacheMethod
+from vlmprune.methods.cache.base import Entries
+
+
+class Decoding:
+    def __init__(self, method: CacheMethod, layers: list[PrunedLayer], feed: Callable[[int], Feed]) -> None:
+        self.method, self.feed, self.history = method, feed, layers[0].history
+        self.evicts = method.decode == "bounded"
+        self.scores = self.evicts and method.observers(self.history.rows[0].budget or 0, is_prompt=False) > 0
+        self.logits: list[Tensor] = []
+        first = layers[0].buffers[0]
+        is_frozen = first.is_inference() and not torch.is_inference_mode_enabled()
+        if is_frozen or layers[0].heads is None:
+            for layer in layers:
+                layer.separate()
+            self.groups = [_stack(list(group)) for _, group in groupby(layers, self._layout)]
+        else:
+            self.groups = [list(group) for _, group in groupby(layers, lambda layer: layer.slots)]
+        for group in self.groups:
+            _admit(group, feed(group[0].number).slots)
+
+    def _layout(self, layer: PrunedLayer) -> object:
+        history = self.history
+        return history.is_after_cut(layer.number), history.budgets(layer.number), layer.buffers[0].device
+
+    def observe(self, query: Tensor, key: Tensor, scale: float) -> None:
+        if self.scores:
+            self.logits.append(step_logits(query, key, scale))  # now, while the keys are in the CPU's cache
+
+    def finish(self) -> None:
+        for group in self.groups if self.evicts else ():
+            first, slots = group[0].number, group[0].slots
+            assert slots is not None
+            budgets = self.history.budgets(first)
+            entries = Entries(
+                slots.index, slots.kinds, slots.scores_or_index, self.feed(first).given, budgets
+            )
+            if self.scores:
+                logits = torch.cat(self.logits[first : first + len(group)], dim=1)
+                received = step_received(logits, slots.present() if slots.has_filler else None)
+                slots.scores = entries.scores = self.method.rescore(entries, received)
+            counts = tuple(map(min, slots.counts, budgets))
+            if counts != slots.counts:
+                self.history.evicted_at = self.history.columns
+                _replace_one(group, slots, self.method.priority(entries), counts)
+
+
+def _stack(group: list[PrunedLayer]) -> list[PrunedLayer]:
+    shared = Slots.side_by_side([layer.slots for layer in group if layer.slots is not None])
+    heads = group[0].buffers[0].shape[1]
+    for i, layer in enumerate(group):
+        layer.slots, layer.heads = shared, slice(i * heads, (i + 1) * heads)
+    return group
+
+
+def _admit(group: list[PrunedLayer], token: Slots) -> None:
+    slots = group[0].slots
+    assert slots is not None
+    if group[0].has_spare:
+        slots.index[:, :, -1:], slots.kinds[:, :, -1:] = token.index, token.kinds
+        if slots.scores is not None:
+            slots.scores[:, :, -1] = 0
+        slots.counts = slots.counts_with(token)
+    else:
+        slots = slots.followed_by(token)
+        for layer in group:
+            layer.slots = slots
+
+
+def _replace_one(group: list[PrunedLayer], slots: Slots, priority: Tensor, counts: tuple[int, ...]) -> None:
+    """In each row that is over its budget, the new token leaves the last slot for an evicted entry's."""
+    last = slots.width - 1
+    frees_last = max(counts) == last
+    vacates: Tensor | bool = True
+    if not slots.has_filler and min(counts) == max(counts):
+        destination = _lowest(priority, slots)
+    else:
+        filler = slots.index < 0
+        over = [before > after for before, after in zip(slots.counts, counts, strict=True)]
+        evicts = torch.tensor(over, device=filler.device)[:, None, None]
+        # A row within its budget evicts nothing: its token stays, or moves into filler if the slot must go.
+        otherwise = filler.byte().argmax(dim=2, keepdim=True) if frees_last else last
+        destination = torch.where(evicts, _lowest(priority.masked_fill(filler, math.inf), slots), otherwise)
+        vacates = frees_last or evicts
+
+    for tensor in slots.tensors():
+        tensor.scatter_(2, destination, tensor[:, :, last:].clone())
+    slots.index[:, :, last:].masked_fill_(torch.as_tensor(vacates, device=destination.device), -1)
+    slots.counts = counts
+    by_layer = (
+        destination[..., None].expand(-1, -1, -1, group[0].buffers[0].shape[3]).chunk(len(group), dim=1)
+    )
+    for layer, slot in zip(group, by_layer, strict=True):
+        layer.move_newest(slot, frees_last)
+
+
+def _lowest(priority: Tensor, slots: Slots) -> Tensor:
+    """[batch, heads, 1]: the slot of least priority; of equals, the later token's."""
+    is_lowest = priority == priority.amin(dim=2, keepdim=True)
+    return torch.where(is_lowest, slots.index, -1).argmax(dim=2, keepdim=True)

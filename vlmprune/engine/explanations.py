@@ -1,0 +1,118 @@
+"""Saying why a stage removed nothing, or less than was meant."""
+
+from __future__ import annotations
+
+import warnings
+from bisect import bisect_left
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from vlmprune.engine.history import Row
+from vlmprune.errors import VLMPruneWarning
+from vlmprune.methods import CacheMethod
+from vlmprune.methods.cache.base import BUDGET_FLOOR
+from vlmprune.report import Report
+from vlmprune.spans import Kind
+
+if TYPE_CHECKING:
+    from vlmprune.engine.call import Call
+
+WITHIN_BUDGET = "the cache is within its budget"
+
+
+def explain(call: Call, report: Report, is_new: bool) -> Report:
+    """The report with its `notes`, and its `reason` if no stage has removed anything."""
+    evicted = call.history.evicted_at > call.first_column
+    if not is_new:
+        if not evicted:
+            return report
+        return replace(report, reason=None, notes=tuple(n for n in _all(report) if WITHIN_BUDGET not in n))
+    idle = [why for why in (_idle_tokens(call, report), None if evicted else _idle_cache(call)) if why]
+    notes = _floor_notes(call)
+    if call.prunes and (call.spans.image & ~call.spans.prompt).any():
+        notes.append("images after the first label are part of the answer, and were kept whole")
+    if call.prunes or evicted:
+        return replace(report, notes=(*idle, *notes))
+    return replace(report, reason="; ".join(idle), notes=tuple(notes))
+
+
+def _all(report: Report) -> list[str]:
+    return [*(report.reason.split("; ") if report.reason else []), *report.notes]
+
+
+def _idle_tokens(call: Call, report: Report) -> str | None:
+    method = call.plan.tokens
+    if method is None or call.prunes:
+        return None
+    if not report.image_tokens_in:
+        return "this turn holds no new image" if call.first_column else "the prompt holds no image"
+    most = int((call.spans.image & call.spans.prompt).sum(dim=1).max())
+    if not most:
+        return "every image comes after the first label, so it is part of the answer"
+    return f"keep={method.keep} covers all {most} image tokens"
+
+
+def _idle_cache(call: Call) -> str | None:
+    method = call.plan.cache
+    if method is None:
+        return None
+    if method.unbounded:
+        return "budget=1.0 sets no bound"
+    if not call.has_prompt and method.decode == "grow":
+        return 'decode="grow" compresses prompts only, and this call has none'
+    budgets = ", ".join(dict.fromkeys(str(row.budget) for row in call.history.rows))
+    return f"{WITHIN_BUDGET} of {budgets} entries" + (" after the prompt" if method.decode == "grow" else "")
+
+
+def _floor_notes(call: Call) -> list[str]:
+    method = call.plan.bound
+    if method is None or call.first_column or isinstance(method.budget, int):
+        return []
+    tokens = int(call.spans.prompt.sum(dim=1).min())
+    if method.share_of(tokens) >= BUDGET_FLOOR:
+        return []
+    return [
+        f"budget={method.budget} of {tokens} prompt tokens is {method.share_of(tokens)} entries, "
+        f"raised to the floor of {BUDGET_FLOOR}"
+    ]
+
+
+def warn_of_shortfalls(call: Call) -> None:
+    spans = call.spans
+    if (spans.image.any(dim=1) & ~(spans.image & spans.prompt).any(dim=1)).any():
+        _warn(
+            "the labels begin before the first image, so the image counts as part of the answer and is not "
+            "pruned: set the prompt's labels to -100"
+        )
+    method = call.plan.bound
+    if method is None or call.history.warned or method.text_room(BUDGET_FLOOR) is None:
+        return
+    if short := _rows_that_lost_text(call):
+        call.history.warned = True
+        needed = max(_budget_for_text(method, row, call.depth) for row in short)
+        _warn(
+            f"{method.name} had to evict prompt text to stay within its budget; budget={needed} would hold it"
+        )
+
+
+def _rows_that_lost_text(call: Call) -> list[Row]:
+    assert call.cache is not None
+    held = [
+        ((slots.kinds[:, 0] == Kind.TEXT) & slots.present()).sum(dim=1).tolist()
+        for layer in call.cache.layers
+        if (slots := layer.slots) is not None
+    ]
+    return [row for row, *counts in zip(call.history.rows, *held, strict=True) if min(counts) < len(row.text)]
+
+
+def _budget_for_text(method: CacheMethod, row: Row, layers: int) -> int:
+    def holds_text(budget: int) -> bool:
+        recent, places = method.text_room(min(method.layer_budgets(budget, layers))) or (0, 0)
+        return bisect_left(row.text, row.length - recent) <= places
+
+    candidates = range(max(2, method.fixed_parts()[0] + 1), 4 * row.length + method.fixed_parts()[0])
+    return candidates.start + bisect_left(candidates, True, key=holds_text)
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, VLMPruneWarning, stacklevel=2)

@@ -1,0 +1,32 @@
+"""One `generate` call, or one direct forward call."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from vlmprune.engine.compat import given_cache
+from vlmprune.plan import Plan
+from vlmprune.report import Report
+
+
+@dataclass
+class Request:
+    plan: Plan | None  # None runs the stock model
+    publish: Callable[[Report], None] | None = None
+    prompt_end: int | None = None  # a column of the whole conversation
+    prompts: int | None = None  # rows before beams or samples repeat them
+    chunk_size: int | None = None
+    started: bool = False
+    cache: Any = None
+    report: Report | None = None
+    kept: Tensor | None = None  # without a cache, each step must drop what the first one did
+
+    def owns(self, inputs: Mapping[str, Any]) -> bool:
+        """False for a side call, as classifier-free guidance makes with a prompt and cache of its own."""
+        if not self.started:
+            return True
+        return given_cache(inputs) is self.cache and (self.cache is not None or not inputs.get("use_cache"))

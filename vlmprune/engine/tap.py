@@ -1,0 +1,62 @@
+"""The attention function that sees each layer's queries and keys, and then calls the model's own backend."""
+
+import sys
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from torch import Tensor, nn
+from transformers import AttentionInterface
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+TAP = "vlmprune"
+STEP_KEYWORD = "vlmprune_step"  # transformers hands unknown keywords down to the attention function
+
+
+class _View:
+    """Stands in for an object, with a few attributes of its own."""
+
+    def __init__(self, original: Any, **own: Any) -> None:
+        vars(self).update(own, original=original)
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "original" or name.startswith("__"):  # copy and pickle probe an empty instance
+            raise AttributeError(name)
+        return getattr(self.original, name)
+
+
+def register() -> None:
+    AttentionInterface.register(TAP, _tap)
+
+
+def attach(attention: nn.Module) -> None:
+    """Only this module's view of the config changes; the model's still names its own backend."""
+    register()
+    vars(attention)["config"] = _View(attention.config, _attn_implementation=TAP)
+
+
+def detach(attention: nn.Module) -> None:
+    vars(attention)["config"] = vars(attention)["config"].original
+
+
+def modelling_function(module: nn.Module, name: str) -> Callable[..., Any]:
+    """A function from the file that defines the module's `forward`."""
+    function: Callable[..., Any] = getattr(sys.modules[type(module).forward.__module__], name)
+    return function
+
+
+def _backend(module: Any) -> Callable[..., Any]:
+    config = module.config.original
+    name = config._attn_implementation
+    if name == "eager":
+        return partial(modelling_function(module, "eager_attention_forward"), module)
+    # FlashAttention reads its own name back from the module's config.
+    return partial(ALL_ATTENTION_FUNCTIONS[name], module if name == "sdpa" else _View(module, config=config))
+
+
+def _tap(module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **kwargs: Any) -> Any:
+    step = kwargs.pop(STEP_KEYWORD, None)
+    if step is None:
+        return _backend(module)(query, key, value, attention_mask, **kwargs)
+    kwargs.pop("position_ids", None)  # FlashAttention would read their gaps as packed sequences
+    return step.attend(module, partial(_backend(module), **kwargs), query, key, value, kwargs["scaling"])

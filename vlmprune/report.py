@@ -1,0 +1,108 @@
+"""What a request really did."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from itertools import groupby
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from vlmprune.spans import ImageSpan
+
+REPORT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class ImageReport:
+    tokens: int
+    kept_positions: tuple[int, ...]
+    kept_indices: tuple[int, ...]
+    _span: ImageSpan = field(repr=False)
+    _family: str = field(repr=False)
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "tokens": self.tokens,
+            "kept_positions": list(self.kept_positions),
+            "kept_indices": list(self.kept_indices),
+        }
+
+
+@dataclass(frozen=True)
+class RowReport:
+    tokens_per_layer: tuple[int, ...]
+    budget: int | None
+    images: tuple[ImageReport, ...]
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "tokens_per_layer": list(self.tokens_per_layer),
+            "budget": self.budget,
+            "images": [image.to_dict() for image in self.images],
+        }
+
+
+@dataclass(frozen=True, repr=False)
+class Report:
+    """Counts from one request, summed over its rows. docs/reference.md defines each field."""
+
+    plan: str
+    image_tokens_in: int
+    image_tokens_out: int
+    image_tokens_layer_average: float
+    tokens_per_layer: tuple[int, ...]
+    flops: int
+    stock_flops: int
+    rows: tuple[RowReport, ...]
+    cache_entries: tuple[int, ...] = ()
+    cache_bytes: int = 0
+    stock_cache_bytes: int = 0
+    reason: str | None = None
+    notes: tuple[str, ...] = ()
+
+    @property
+    def flop_ratio(self) -> float:
+        return self.stock_flops / self.flops if self.flops else 1.0
+
+    def to_dict(self) -> dict[str, Any]:
+        plain = {
+            name: list(value) if isinstance(value, tuple) else value for name, value in vars(self).items()
+        }
+        del plain["rows"]
+        rows = [row.to_dict() for row in self.rows]
+        return {"version": REPORT_VERSION, **plain, "flop_ratio": self.flop_ratio, "rows": rows}
+
+    def __repr__(self) -> str:
+        lines = [
+            ("plan", self.plan),
+            (
+                "image tokens",
+                f"{self.image_tokens_in} in, {self.image_tokens_out} out, "
+                f"{self.image_tokens_layer_average:.1f} averaged over layers",
+            ),
+            ("tokens per layer", _by_layer(self.tokens_per_layer)),
+            ("prefill FLOPs", f"{1 / self.flop_ratio:.0%} of stock (ratio {self.flop_ratio:.2f})"),
+        ]
+        if budgets := [str(row.budget) for row in self.rows if row.budget is not None]:
+            lines.append(("budget", ", ".join(budgets)))
+        if self.stock_cache_bytes:
+            share = self.cache_bytes / self.stock_cache_bytes
+            lines.append(("cache entries", _by_layer(self.cache_entries)))
+            lines.append(("cache memory", f"{self.cache_bytes / 2**20:.2f} MiB, {share:.0%} of stock"))
+        if self.reason:
+            lines.append(("nothing removed", self.reason))
+        lines += [("note", note) for note in self.notes]
+        return "\n".join(f"{label:<18}{value}" for label, value in lines)
+
+
+def _by_layer(counts: tuple[int, ...]) -> str:
+    runs = [(count, [layer for layer, _ in run]) for count, run in groupby(enumerate(counts), lambda x: x[1])]
+    if len(runs) == 1:
+        return f"{counts[0]} in every layer"
+    if len(runs) > 3:
+        mean = sum(counts) / len(counts)
+        return f"{counts[0]} in the first layer to {counts[-1]} in the last, mean {mean:.1f}"
+    return ", ".join(
+        f"{count} in layers {layers[0]}-{layers[-1]}" if len(layers) > 1 else f"{count} in layer {layers[0]}"
+        for count, layers in runs
+    )
