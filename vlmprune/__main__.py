@@ -1,0 +1,5 @@
+import sys
+
+from vlmprune.cli import main
+
+sys.exit(main())

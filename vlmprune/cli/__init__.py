@@ -1,0 +1,41 @@
+"""The `vlmprune` command."""
+
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+
+from vlmprune import __version__
+from vlmprune.cli import methods, run
+from vlmprune.cli.arguments import Parser
+from vlmprune.cli.output import one_line
+from vlmprune.errors import VLMPruneError
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = Parser(
+        prog="vlmprune", description="Prune image tokens and bound the cache of a vision-language model."
+    )
+    parser.add_argument("--version", action="version", version=f"vlmprune {__version__}")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND")
+    for command in (run, methods):
+        command.add_parser(commands)
+    try:
+        arguments = parser.parse_args(argv)
+        if "main" not in arguments:
+            parser.error(f"name a command: {', '.join(commands.choices)}")
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: print(
+                f"warning: {one_line(message)}", file=sys.stderr
+            )
+            arguments.main(arguments)
+        sys.stdout.flush()
+    except VLMPruneError as error:
+        print(f"vlmprune: error: {one_line(error)}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:  # the reader, such as `head`, has had enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    return 0

@@ -1,0 +1,42 @@
+"""`vlmprune methods`"""
+
+import argparse
+import json
+from dataclasses import fields
+from typing import Any
+
+from vlmprune.methods import ALIASES, METHODS
+
+
+def add_parser(commands: Any) -> None:
+    summary = "list the methods and their options"
+    parser = commands.add_parser("methods", help=summary, description=summary)
+    parser.add_argument("--json", action="store_true", help="print them as JSON")
+    parser.set_defaults(main=main)
+
+
+def main(arguments: argparse.Namespace) -> None:
+    listing = [_describe(name) for name in METHODS]
+    if arguments.json:
+        print(json.dumps(listing, indent=2))
+        return
+    for method in listing:
+        print(f"{', '.join([method['name'], *method['aliases']])} [{method['stage']}]  {method['summary']}")
+        for name, option in method["options"].items():
+            setting = name if option["default"] is None else f"{name}={option['default']}"
+            print(f"    {setting:<20}{option['help']}")
+        print()
+
+
+def _describe(name: str) -> dict[str, Any]:
+    method = METHODS[name]()
+    return {
+        "name": name,
+        "aliases": [alias for alias, target in ALIASES.items() if target == name],
+        "stage": method.stage,
+        "summary": method.__doc__,
+        "options": {
+            field.name: {"default": getattr(method, field.name), "help": field.metadata["help"]}
+            for field in fields(method)
+        },
+    }

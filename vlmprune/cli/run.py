@@ -1,0 +1,152 @@
+"""`vlmprune run`"""
+
+from __future__ import annotations
+
+import argparse
+import json
+import os
+import sys
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import vlmprune
+from vlmprune.cli.arguments import add_device_arguments, add_plan_arguments, plan_from, positive
+from vlmprune.cli.output import printable, quiet_libraries, table
+from vlmprune.errors import InputError, OptionError
+from vlmprune.pictures import SAMPLE_PICTURE, open_picture
+from vlmprune.plan import Plan
+from vlmprune.timing import Timing, timed_generate
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
+DEFAULT_EDGE = 1024
+MAX_PICTURES = 64
+
+
+def add_parser(commands: Any) -> None:
+    summary = "answer a question about pictures with a pruned model"
+    parser = commands.add_parser("run", help=summary, description=summary)
+    add = parser.add_argument
+    add("images", nargs="*", metavar="IMAGE", help="picture files (default: a bundled photograph)")
+    add(
+        "--prompt",
+        metavar="TEXT",
+        default="Describe this image in one sentence.",
+        help="default: %(default)s",
+    )
+    add("--model", metavar="ID", default=DEFAULT_MODEL, help="a Hub name or a folder (default: %(default)s)")
+    add(
+        "--longest-edge",
+        type=positive,
+        metavar="PX",
+        help=f"what a tiled model scales pictures to (default: its own; the default model's is {DEFAULT_EDGE})",
+    )
+    add("--max-new-tokens", type=positive, metavar="N", default=64, help="default: %(default)s")
+    add("--compare", action="store_true", help="run the stock model too, and set the times side by side")
+    add("--overlay", type=Path, metavar="PNG", help="draw the kept tokens on the pictures, into this file")
+    add("--json", action="store_true", help="print one JSON object")
+    add_device_arguments(parser)
+    add_plan_arguments(parser)
+    parser.set_defaults(main=main)
+
+
+def main(arguments: argparse.Namespace) -> None:
+    plan = plan_from(arguments)
+    _check_request(arguments, plan)
+    pictures = [open_picture(path) for path in arguments.images or [SAMPLE_PICTURE]]
+
+    quiet_libraries()
+    from vlmprune.loading import Checkpoint, pick_device, pick_dtype  # slow, so after the quick checks
+
+    device = pick_device(arguments.device)
+    dtype = pick_dtype(arguments.dtype, device)
+    default_edge = DEFAULT_EDGE if arguments.model == DEFAULT_MODEL else None
+    checkpoint = Checkpoint.open(arguments.model, arguments.longest_edge or default_edge)
+    checkpoint.check(plan)
+    inputs = checkpoint.inputs(pictures, arguments.prompt).to(device, dtype=dtype)
+    model = checkpoint.load(device, dtype)
+
+    def answer() -> tuple[str, Timing]:
+        output, timing = timed_generate(
+            model, **inputs, max_new_tokens=arguments.max_new_tokens, do_sample=False
+        )
+        new = output[0, inputs["input_ids"].shape[1] :]
+        return checkpoint.processor.decode(new, skip_special_tokens=True).strip(), timing
+
+    with vlmprune.pruned(model, plan.methods, processor=checkpoint.processor):
+        if arguments.compare:
+            # Or whichever ran first would pay for warming up. Only a GPU needs the slow, true shapes.
+            warm_up = checkpoint.inputs([], arguments.prompt) if device.type == "cpu" else inputs
+            model.generate(**warm_up, max_new_tokens=2)
+        text, timing = answer()
+    report = vlmprune.last_report(model)
+    stock = answer() if arguments.compare else None
+
+    setup = {"model": arguments.model, "device": str(device), "dtype": str(dtype).removeprefix("torch.")}
+    if arguments.json:
+        result = {"answer": text, "report": report.to_dict(), "seconds": asdict(timing), **setup}
+        if stock:
+            result["stock"] = {"answer": stock[0], "seconds": asdict(stock[1])}
+        print(json.dumps(result))
+    else:
+        answers = f"pruned: {text}\nstock:  {stock[0]}" if stock else text
+        times = _comparison(stock[1], timing) if stock else table(_stage_times(timing))
+        print(printable(f"{answers}\n\n{report}\n\n{', '.join(setup.values())}\n{times}"))
+    if arguments.overlay:
+        _save(vlmprune.overlay(pictures, report, checkpoint.processor), arguments.overlay)
+
+
+def _check_request(arguments: argparse.Namespace, plan: Plan) -> None:
+    if not arguments.prompt.strip():
+        raise InputError("the prompt is empty")
+    if any("\ud800" <= character <= "\udfff" for character in arguments.prompt):
+        raise InputError("the prompt is not valid UTF-8")
+    if len(arguments.images) > MAX_PICTURES:
+        raise InputError(f"{len(arguments.images)} pictures were given, and the limit is {MAX_PICTURES}")
+    if (path := arguments.overlay) is None:
+        return
+    if plan.tokens is None:
+        raise OptionError("--overlay draws what a token method kept, and this plan has none")
+    if path.suffix.lower() not in (".png", ".jpg", ".jpeg", ".webp") or path.is_dir():
+        raise OptionError(f"--overlay must name a .png, .jpg or .webp file, not {path}")
+    if not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
+        raise InputError(f"cannot write {path}: the folder {path.parent} is missing or read-only")
+    if path.exists() and any(os.path.exists(image) and path.samefile(image) for image in arguments.images):
+        raise InputError(f"--overlay would overwrite the input picture {path}")
+
+
+def _save(picture: Any, path: Path) -> None:
+    try:
+        picture.save(path)
+    except (OSError, ValueError) as error:
+        raise InputError(f"cannot write {path}: {error}") from None
+    print(printable(f"overlay saved to {path}"), file=sys.stderr)
+
+
+def _stages(timing: Timing) -> dict[str, float | None]:
+    return {
+        "encoder": timing.encoder,
+        "prefill": timing.prefill,
+        "first token": timing.first_token,
+        "decode, per token": timing.per_token,
+    }
+
+
+def _milliseconds(seconds: float | None) -> str:
+    return "-" if seconds is None else f"{seconds * 1000:,.1f} ms"
+
+
+def _stage_times(timing: Timing) -> list[list[str]]:
+    return [[stage, _milliseconds(seconds)] for stage, seconds in _stages(timing).items()]
+
+
+def _comparison(stock: Timing, pruned: Timing) -> str:
+    rows = [["", "stock", "pruned", "speed-up"]]
+    for (stage, before), after in zip(_stages(stock).items(), _stages(pruned).values(), strict=True):
+        ratio = f"{before / after:.2f}x" if before and after else "-"
+        rows.append([stage, _milliseconds(before), _milliseconds(after), ratio])
+    share = stock.encoder / stock.first_token
+    return (
+        f"{table(rows)}\n"
+        f"One run each. The encoder, which the plan leaves alone, is {share:.0%} of stock's first token."
+    )

@@ -1,0 +1,51 @@
+"""Timing the stages of one `generate` call."""
+
+import time
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from vlmprune.models import family_of
+
+
+@dataclass(frozen=True)
+class Timing:
+    """In seconds. `encoder` runs to the decoder's start, and `prefill` from there to the first logits."""
+
+    encoder: float
+    prefill: float
+    decode: float
+    decode_steps: int
+
+    @property
+    def first_token(self) -> float:
+        return self.encoder + self.prefill
+
+    @property
+    def per_token(self) -> float | None:
+        return self.decode / self.decode_steps if self.decode_steps else None
+
+
+def timed_generate(model: Any, **arguments: Any) -> tuple[Any, Timing]:
+    def now() -> float:
+        if model.device.type != "cpu":
+            torch.accelerator.synchronize()
+        return time.perf_counter()
+
+    def on_decoder(*_: object) -> None:
+        if not decoder_began:
+            decoder_began.append(now())
+
+    def on_logits(input_ids: Tensor, scores: Tensor) -> Tensor:
+        logits_at.append(now())
+        return scores
+
+    decoder_began: list[float] = []
+    logits_at: list[float] = []
+    with model.get_submodule(family_of(model).decoder_path).register_forward_pre_hook(on_decoder):
+        began = now()
+        output = model.generate(**arguments, logits_processor=[on_logits])
+    stages = decoder_began[0] - began, logits_at[0] - decoder_began[0], logits_at[-1] - logits_at[0]
+    return output, Timing(*stages, decode_steps=len(logits_at) - 1)
