@@ -1,0 +1,40 @@
+# Each target sets up what it needs in .venv.
+PYTHON ?= python3
+BIN := .venv/bin
+OLDEST := .venv/transformers-5.17
+PYTEST := $(BIN)/pytest -q -n auto --maxprocesses 4
+
+.PHONY: run test lint test-newest test-oldest
+
+run: .venv/.run
+	$(BIN)/vlmprune run --compare $(ARGS)
+
+test: lint test-newest test-oldest
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+test-newest: .venv/.dev
+	$(PYTEST)
+
+# The oldest transformers that we support, laid over the same environment.
+test-oldest: .venv/.dev $(OLDEST)/.done
+	PYTHONPATH=$(OLDEST) $(BIN)/python -c "import transformers as t; assert t.__version__.startswith('5.17.')"
+	PYTHONPATH=$(OLDEST) $(PYTEST) tests/conformance
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/.run: setup.cfg | $(BIN)/python
+	$(BIN)/python -m pip install -e .
+	touch $@
+
+.venv/.dev: setup.cfg | $(BIN)/python
+	$(BIN)/python -m pip install -e ".[dev]"
+	touch $@
+
+$(OLDEST)/.done: | $(BIN)/python
+	$(BIN)/python -m pip install --upgrade --target $(OLDEST) "transformers==5.17.*"
+	touch $@

@@ -1,0 +1,198 @@
+"""Each cache method equals its slow oracle: logits, survivors, and merged keys and values."""
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from support.cache_oracle import CacheOracle
+from support.tiny import (
+    CACHE,
+    FAMILIES,
+    VARIANTS,
+    Prompt,
+    assert_close,
+    batch,
+    generate,
+    held_positions,
+    next_turn,
+    prompt,
+    step_logits,
+    tiny_model,
+)
+
+from vlmprune import last_report, prune
+
+pytestmark = pytest.mark.filterwarnings("ignore:lookm had to evict prompt text")
+
+SETTINGS = [
+    *[("lookm", {"merge": merge}) for merge in ("pivotal", "weighted", "average", "none")],
+    ("lookm", {"recent": 3}),
+    ("h2o", {}),
+    ("h2o", {"recent": 0}),
+    ("h2o", {"pooling": "avg", "kernel": 3}),
+    ("h2o", {"pooling": "max"}),
+    ("snapkv", {}),
+    ("snapkv", {"window": 4, "pooling": "max", "kernel": 3}),
+    ("snapkv", {"window": 3, "pooling": "none"}),
+    ("window", {}),
+    ("window", {"sinks": 0}),
+    ("window", {"sinks": 2, "positions": "compact"}),
+]
+IDS = ["-".join([method, *map(str, options.values())]) for method, options in SETTINGS]
+
+
+def assert_turn_matches(oracle, fed, output, row=0, chunks=None):
+    """Returns the answer's last token, which the next turn feeds."""
+    answer = output.sequences[row, -len(output.logits) :].tolist()
+    expected = [oracle.feed(fed, chunks=chunks)[len(fed) - 1]]
+    expected += [oracle.feed(Prompt(fed.variant, [token], []), answer=True)[0] for token in answer[:-1]]
+    assert_close(step_logits(output, row), torch.stack(expected))
+    return Prompt(fed.variant, answer[-1:], [])
+
+
+def assert_cache_matches(oracle, cache, row=0):
+    for number, layer in enumerate(cache.layers):
+        assert held_positions(layer, row) == oracle.positions(number)
+        for head, entries in enumerate(oracle.entries[number]):
+            slots = layer.positions[row, head].argsort()[-len(entries) :]
+            assert_close(layer.keys[row, head, slots], torch.stack([entry.key for entry in entries]))
+            assert_close(layer.values[row, head, slots], torch.stack([entry.value for entry in entries]))
+
+
+@pytest.mark.parametrize(("method", "options"), SETTINGS, ids=IDS)
+@pytest.mark.parametrize(("variant", "backend"), [("llava", "sdpa"), ("idefics3", "eager")])
+@pytest.mark.parametrize("decode", ["bounded", "grow"])
+def test_through_decoding_and_a_second_turn(method, options, variant, backend, decode):
+    model = prune(tiny_model(variant, backend), method, budget=20, decode=decode, **options)
+    oracle = CacheOracle(variant, method, 20, decode=decode, **options)
+    first, second = prompt(variant, 3, "image", 2, "image", 4), prompt(variant, 2, "image", 9, seed=1)
+
+    inputs = batch(first)
+    output = generate(model, inputs, 14)
+    unfed = assert_turn_matches(oracle, first, output)
+    assert_cache_matches(oracle, output[CACHE])
+    assert {layer.keys.shape[2] for layer in output[CACHE].layers} == {20 if decode == "bounded" else 33}
+
+    output = generate(model, next_turn(output, inputs, second), 4, cache=output[CACHE])
+    assert_turn_matches(oracle, unfed + second, output)
+    assert_cache_matches(oracle, output[CACHE])
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize("method", ["lookm", "h2o", "snapkv", "window"])
+@pytest.mark.parametrize("budget", [14, 30])
+def test_after_the_token_stage_where_layers_hold_different_tokens(variant, method, budget):
+    options = {"positions": "compact"} if method == "window" else {}
+    qualified = {f"{method}.{name}": value for name, value in options.items()}
+    model = prune(tiny_model(variant), f"fastv+{method}", k=2, keep=0.25, budget=budget, **qualified)
+    request = prompt(variant, 3, "image", 2, "image", 3)
+    output = generate(model, batch(request), 14)
+    kept = {position for image in last_report(model).rows[0].images for position in image.kept_positions}
+    oracle = CacheOracle(
+        variant, method, budget, cut=2, dropped=set(request.image_positions) - kept, **options
+    )
+    assert_turn_matches(oracle, request, output)
+    assert_cache_matches(oracle, output[CACHE])
+
+
+@pytest.mark.parametrize("method", ["lookm", "h2o", "snapkv", "window"])
+def test_the_pyramid_spreads_the_same_total(method):
+    model = prune(tiny_model(), method, budget=18, schedule="pyramid")
+    request = prompt("llava", 3, "image", "image", 3)
+    output = generate(model, batch(request), 6)
+    assert [layer.keys.shape[2] for layer in output[CACHE].layers] == [27, 21, 15, 9]
+    oracle = CacheOracle("llava", method, [27, 21, 15, 9])
+    assert_turn_matches(oracle, request, output)
+    assert_cache_matches(oracle, output[CACHE])
+
+
+@pytest.mark.parametrize("method", ["lookm", "h2o", "snapkv", "window"])
+def test_rows_with_budgets_of_their_own(method):
+    """One row is full at once, one fills while decoding, and one has a larger budget than either."""
+    model = prune(tiny_model(), method, budget=0.5)
+    requests = [
+        prompt("llava", 3, "image", "image", 4),
+        prompt("llava", 26),
+        prompt("llava", 40, "image", 20),
+    ]
+    output = generate(model, batch(*requests), 12)
+    assert [row.budget for row in last_report(model).rows] == [32, 32, 38]
+    for row, (request, budget) in enumerate(zip(requests, [32, 32, 38], strict=True)):
+        oracle = CacheOracle("llava", method, budget)
+        assert_turn_matches(oracle, request, output, row)
+        assert_cache_matches(oracle, output[CACHE], row)
+
+
+def test_a_merge_of_more_entries_than_one_block():
+    request = prompt("llava", 2, *["image"] * 20, 3)
+    output = generate(prune(tiny_model(), "lookm", budget=16), batch(request), 2)
+    oracle = CacheOracle("llava", "lookm", 16)
+    assert_turn_matches(oracle, request, output)
+    assert_cache_matches(oracle, output[CACHE])
+
+
+@pytest.mark.parametrize("method", ["lookm", "snapkv", "window"])
+def test_a_labelled_answer_meets_the_cache_that_its_prompt_left(method):
+    model = prune(tiny_model(), method, budget=12)
+    questions = [prompt("llava", 2, "image", 3), prompt("llava", 1, "image", "image", 2, seed=1)]
+    answers = [prompt("llava", 6, seed=2), prompt("llava", 3, seed=3)]
+    inputs = batch(*(q + a for q, a in zip(questions, answers, strict=True)), side="right")
+    labels = inputs["input_ids"].masked_fill(inputs["attention_mask"] == 0, -100)
+    for row, question in enumerate(questions):
+        labels[row, : len(question)] = -100
+    output = model(**inputs, labels=labels)
+    for row, (question, answer) in enumerate(zip(questions, answers, strict=True)):
+        oracle = CacheOracle("llava", method, 12)
+        expected = [*oracle.feed(question).values(), *oracle.feed(answer, answer=True).values()]
+        assert_close(output.logits[row, : len(expected)], torch.stack(expected))
+        assert_cache_matches(oracle, output[CACHE], row)
+
+
+LAYOUTS = st.lists(st.integers(1, 9) | st.just("image"), min_size=1, max_size=3)
+
+
+def chunk_sizes(mask, size):
+    """The real tokens that a row has in each chunk of a padded batch."""
+    return [count for chunk in mask.split(size or len(mask)) if (count := int(chunk.sum()))]
+
+
+@given(
+    variant=st.sampled_from(FAMILIES),
+    backend=st.sampled_from(["eager", "sdpa"]),
+    setting=st.sampled_from(SETTINGS),
+    turns=st.lists(st.tuples(LAYOUTS, LAYOUTS), min_size=1, max_size=3),
+    extra_padding=st.integers(0, 4),
+    budget=st.integers(6, 30),
+    chunk=st.none() | st.integers(1, 20),
+    decode=st.sampled_from(["bounded", "grow"]),
+    thinned=st.booleans(),
+)
+def test_any_batch_in_any_chunks_matches_the_oracle_row_by_row(
+    variant, backend, setting, turns, extra_padding, budget, chunk, decode, thinned
+):
+    method, options = setting
+    qualified = {f"{method}.{name}": value for name, value in options.items()}
+    plan = f"random+{method}" if thinned else method
+    model = prune(tiny_model(variant, backend), plan, budget=budget, decode=decode, **qualified)
+    oracles = [CacheOracle(variant, method, budget, cut=0, decode=decode, **options) for _ in turns]
+    unfed = [Prompt(variant, [], [])] * len(turns)
+    output = inputs = None
+    for turn in range(2):
+        requests = [prompt(variant, *layouts[turn], seed=2 * row + turn) for row, layouts in enumerate(turns)]
+        inputs = (
+            next_turn(output, inputs, *requests) if turn else batch(*requests, extra_padding=extra_padding)
+        )
+        cache, seen = (output[CACHE], output[CACHE].get_seq_length()) if turn else (None, 0)
+        output = generate(model, inputs, 4, cache=cache, prefill_chunk_size=chunk)
+        for row, oracle in enumerate(oracles):
+            fed = unfed[row] + requests[row]
+            kept = {
+                position for image in last_report(model).rows[row].images for position in image.kept_positions
+            }
+            oracle.dropped |= {oracle.seen + position for position in fed.image_positions} - kept
+            chunks = chunk_sizes(inputs["attention_mask"][row, seen:], chunk)
+            unfed[row] = assert_turn_matches(oracle, fed, output, row, chunks)
+            assert_cache_matches(oracle, output[CACHE], row)
+        for number, layer in enumerate(output[CACHE].layers):
+            assert layer.keys.shape[2] == max(len(oracle.positions(number)[0]) for oracle in oracles)
+            assert layer.keys.shape[2] <= budget + (3 if decode == "grow" else 0)

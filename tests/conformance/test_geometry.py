@@ -1,0 +1,137 @@
+"""Tokens map to the right pictures and pixels, by the real processors."""
+
+from dataclasses import dataclass
+from threading import Thread
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from support.processors import tiny_processor
+from support.tiny import CACHE, FAMILIES, IMAGE, batch, held_positions, prompt, tiny_model
+from transformers import TextIteratorStreamer, pipeline
+
+from vlmprune import TokenMethod, VLMPruneError, last_report, overlay, prune
+
+GREY = (128, 128, 128)
+
+
+@dataclass(frozen=True, kw_only=True)
+class MostChanged(TokenMethod):
+    plain: torch.Tensor
+
+    def score(self, tokens):
+        return (tokens.hidden - self.plain).norm(dim=1).masked_fill(tokens.thumbnail, 0)
+
+
+def recorded_tokens(model, inputs, **arguments):
+    seen = []
+
+    class Recorder(TokenMethod):
+        def score(self, tokens):
+            seen.append(tokens)
+            return torch.zeros(len(tokens))
+
+    prune(model, Recorder(), **arguments)(**inputs)
+    return seen
+
+
+@pytest.mark.parametrize(
+    ("variant", "settings"),
+    [
+        ("llava", {}),
+        ("llava", {"do_pad": True}),
+        ("llava", {"size": {"shortest_edge": 40}}),
+        ("idefics3", {}),
+    ],
+)
+@pytest.mark.parametrize("size", [(480, 240), (240, 600), (300, 300)])
+@pytest.mark.parametrize("offset", [(-0.3, 0.15), (0.18, -0.31)])
+def test_the_overlay_lands_on_a_marked_patch(variant, settings, size, offset):
+    model, processor = tiny_model(variant), tiny_processor(variant, **settings)
+    for name, parameter in model.named_parameters():
+        if "vision" in name and "out_proj" in name:
+            parameter.zero_()  # so that each token shows its own patch alone
+    plain = Image.new("RGB", size, GREY)
+    marked = plain.copy()
+    x, y = (round(side / 2 + shift * min(size)) for side, shift in zip(size, offset, strict=True))
+    marked.paste("red", (x - 3, y - 3, x + 3, y + 3))
+
+    def inputs(picture):
+        return processor(text="user <image> w1", images=[picture], return_tensors="pt")
+
+    (tokens,) = recorded_tokens(model, inputs(plain))
+    prune(model, MostChanged(plain=tokens.hidden, keep=0.001))(**inputs(marked))
+    lit = (np.asarray(overlay(plain, last_report(model), processor)) == GREY).all(axis=2)
+    assert lit[y, x]
+    assert lit.mean() < 0.17
+
+
+@pytest.mark.parametrize("system", ["", "w1 w2 w3 w4 w5"])
+@pytest.mark.parametrize("between", ["", " ", " w7 w8 "])
+@pytest.mark.parametrize("with_processor", [False, True])
+def test_pictures_of_different_sizes_are_told_apart_and_no_marker_is_dropped(system, between, with_processor):
+    model, processor = tiny_model("idefics3"), tiny_processor("idefics3")
+    pictures = [Image.new("RGB", size, GREY) for size in [(90, 20), (20, 90), (60, 90)]]
+    inputs = processor(
+        text=system + between.join(["<image>"] * 3) + " w9", images=pictures, return_tensors="pt"
+    )
+    (tokens,) = recorded_tokens(model, inputs, keep=3, processor=processor if with_processor else None)
+    assert [image.tokens for image in last_report(model).rows[0].images] == [4 * 16, 4 * 16, 7 * 16]
+    for picture, grid in enumerate([[4, 12], [12, 4], [12, 8]]):
+        assert (tokens.cells[(tokens.image == picture) & ~tokens.thumbnail].amax(dim=0) + 1).tolist() == grid
+    others = (inputs["input_ids"][0] != IMAGE).nonzero()[:, 0].tolist()
+    held = held_positions(model(**inputs)[CACHE].layers[-1])[0]
+    assert set(others) < set(held)
+    assert len(held) == len(others) + 3
+
+
+def test_adjacent_llava_pictures_are_told_apart():
+    (tokens,) = recorded_tokens(tiny_model(), batch(prompt("llava", 2, "image", "image", 2)))
+    assert tokens.image.tolist() == [0] * 16 + [1] * 16
+    assert tokens.boxes[16 + 6].tolist() == [0.5, 0.25, 0.75, 0.5]
+
+
+def test_a_class_token_that_is_kept_as_a_feature_has_no_place_in_the_picture():
+    inputs = {
+        **batch(prompt("llava", 2, "image", 2, tile_tokens=17)),
+        "vision_feature_select_strategy": "full",
+    }
+    (tokens,) = recorded_tokens(tiny_model(), inputs)
+    assert tokens.boxes[:2].tolist() == [[0, 0, 0, 0], [0, 0, 0.25, 0.25]]
+
+
+def test_an_overlay_needs_each_picture_of_the_row():
+    model, picture = prune(tiny_model(), "grid"), Image.new("RGB", (40, 30))
+    model(**batch(prompt("llava", 2, "image", "image", 2)))
+    assert overlay([picture, picture], last_report(model), tiny_processor()).size == (88, 30)
+    with pytest.raises(VLMPruneError, match="has 2 images"):
+        overlay(picture, last_report(model), tiny_processor())
+
+
+@pytest.mark.parametrize("variant", FAMILIES)
+def test_the_pipeline_and_a_streamer_give_generates_answer(variant):
+    model, processor = prune(tiny_model(variant), "fastv", k=1, keep=2), tiny_processor(variant)
+    picture = Image.effect_mandelbrot((50, 40), (-2, -1, 1, 1), 30).convert("RGB")
+    chat = [
+        {"role": "user", "content": [{"type": "image", "image": picture}, {"type": "text", "text": "w1 w2"}]}
+    ]
+    inputs = processor.apply_chat_template(
+        chat, add_generation_prompt=True, tokenize=True, return_dict=True, return_tensors="pt"
+    )
+
+    def answer(**settings):
+        tokens = model.generate(**inputs, max_new_tokens=8, **settings)[0, -8:]
+        return processor.decode(tokens, skip_special_tokens=True).split()
+
+    expected = answer()
+    assert expected != answer(pruning=False)
+    pipe = pipeline("image-text-to-text", model=model, processor=processor, device="cpu")
+    piped = pipe(text=chat, max_new_tokens=8, return_full_text=False)
+    assert piped[0]["generated_text"].split() == expected
+
+    streamer = TextIteratorStreamer(
+        processor.tokenizer, skip_prompt=True, skip_special_tokens=True, timeout=60
+    )
+    Thread(target=answer, kwargs={"streamer": streamer}).start()
+    assert "".join(streamer).split() == expected

@@ -1,0 +1,130 @@
+"""The command, on tiny checkpoints."""
+
+import json
+
+import pytest
+from PIL import Image
+from support.processors import save_checkpoint
+from support.tiny import FAMILIES
+
+from vlmprune.cli import main
+from vlmprune.cli.output import printable
+from vlmprune.methods import METHODS
+
+
+@pytest.fixture(scope="module")
+def checkpoints(tmp_path_factory):
+    return {variant: save_checkpoint(tmp_path_factory.mktemp(variant), variant) for variant in FAMILIES}
+
+
+@pytest.fixture
+def run(checkpoints, capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Image.new("RGB", (60, 40), "red").save("red.png")
+
+    def run(*arguments, variant="llava"):
+        capsys.readouterr()
+        status = main(["run", "--model", checkpoints[variant], "--max-new-tokens", "3", *arguments])
+        return status, *capsys.readouterr()
+
+    return run
+
+
+@pytest.mark.parametrize("variant", FAMILIES)
+def test_json_with_a_comparison_and_an_overlay(run, variant):
+    status, out, _ = run(
+        "red.png", "--keep", "25%", "--k=2", "--json", "--compare", "--overlay", "o.png", variant=variant
+    )
+    result = json.loads(out)
+    assert status == 0
+    assert result["report"]["image_tokens_out"] * 4 == result["report"]["image_tokens_in"]
+    assert result["report"]["version"] == 1
+    for side in (result, result["stock"]):
+        assert isinstance(side["answer"], str)
+        assert min(side["seconds"][stage] for stage in ("encoder", "prefill", "decode")) > 0
+    assert Image.open("o.png").size == (60, 40)
+    assert len(Image.open("o.png").getcolors()) > 1
+
+
+def test_text_output_with_two_methods_and_pictures_around_a_flag(run):
+    flags = ["--method", "fastv+window", "--window.positions", "compact", "--budget", "12", "--compare"]
+    status, out, _ = run("red.png", *flags, "red.png")
+    assert status == 0
+    for expected in (
+        "32 in, 16 out",
+        "12 in every layer",
+        "sinks=4, positions=compact",
+        "encoder",
+        "speed-up",
+    ):
+        assert expected in out
+
+
+@pytest.mark.parametrize("variant", FAMILIES)
+@pytest.mark.parametrize("size", [(1, 1), (3, 3), (400, 20), (20, 400)])
+def test_odd_shapes(run, variant, size):
+    Image.new("RGB", size, "blue").save("odd.png")
+    assert run("odd.png", "--overlay", "o.png", variant=variant)[0] == 0
+    assert Image.open("o.png").size == size
+
+
+def test_longest_edge_sets_the_tiles(run):
+    for edge, tiles in (("32", 1), ("64", 5)):
+        report = json.loads(run("red.png", "--longest-edge", edge, "--json", variant="idefics3")[1])["report"]
+        assert report["image_tokens_in"] == 16 * tiles
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["absent.png"], "absent.png: No such file"),
+        (["."], "directory"),
+        (["--kep", "0.5"], "did you mean '--keep'"),
+        (["--kee=0.5"], "did you mean '--keep'"),
+        (["--keep", "1"], "ambiguous"),
+        (["--method", "fastw"], "did you mean 'fastv'"),
+        (["--k", "4"], "from 0 to 3"),
+        (["--k", "-1"], "k must be"),
+        (["--config", "absent.yaml"], "absent.yaml"),
+        (["--config", "red.png"], "red.png"),
+        (["--model", "./absent"], "cannot load model './absent'"),
+        (["--model", "."], "cannot load model '.'"),
+        (["--longest-edge", "512"], "one fixed size"),
+        (["--max-new-tokens", "0"], "1 or more"),
+        (["--device", "abacus"], "abacus"),
+        (["--dtype", "int4"], "int4"),
+        (["--prompt", " "], "empty"),
+        (["--prompt", "what is <image>"], "remove <image>"),
+        (["--prompt", "w1 " * 3000], "limit is 2,048"),
+        (["--overlay", "absent/o.png"], "absent is missing"),
+        (["red.png", "--overlay", "red.png"], "overwrite"),
+    ],
+)
+def test_bad_input_gets_one_line(run, arguments, message):
+    status, out, err = run(*arguments)
+    assert (status, out, err.count("\n")) == (2, "", 1)
+    assert message in err
+
+
+def test_another_family_is_refused_before_its_weights_load(run, tmp_path):
+    (tmp_path / "config.json").write_text('{"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}')
+    assert "GPT2LMHeadModel is not supported" in run("--model", ".")[2]
+
+
+def test_methods_lists_each_with_its_options(capsys):
+    assert main(["methods", "--json"]) == 0
+    listing = json.loads(capsys.readouterr().out)
+    assert [method["name"] for method in listing] == list(METHODS)
+    assert listing[0]["options"]["k"]["default"] == 3
+    assert main(["methods"]) == 0
+    assert "sinks=4" in capsys.readouterr().out
+
+
+def test_help(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main(["run", "--help"])
+    assert "--budget" in capsys.readouterr().out
+
+
+def test_output_cannot_drive_the_terminal():
+    assert printable("a\x1b[2J\rb\né") == "a\\x1b[2J\\x0db\né"

@@ -1,0 +1,76 @@
+"""The wheel works away from the checkout, and imports point one way."""
+
+import ast
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from support.processors import save_checkpoint
+
+import vlmprune
+from vlmprune.methods import METHODS
+from vlmprune.models import FAMILIES
+
+ROOT = Path(__file__).parents[1]
+
+
+@pytest.mark.packaging
+def test_a_wheel_built_from_the_sdist_runs_elsewhere(tmp_path):
+    def run(*command, **settings):
+        return subprocess.run(
+            command, check=True, stdout=subprocess.PIPE, text=True, cwd=tmp_path, **settings
+        ).stdout
+
+    shutil.copytree(ROOT, tmp_path / "source", ignore=shutil.ignore_patterns(".*", "build", "*.egg-info"))
+    run(sys.executable, "-m", "build", "--no-isolation", "--outdir", "dist", "source")
+    run(
+        sys.executable,
+        "-m",
+        "pip",
+        "install",
+        "--no-deps",
+        "--target",
+        "site",
+        next(tmp_path.glob("dist/*.whl")),
+    )
+    environment = {**os.environ, "PYTHONPATH": str(tmp_path / "site")}
+    assert str(tmp_path) in run(
+        sys.executable, "-c", "import vlmprune; print(vlmprune.__file__)", env=environment
+    )
+    command = [
+        tmp_path / "site/bin/vlmprune",
+        "run",
+        "--json",
+        "--model",
+        save_checkpoint(tmp_path / "model"),
+    ]
+    assert json.loads(run(*command, env=environment))["report"]["image_tokens_out"] == 8
+
+
+def test_each_public_name_exists():
+    assert [getattr(vlmprune, name).__name__ for name in vlmprune.__all__] == vlmprune.__all__
+
+
+@pytest.mark.parametrize(
+    ("folder", "banned"),
+    [
+        ("methods", ("transformers", "vlmprune.engine", "vlmprune.models", "vlmprune.api")),
+        ("models", ("vlmprune.engine", "vlmprune.methods", "vlmprune.api")),
+        ("engine", ("vlmprune.api", "vlmprune.cli", "vlmprune.viz", "vlmprune.bench")),
+    ],
+)
+def test_imports_point_one_way(folder, banned):
+    for path in (ROOT / "vlmprune" / folder).rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                assert not (getattr(node, "module", None) or node.names[0].name).startswith(banned), path
+
+
+def test_the_engine_names_no_method_and_no_family():
+    source = " ".join(path.read_text().lower() for path in (ROOT / "vlmprune" / "engine").glob("*.py"))
+    everyday_words = {"window", "random", "grid"}
+    assert [name for name in {*METHODS, *FAMILIES} - everyday_words if name in source] == []

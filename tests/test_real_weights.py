@@ -1,0 +1,39 @@
+"""SmolVLM-256M gives sensible answers under each stage."""
+
+import pytest
+import torch
+from PIL import Image
+
+from vlmprune import last_report, open_picture, pruned
+from vlmprune.cli.run import DEFAULT_MODEL
+from vlmprune.loading import Checkpoint
+from vlmprune.pictures import SAMPLE_PICTURE
+
+pytestmark = pytest.mark.weights
+
+
+@pytest.fixture(scope="module")
+def smolvlm():
+    checkpoint = Checkpoint.open(DEFAULT_MODEL, longest_edge=512)
+    return checkpoint, checkpoint.load(torch.device("cpu"), torch.float32)
+
+
+@pytest.mark.parametrize("plan", [{"method": "fastv"}, {"method": "fastv+lookm", "budget": 48}])
+def test_the_answer_still_names_what_is_in_the_picture(smolvlm, plan):
+    checkpoint, model = smolvlm
+    inputs = checkpoint.inputs([open_picture(SAMPLE_PICTURE)], "What drink is this?")
+    with pruned(model, **plan):
+        tokens = model.generate(**inputs, max_new_tokens=12)[0, inputs["input_ids"].shape[1] :]
+    assert any(word in checkpoint.processor.decode(tokens).lower() for word in ("coffee", "espresso"))
+    assert (last_report(model).image_tokens_in, last_report(model).image_tokens_out) == (64, 32)
+
+
+def test_tiles_are_read_from_the_real_tokenizers_ids(smolvlm):
+    checkpoint = Checkpoint.open(DEFAULT_MODEL, longest_edge=1536)
+    pictures = [Image.new("RGB", size) for size in [(900, 500), (100, 900), (900, 100)]]
+    ids = checkpoint.inputs(pictures, "Compare them.")["input_ids"][0].tolist()
+    images = checkpoint.family(smolvlm[1]).locate(ids, 0, 64)
+    assert [image.tiles[0].mosaic for image in images] == [(2, 3), (3, 1), (1, 3)]
+    for tile in (tile for image in images for tile in image.tiles):
+        marker = "<global-img>" if tile.thumbnail else f"<row_{tile.place[0] + 1}_col_{tile.place[1] + 1}>"
+        assert checkpoint.processor.decode(ids[tile.start - 1]) == marker
