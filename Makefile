@@ -32,7 +32,7 @@ $(BIN)/python:
 	touch $@
 
 .venv/.dev: setup.cfg | $(BIN)/python
-	$(BIN)/python -m pip install -e ".[dev]"
+	$(BIN)/python -m pip install -e ".[dev,eval]"
 	touch $@
 
 $(OLDEST)/.done: | $(BIN)/python

@@ -13,6 +13,7 @@ from PIL import Image
 from safetensors import SafetensorError
 from transformers import AutoConfig, AutoModelForImageTextToText, AutoProcessor
 
+from vlmprune.chat import Turn, chat_inputs
 from vlmprune.errors import InputError, OptionError
 from vlmprune.models import Family, family_for
 from vlmprune.plan import Plan
@@ -89,32 +90,9 @@ class Checkpoint:
             raise InputError(f"model {self.name!r} lacks {len(missing)} of its weights, such as {missing[0]}")
         return model
 
-    def check_text(self, text: str) -> None:
-        if self.processor.image_token in text:
+    def inputs(self, pictures: Sequence[Image.Image], question: str) -> Any:
+        if self.processor.image_token in question:
             raise InputError(
                 f"remove {self.processor.image_token} from the prompt: pictures are placed for you"
             )
-
-    def check_length(self, tokens: int) -> None:
-        limit = self.config.text_config.max_position_embeddings
-        if tokens > limit:
-            raise InputError(
-                f"the prompt and its pictures make {tokens:,} tokens, and the model's limit is {limit:,}: "
-                "use fewer or smaller pictures, or less text"
-            )
-
-    def inputs(self, pictures: Sequence[Image.Image], question: str) -> Any:
-        self.check_text(question)
-        content = [*({"type": "image"} for _ in pictures), {"type": "text", "text": question}]
-        text = self.processor.apply_chat_template(
-            [{"role": "user", "content": content}], add_generation_prompt=True
-        )
-        bos = self.processor.tokenizer.bos_token
-        inputs = self.processor(
-            text=text,
-            images=list(pictures) or None,
-            add_special_tokens=not (bos and text.startswith(bos)),
-            return_tensors="pt",
-        )
-        self.check_length(inputs["input_ids"].shape[1])
-        return inputs
+        return chat_inputs(self.processor, self.config, [(Turn("user", (*pictures, question)),)])

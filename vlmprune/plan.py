@@ -61,6 +61,11 @@ def plan_for_call(pruning: object) -> Plan:
     return make_plan(options.pop("method", None), options.pop("config", None), options)
 
 
+def takes_option(plan: Plan, key: str) -> bool:
+    qualifier, _, name = key.rpartition(".")
+    return any(name in item.options() and _canonical(qualifier) in ("", item.name) for item in plan.methods)
+
+
 def _from_config(path: ConfigPath) -> list[Method]:
     options = read_config(path)
     try:

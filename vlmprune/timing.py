@@ -2,6 +2,7 @@
 
 import time
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -28,11 +29,15 @@ class Timing:
         return self.decode / self.decode_steps if self.decode_steps else None
 
 
+def clock(device: torch.device) -> float:
+    """The time, once the device has finished what it was given."""
+    if device.type != "cpu":
+        torch.accelerator.synchronize(device)
+    return time.perf_counter()
+
+
 def timed_generate(model: Any, **arguments: Any) -> tuple[Any, Timing]:
-    def now() -> float:
-        if model.device.type != "cpu":
-            torch.accelerator.synchronize()
-        return time.perf_counter()
+    now = partial(clock, model.device)
 
     def on_decoder(*_: object) -> None:
         if not decoder_began:

@@ -1,7 +1,7 @@
 """Paired timings, and peak memory."""
 
 import gc
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from itertools import accumulate
 
 import numpy as np
@@ -21,12 +21,15 @@ def interleaved(trials: Mapping[str, Callable[[], float]], rounds: int) -> dict[
     return {name: values[1:] for name, values in seconds.items()}
 
 
-def paired_ratio(numerators: list[float], denominators: list[float]) -> str:
-    """The median of the rounds' ratios, and its 95% bootstrap interval."""
-    ratios = np.array(numerators) / np.array(denominators)
-    medians = np.median(np.random.default_rng(0).choice(ratios, (2000, len(ratios))), axis=1)
+def median_with_interval(values: Sequence[float]) -> str:
+    """With its 95% bootstrap interval."""
+    medians = np.median(np.random.default_rng(0).choice(values, (2000, len(values))), axis=1)
     low, high = np.quantile(medians, [0.025, 0.975])
-    return f"{np.median(ratios):.2f} ({low:.2f}-{high:.2f})"
+    return f"{np.median(values):.2f} ({low:.2f} to {high:.2f})"
+
+
+def paired_ratio(numerators: Sequence[float], denominators: Sequence[float]) -> str:
+    return median_with_interval([a / b for a, b in zip(numerators, denominators, strict=True)])
 
 
 def peak_bytes(work: Callable[[], object], device: torch.device) -> int:

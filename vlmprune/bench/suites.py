@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from copy import deepcopy
+from dataclasses import replace
 from functools import partial
 from statistics import median
 from typing import Any
@@ -10,7 +11,7 @@ from typing import Any
 import torch
 
 from vlmprune.api import last_report, pruned
-from vlmprune.bench.measure import interleaved, paired_ratio, peak_bytes
+from vlmprune.bench.measure import interleaved, median_with_interval, paired_ratio, peak_bytes
 from vlmprune.bench.synthetic import TOKENS_PER_IMAGE, Shape
 from vlmprune.engine.compat import CACHE_KEYWORD
 from vlmprune.timing import timed_generate
@@ -59,6 +60,19 @@ def tokens(shape: Shape, rounds: int) -> Iterator[Table]:
         )
 
 
+def overhead(shape: Shape, rounds: int) -> Iterator[Table]:
+    """What the hooks add does not depend on the width, and a narrow model shows it above the noise."""
+    narrow = replace(shape, width=64)
+    model, repeats = narrow.model(layers=32), 20 * rounds
+    run = partial(_first_token, model, request=narrow.request(1, WORDS))
+    seconds = interleaved(
+        {"stock": partial(run, None), "keep": partial(run, {"method": "fastv", "keep": 1.0})}, repeats
+    )
+    added = [1000 * (keep - stock) for keep, stock in zip(seconds["keep"], seconds["stock"], strict=True)]
+    title = f"Milliseconds that keep=1.0 adds to the first token: 32 layers of width 64, {repeats} rounds"
+    yield title, [[f"{TOKENS_PER_IMAGE} image tokens", median_with_interval(added)]]
+
+
 def _decoder(model: Any, plan: Settings, request: dict[str, Any]) -> Callable[[], float]:
     """A trial that decodes from a copy of one prefill, and returns the seconds a token."""
     with _under(model, plan):
@@ -104,7 +118,8 @@ def cache(shape: Shape, rounds: int) -> Iterator[Table]:
         rows.append([name, f"{share:.1%}", paired_ratio(prefill[name], prefill["stock"]), speed, grow])
     title = (
         f"{length} prompt tokens, budget 20%, 8 layers. Bytes and prefill are against stock;\n"
-        f"decoding is against a stock prompt of {length // 5} tokens ({median(decode['short']) * 1000:.1f} ms a token)"
+        f"decoding is against a stock prompt of {length // 5} tokens "
+        f"({median(decode['short']) * 1000:.1f} ms a token)"
     )
     yield title, rows
 
@@ -126,4 +141,4 @@ def memory(shape: Shape, rounds: int) -> Iterator[Table]:
     yield "Peak memory to the first token, 2 layers", rows
 
 
-SUITES = {"tokens": tokens, "cache": cache, "memory": memory}
+SUITES = {"tokens": tokens, "overhead": overhead, "cache": cache, "memory": memory}

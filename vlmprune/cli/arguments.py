@@ -10,6 +10,7 @@ from vlmprune.methods import ALIASES, METHODS
 from vlmprune.options import parse_value
 from vlmprune.plan import Plan, make_plan
 
+DEFAULT_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 OPTION_PREFIX = "option:"
 
 
@@ -48,6 +49,10 @@ def add_device_arguments(parser: argparse.ArgumentParser) -> None:
 def add_plan_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--method", metavar="M", help="a method, or two joined by + (default: fastv)")
     parser.add_argument("--config", metavar="YAML", help="a plan's file, instead of --method")
+    add_option_arguments(parser)
+
+
+def add_option_arguments(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group(
         "method options",
         "`vlmprune methods` lists the defaults. Where two methods have one, write --window.positions.",
@@ -69,11 +74,14 @@ def add_plan_arguments(parser: argparse.ArgumentParser) -> None:
             add(f"{name}.{option}", argparse.SUPPRESS)
 
 
-def plan_from(arguments: argparse.Namespace) -> Plan:
-    options = {
+def options_from(arguments: argparse.Namespace) -> dict[str, Any]:
+    return {
         key.removeprefix(OPTION_PREFIX): parse_value(value)
         for key, value in vars(arguments).items()
         if key.startswith(OPTION_PREFIX)
     }
+
+
+def plan_from(arguments: argparse.Namespace) -> Plan:
     method = "fastv" if arguments.method is None and arguments.config is None else arguments.method
-    return make_plan(method, arguments.config, options)
+    return make_plan(method, arguments.config, options_from(arguments))

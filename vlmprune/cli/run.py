@@ -11,14 +11,19 @@ from pathlib import Path
 from typing import Any
 
 import vlmprune
-from vlmprune.cli.arguments import add_device_arguments, add_plan_arguments, plan_from, positive
+from vlmprune.cli.arguments import (
+    DEFAULT_MODEL,
+    add_device_arguments,
+    add_plan_arguments,
+    plan_from,
+    positive,
+)
 from vlmprune.cli.output import printable, quiet_libraries, table
 from vlmprune.errors import InputError, OptionError
 from vlmprune.pictures import SAMPLE_PICTURE, open_picture
 from vlmprune.plan import Plan
 from vlmprune.timing import Timing, timed_generate
 
-DEFAULT_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 DEFAULT_EDGE = 1024
 MAX_PICTURES = 64
 
@@ -39,7 +44,7 @@ def add_parser(commands: Any) -> None:
         "--longest-edge",
         type=positive,
         metavar="PX",
-        help=f"what a tiled model scales pictures to (default: its own; the default model's is {DEFAULT_EDGE})",
+        help=f"what a tiled model scales pictures to (default: its own, or {DEFAULT_EDGE} without --model)",
     )
     add("--max-new-tokens", type=positive, metavar="N", default=64, help="default: %(default)s")
     add("--compare", action="store_true", help="run the stock model too, and set the times side by side")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import groupby
 from typing import Any, ClassVar
 
@@ -18,6 +18,7 @@ class Family(ABC):
     name: ClassVar[str]
     model_classes: ClassVar[tuple[str, ...]]
     decoder_path: ClassVar[str]
+    resizable: ClassVar[bool] = False  # whether a smaller picture makes fewer tokens
     pixel_inputs: ClassVar[tuple[str, ...]] = ("pixel_values",)
 
     def __init__(self, model: Any, processor: Any = None) -> None:
@@ -47,6 +48,10 @@ class Family(ABC):
     def without_seen(self, inputs: Mapping[str, Any], seen: list[int], total: list[int]) -> dict[str, Any]:
         """The pixel inputs less each row's first `seen` tiles, or as they are if they do not hold `total`."""
 
+    @abstractmethod
+    def tile_inputs(self, inputs: Mapping[str, Any], tiles: slice) -> dict[str, Any]:
+        """The encoder's inputs for some of the tiles of a batch of one."""
+
     @staticmethod
     @abstractmethod
     def view(image_processor: Any, width: int, height: int) -> Box:
@@ -55,6 +60,12 @@ class Family(ABC):
     @classmethod
     def set_longest_edge(cls, image_processor: Any, pixels: int) -> None:
         raise OptionError(f"longest_edge does not apply to {cls.name} models, which see one fixed size")
+
+    def longest_edge_for(
+        self, image_processor: Any, sizes: Sequence[tuple[int, int]], tokens: int
+    ) -> int | None:
+        """The smaller size at which pictures make nearest to `tokens`; None to leave them as they are."""
+        return None
 
     def tile_starts(self, ids: list[int], tile_tokens: int) -> Iterator[int]:
         start = 0

@@ -6,7 +6,7 @@ The config does not name these markers, so the layout is read from where `<wrap>
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from itertools import pairwise
 from typing import Any
 
@@ -25,6 +25,7 @@ class Idefics3(Family):
     name = "idefics3"
     model_classes = ("Idefics3ForConditionalGeneration", "SmolVLMForConditionalGeneration")
     decoder_path = "model.text_model"
+    resizable = True
     pixel_inputs = ("pixel_values", "pixel_attention_mask")
 
     def __init__(self, model: Any, processor: Any = None) -> None:
@@ -80,6 +81,9 @@ class Idefics3(Family):
             for name, rows in given.items()
         }
 
+    def tile_inputs(self, inputs: Mapping[str, Any], tiles: slice) -> dict[str, Any]:
+        return {name: inputs[name][:, tiles] for name in self.pixel_inputs if name in inputs}
+
     @staticmethod
     def view(image_processor: Any, width: int, height: int) -> Box:
         return 0, 0, width, height  # stretched to fit the tiles, never cropped
@@ -90,6 +94,23 @@ class Idefics3(Family):
         if whole_number("longest_edge", pixels, least=1) > most:
             raise OptionError(f"longest_edge may be {most} at most for this model, not {pixels}")
         image_processor.size = type(image_processor.size)(longest_edge=pixels)
+
+    def longest_edge_for(
+        self, image_processor: Any, sizes: Sequence[tuple[int, int]], tokens: int
+    ) -> int | None:
+        tile, current = image_processor.max_image_size["longest_edge"], image_processor.size["longest_edge"]
+
+        def tiles(edge: int, width: int, height: int) -> int:
+            # The long side is stretched to whole tiles first, and the short one follows it.
+            along = math.ceil(edge / tile)
+            across = math.ceil(max(1, int(along * tile * min(width, height) / max(width, height))) / tile)
+            return along * across + (along > 1)
+
+        def miss(edge: int) -> int:
+            return abs(sum(tiles(edge, *size) for size in sizes) * self.tile_tokens({}) - tokens)
+
+        nearest = min([*range(tile, current, tile), current], key=miss)
+        return None if nearest == current else int(nearest)
 
 
 def _lines_by_picture(

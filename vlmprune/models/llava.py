@@ -45,6 +45,9 @@ class Llava(Family):
         new = torch.cat([row[count:] for row, count in zip(pixels.split(total), seen, strict=True)])
         return {"pixel_values": new} if len(new) else {}
 
+    def tile_inputs(self, inputs: Mapping[str, Any], tiles: slice) -> dict[str, Any]:
+        return {"pixel_values": inputs["pixel_values"][tiles]}
+
     @staticmethod
     def view(image_processor: Any, width: int, height: int) -> Box:
         left = top = 0.0

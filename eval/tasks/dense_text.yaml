@@ -1,0 +1,4 @@
+task: vlmprune_dense_text
+class: !function vlmprune.evaluate.LocalTask
+source: dense_text
+seed: 0

@@ -1,0 +1,274 @@
+"""`vlmprune eval`, on tiny checkpoints."""
+
+import csv
+import json
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from scipy import stats
+from support.processors import tiny_processor
+from support.tiny import FAMILIES, tiny_model
+
+from vlmprune import prune
+from vlmprune.cli import main
+from vlmprune.evaluate import evaluate_model
+from vlmprune.evaluate.sweep.features import FeatureStore, model_fingerprint
+from vlmprune.evaluate.sweep.outputs import markdown
+from vlmprune.evaluate.sweep.scoring import Score, estimate, share_of
+from vlmprune.evaluate.sweep.trial import Bench
+from vlmprune.models import family_of
+
+FLAGS = ["--methods", "fastv,snapkv", "--budgets", "0.5", "--k", "1"]
+
+
+@pytest.fixture
+def arguments(questions, checkpoints):
+    Path("suite.yaml").write_text("tasks: [{task: mine.jsonl, max_new_tokens: 4}]\n")
+    return lambda variant="idefics3": ["eval", "--config", "suite.yaml", "--model", checkpoints[variant]]
+
+
+@pytest.fixture
+def sweep(arguments):
+    def sweep(*flags, out="out", variant="idefics3"):
+        assert main([*arguments(variant), "--out", out, *flags]) == 0
+        return json.loads(Path(out, "results.json").read_text())
+
+    return sweep
+
+
+def column(results, arm, name):
+    return [sample[name] for sample in results["samples"] if sample["arm"] == arm]
+
+
+def csv_rows(path):
+    return csv.DictReader(Path(path).read_text("utf-8-sig").splitlines(keepends=True))
+
+
+def untimed(results):
+    return [{k: v for k, v in x.items() if "seconds" not in k} for x in results["samples"] + results["arms"]]
+
+
+def count_calls(monkeypatch, owner, name):
+    calls, original = [], getattr(owner, name)
+    monkeypatch.setattr(owner, name, lambda *args: calls.append(args) or original(*args))
+    return calls
+
+
+@pytest.mark.parametrize("variant", FAMILIES)
+def test_answers_from_stored_features_are_those_of_the_live_model(sweep, questions, variant):
+    results = sweep(*FLAGS, variant=variant)
+    plans = {
+        "unpruned": None,
+        "fastv keep=0.5": {"method": "fastv", "k": 1},
+        "snapkv budget=0.5": {"method": "snapkv", "budget": 0.5},
+    }
+    for arm, plan in plans.items():
+        model = prune(tiny_model(variant), **plan) if plan else tiny_model(variant)
+        live = evaluate_model(model, tiny_processor(variant), [{"task": questions, "max_new_tokens": 4}])
+        assert column(results, arm, "answer") == [x["filtered_resps"][0] for x in live["samples"]["mine"]]
+        (summary,) = (x for x in results["arms"] if x["name"] == arm)
+        assert summary["scores"]["mine"]["value"] == pytest.approx(live["results"]["mine"]["contains,none"])
+    changed = list(csv_rows("out/changed.csv"))
+    assert len(changed) == sum(arm["answers_changed"] for arm in results["arms"]) > 0
+    assert all(row["answer"] != row["unpruned_answer"] for row in changed)
+    assert Image.open("out/plot.png").width > 1000
+    assert ("no resize control" in Path("out/table.md").read_text()) == (variant == "llava")
+
+
+def test_controls_cost_what_their_methods_measured(sweep):
+    results = sweep(*FLAGS)
+    tokens = "image_tokens_layer_average"
+    assert column(results, "random as keep=0.5", tokens) == column(results, "fastv keep=0.5", tokens)
+    assert column(results, "random as budget=0.5", "cache_entries") == column(
+        results, "snapkv budget=0.5", "cache_entries"
+    )
+    assert column(results, "unpruned", tokens) == [112, 112, 224, 112, 0, 112, 112]
+    assert column(results, "resize as keep=0.5", tokens) == [
+        80,
+        80,
+        160,
+        80,
+        0,
+        80,
+        80,
+    ]  # nearest to 70 a picture
+    assert set(column(results, "no image", tokens)) == {0}
+    kept = {arm["name"]: arm["kept"]["value"] for arm in results["arms"]}
+    methods = [arm for arm in results["arms"] if arm["role"] == "method"]
+    for arm in methods:
+        assert len(arm["lead_over_controls"]) == 3
+        assert arm["loses_to"] == [
+            name for name in arm["lead_over_controls"] if kept[name] > kept[arm["name"]]
+        ]
+
+
+def test_a_layer_average_is_solved_for_each_item(sweep):
+    results = sweep("--methods", "fastv", "grid", "--k", "1", "--tokens", "64", "--controls", "none")
+    for arm in ("fastv tokens=64", "grid tokens=64"):
+        assert column(results, arm, "image_tokens_layer_average") == pytest.approx(
+            [64] * 4 + [0, 64, 64], abs=0.5
+        )
+    assert "missed its target on 1 of 7" in " ".join(results["notes"])
+
+
+def test_each_picture_is_encoded_once_and_its_time_still_counts(sweep, monkeypatch):
+    encodings = count_calls(monkeypatch, FeatureStore, "_run_encoder")
+    ticks = iter(range(0, 10**6, 100))
+    monkeypatch.setattr("vlmprune.evaluate.sweep.features.clock", lambda device: next(ticks))
+    flags = [*FLAGS, "--controls", "random", "--cache-dir", "shared"]
+    sweep(*flags)
+    assert len(encodings) == 4
+    results = sweep(*flags, out="again")
+    assert len(encodings) == 4
+    assert [int(x) // 100 for x in column(results, "fastv keep=0.5", "seconds")] == [1, 1, 2, 1, 0, 1, 1]
+
+    cut_short = next(Path("shared").glob("*.safetensors"))
+    cut_short.write_bytes(cut_short.read_bytes()[:-9])
+    assert untimed(sweep(*flags, out="mended")) == untimed(results)
+    assert len(encodings) == 5
+    sweep(*flags, "--longest-edge", "64", out="smaller")
+    assert len(encodings) == 9
+
+
+def test_other_weights_have_another_fingerprint():
+    model = tiny_model()
+    assert model_fingerprint(model) == model_fingerprint(tiny_model())
+    model.model.multi_modal_projector.linear_1.bias += 1
+    assert len({model_fingerprint(x) for x in (model, tiny_model(), tiny_model().to(torch.bfloat16))}) == 3
+
+
+@pytest.mark.parametrize("size", [(90, 60), (60, 90), (200, 20), (50, 50), (97, 33)])
+def test_the_resize_control_picks_the_nearest_size_that_the_processor_makes(size):
+    def tokens(edge):
+        inputs = tiny_processor("idefics3", size={"longest_edge": edge})(
+            text="<image>", images=[Image.new("RGB", size)]
+        )
+        return inputs["input_ids"][0].count(1)
+
+    model, made = tiny_model("idefics3"), {edge: tokens(edge) for edge in (32, 64, 96)}
+    for edge, count in made.items():
+        found = family_of(model)(model).longest_edge_for(
+            tiny_processor("idefics3").image_processor, [size], count + 5
+        )
+        assert (found or 96) == edge
+
+
+def test_a_killed_sweep_resumes_with_nothing_lost_or_run_twice(sweep, arguments, monkeypatch):
+    runs = count_calls(monkeypatch, Bench, "_run")
+    whole = sweep(*FLAGS, out="whole")
+    total, journal = len(runs), Path("out/answers/process-0.jsonl")
+    with subprocess.Popen([sys.executable, "-m", "vlmprune", *arguments(), *FLAGS, "--out", "out"]) as child:
+        while child.poll() is None and not (journal.exists() and journal.read_text().count("\n") >= 5):
+            time.sleep(0.01)
+        child.kill()
+    finished = journal.read_text().count("\n")
+    assert 5 <= finished < total
+    journal.write_text(journal.read_text() + '{"version": 1, "key": "cut o')
+
+    runs.clear()
+    assert main(["eval", "--config", "out/config.yaml", "--out", "out"]) == 0
+    assert len(runs) == total - finished
+    assert len([json.loads(line) for line in journal.open()]) == total
+    assert untimed(json.loads(Path("out/results.json").read_text())) == untimed(whole)
+
+
+def test_a_changed_question_or_plan_is_run_again_and_nothing_else(sweep, questions, monkeypatch):
+    flags = ["--controls", "none", "--budgets", "0.5"]
+    sweep(*flags)
+    runs = count_calls(monkeypatch, Bench, "_run")
+    Image.new("RGB", (90, 60), "red").save("3.png")
+    sweep(*flags)
+    assert len(runs) == 2
+    sweep(*flags, "--query", "all")
+    assert len(runs) == 2 + 7
+
+
+def test_two_processes_give_the_results_of_one(sweep, arguments):
+    launcher = [
+        "torch.distributed.run",
+        "--nproc-per-node=2",
+        "--rdzv-backend=c10d",
+        "--rdzv-endpoint=127.0.0.1:0",
+        "--local-addr=127.0.0.1",
+    ]
+    subprocess.run(
+        [sys.executable, "-m", *launcher, "-m", "vlmprune", *arguments(), *FLAGS, "--out", "two"],
+        check=True,
+        timeout=600,
+    )
+    two = json.loads(Path("two/results.json").read_text())
+    assert two["environment"]["processes"] == len(list(Path("two/answers").glob("*.jsonl"))) == 2
+    assert untimed(two) == untimed(sweep(*FLAGS))
+
+
+def test_users_text_stays_text(sweep, questions):
+    questions.write_text(json.dumps({"image": "0.png", "question": '=HYPERLINK("x")', "answer": "-5"}))
+    Path("suite.yaml").write_text("tasks: [{task: mine.jsonl, name: '@<b>|$x^$', max_new_tokens: 2}]\n")
+    results = sweep("--methods", "none")
+    row = next(csv_rows("out/samples.csv"))
+    assert row["question"].startswith("'=HYPERLINK")
+    assert row["task"].startswith("'@")
+    assert r"@\<b\>\|" in markdown(results)
+    assert results["arms"][0]["kept"]["value"] is None
+    assert "left out of the kept column" in results["notes"][0]
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--tasks", "gone.csv"], "gone.csv"),
+        (["--tasks", "mine.jsonl:exakt"], "did you mean 'exact'"),
+        (["--tasks", "mine.jsonl,mine.jsonl"], "two tasks are called mine"),
+        (["--methods", "fastv", "--merge", "none"], "belongs to lookm"),
+        (["--methods", "snapkv", "--tokens", "64"], "token methods only"),
+        (["--methods", "fastv", "--keep", "0.5", "--budgets", "0.25"], "budgets has nothing to size"),
+        (["--budgets", "1"], "ambiguous"),
+        (["--budgets", "0.5,50%"], "twice"),
+        (["--controls", "blur"], "random, resize, no_image"),
+        (["--k", "7"], "out of range"),
+        (["--out", "0.png"], "cannot use"),
+    ],
+)
+def test_bad_input_is_refused_before_the_model_loads(arguments, flags, message, capsys, monkeypatch):
+    monkeypatch.setattr("vlmprune.loading.Checkpoint.load", None)
+    assert main([*arguments(), *flags]) == 2
+    assert message in capsys.readouterr().err.splitlines()[-1]
+
+
+def test_someone_elses_files_are_not_overwritten(arguments, capsys):
+    Path("table.md").write_text("mine")
+    assert main([*arguments(), "--out", "."]) == 2
+    assert Path("table.md").read_text() == "mine"
+
+
+def jackknifed(values):
+    return Score(values.mean(), np.array([np.delete(values, i).mean() for i in range(len(values))]), [])
+
+
+def test_the_interval_of_a_mean_difference_is_the_paired_t_interval():
+    generator = np.random.default_rng(0)
+    before = generator.random(40)
+    after = before + generator.normal(-0.05, 0.1, 40)
+    a, b = jackknifed(after), jackknifed(before)
+    interval = estimate([(a.value - b.value, a.left_out - b.left_out)])
+    assert (interval["low"], interval["high"]) == pytest.approx(
+        stats.ttest_rel(after, before).confidence_interval()
+    )
+
+
+def test_the_interval_of_the_score_kept_covers_the_truth_95_times_in_100():
+    generator, covered = np.random.default_rng(0), 0
+    for _ in range(400):
+        shares = []
+        for accuracy, survives in [(0.5, 0.6), (0.8, 0.9)]:
+            right = generator.random(80) < accuracy
+            shares.append(share_of(jackknifed(right & (generator.random(80) < survives)), jackknifed(right)))
+        interval = estimate(shares)
+        covered += interval["low"] <= 0.75 <= interval["high"]
+    assert 0.92 <= covered / 400 <= 0.98

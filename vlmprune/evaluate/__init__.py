@@ -1,0 +1,13 @@
+"""Accuracy, through lmms-eval. Needs the `eval` extra, which is imported only once it is used."""
+
+from vlmprune.evaluate.loaded import evaluate_model
+
+__all__ = ["evaluate_model"]
+
+
+def __getattr__(name: str) -> object:
+    if name == "LocalTask":  # what a task's YAML file names as its class
+        from vlmprune.evaluate.tasks.local import LocalTask
+
+        return LocalTask
+    raise AttributeError(f"module 'vlmprune.evaluate' has no attribute {name!r}")

@@ -1,0 +1,117 @@
+"""The `vlmprune` model of lmms-eval."""
+
+import sys
+import traceback
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from itertools import groupby
+from typing import Any
+
+from lmms_eval.api.instance import GenerationResult
+from lmms_eval.api.model import lmms
+from tqdm import tqdm
+
+from vlmprune.api import prune
+from vlmprune.errors import OptionError, VLMPruneError
+from vlmprune.evaluate.processes import join_processes
+from vlmprune.evaluate.requests import Question, respond
+from vlmprune.evaluate.responder import Likelihood, ModelResponder
+from vlmprune.evaluate.tasks.preflight import check_scoring
+from vlmprune.loading import Checkpoint, pick_dtype
+from vlmprune.options import whole_number
+from vlmprune.plan import make_plan
+
+NO_METHOD = "none"
+
+
+class _Pair(tuple[float, bool], GenerationResult):
+    """lmms-eval 0.7 turns a plain pair into a string, but passes on a result's `text` as it is."""
+
+    def __init__(self, pair: Likelihood) -> None:
+        self.text, self.token_counts = tuple(pair), None
+
+
+class VLMPrune(lmms):
+    def __init__(
+        self,
+        pretrained: Any = None,
+        method: str | None = None,
+        config: str | None = None,
+        longest_edge: int | None = None,
+        dtype: str = "auto",
+        device: str | None = None,
+        batch_size: int | str = 1,
+        max_batch_size: int | None = None,
+        processor: Any = None,
+        **options: Any,
+    ) -> None:
+        """`pretrained` is a name, or else a loaded model that comes with its `processor` and its plan."""
+        super().__init__()
+        with _failing_the_run():
+            size = int(batch_size) if str(batch_size).isdecimal() else batch_size
+            self.batch_size = whole_number("batch_size", size, least=1)
+            if pretrained is None:
+                raise OptionError("name the model in --model_args, as pretrained=ID")
+            if processor is None:
+                stock = method == NO_METHOD and not options and config is None
+                plan = None if stock else make_plan(method, config, options)
+                _, target = join_processes(device or "auto")
+                checkpoint = Checkpoint.open(str(pretrained), longest_edge)
+                if plan is not None:
+                    checkpoint.check(plan)
+                pretrained, processor = (
+                    checkpoint.load(target, pick_dtype(dtype, target)),
+                    checkpoint.processor,
+                )
+                if plan is not None:
+                    prune(pretrained, plan.methods, processor=processor)
+        # Not an attribute of its own: after a run, lmms-eval deletes those that are modules.
+        self.responder = ModelResponder(pretrained, processor)
+        self.device = pretrained.device
+
+    def generate_until(self, requests: Sequence[Any]) -> list[str]:
+        return self._respond(requests)
+
+    def generate_until_multi_round(self, requests: Sequence[Any]) -> list[list[str]]:
+        return self._respond(requests)
+
+    def loglikelihood(self, requests: Sequence[Any]) -> list[Likelihood]:
+        return [_Pair(pair) for pair in self._respond(requests)]
+
+    def _respond(self, requests: Sequence[Any]) -> list[Any]:
+        responses: list[Any] = []
+        with (
+            _failing_the_run(),
+            tqdm(total=len(requests), disable=self.rank != 0, desc="vlmprune") as progress,
+        ):
+            self._check_scoring(requests)
+            for _, group in groupby(requests, self._batch_key):
+                alike = list(group)
+                for start in range(0, len(alike), self.batch_size):
+                    batch = [Question(x, self.task_dict) for x in alike[start : start + self.batch_size]]
+                    responses += respond(batch, self.responder)
+                    progress.update(len(batch))
+        return responses
+
+    def _batch_key(self, request: Any) -> object:
+        return None if request.request_type == "loglikelihood" else Question(request, self.task_dict).settings
+
+    def _check_scoring(self, requests: Sequence[Any]) -> None:
+        for request in {request.task_name: request for request in requests}.values():
+            if (task := Question(request, self.task_dict).task) is not None:
+                check_scoring(request.task_name, task.config.metric_list)
+
+
+@contextmanager
+def _failing_the_run() -> Iterator[None]:
+    """lmms-eval's command logs any exception and then exits with 0. It cannot catch an exit."""
+    try:
+        yield
+    except Exception as error:
+        if not any(
+            frame.f_code.co_name == "cli_evaluate" for frame, _ in traceback.walk_stack(sys._getframe())
+        ):
+            raise
+        if not isinstance(error, VLMPruneError):
+            traceback.print_exc()
+        raise SystemExit(f"vlmprune: error: {error}") from error

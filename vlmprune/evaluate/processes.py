@@ -1,0 +1,20 @@
+"""The process group that accelerate or torchrun has launched, if any."""
+
+import os
+from datetime import timedelta
+from typing import Any
+
+import torch
+from accelerate import PartialState
+
+from vlmprune.loading import pick_device
+
+
+def join_processes(device_name: str) -> tuple[Any, torch.device]:
+    """accelerate's state, and this process's device. The state is None for a lone process."""
+    device = pick_device(device_name)
+    if int(os.environ.get("WORLD_SIZE", "1")) == 1:
+        return None, device
+    # Processes meet only at the end, which one may reach hours before another.
+    state = PartialState(cpu=device.type == "cpu", timeout=timedelta(days=7))
+    return state, state.device

@@ -1,0 +1,94 @@
+"""Asking a model for answers and likelihoods, with lmms-eval's generation settings."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Protocol
+
+import torch
+
+from vlmprune.chat import Chat, chat_inputs
+from vlmprune.errors import InputError
+
+Likelihood = tuple[float, bool]
+"""The answer's mean loss, as lmms-eval's LLaVA wrappers give it, and whether greedy decoding writes it."""
+
+DEFAULT_NEW_TOKENS = 1024
+# Tasks carry these for other models' wrappers.
+NOT_FOR_GENERATE = ("until", "image_aspect_ratio", "image_sizes", "max_gen_toks")
+SAMPLING = ("temperature", "top_p", "top_k")
+
+
+class Responder(Protocol):
+    def generate(self, chats: Sequence[Chat], settings: Mapping[str, Any]) -> list[str]: ...
+
+    def likelihoods(self, chats: Sequence[Chat], answers: Sequence[str]) -> list[Likelihood]: ...
+
+
+class ModelResponder:
+    def __init__(self, model: Any, processor: Any) -> None:
+        self.model, self.processor = model, processor
+
+    def inputs(self, chats: Sequence[Chat]) -> Any:
+        inputs = chat_inputs(self.processor, self.model.config, chats)
+        return inputs.to(self.model.device, dtype=self.model.dtype)
+
+    def generate(self, chats: Sequence[Chat], settings: Mapping[str, Any]) -> list[str]:
+        inputs = self.inputs(chats)
+        sequences = self.model.generate(
+            **inputs, **generate_arguments(settings), return_dict_in_generate=False
+        )
+        return [self.decode(row, settings) for row in sequences[:, inputs["input_ids"].shape[1] :]]
+
+    def decode(self, tokens: torch.Tensor, settings: Mapping[str, Any]) -> str:
+        text: str = self.processor.decode(tokens, skip_special_tokens=True).strip()
+        until = settings.get("until") or []
+        for stop in [until] if isinstance(until, str) else until:
+            # lmms-eval gives every task the blank line, which would cut off any answer of two paragraphs.
+            if stop and stop != "\n\n":
+                text = text.partition(stop)[0]
+        return text.strip()
+
+    def labelled_inputs(self, chats: Sequence[Chat], answers: Sequence[str]) -> Any:
+        """With labels on the answer alone, so that only the prompt chooses what is kept."""
+        inputs = self.inputs(chats)
+        tokenizer = self.processor.tokenizer
+        # Tokenised after a word, as a tokenizer may add a space to a text that starts with one.
+        anchor = len(tokenizer.encode(":", add_special_tokens=False))
+        tails = [
+            tokenizer.encode(f": {answer.strip()}", add_special_tokens=False)[anchor:] for answer in answers
+        ]
+        if not all(answer.strip() for answer in answers):
+            raise InputError("an empty answer has no likelihood")
+        width, ids = max(map(len, tails)), inputs["input_ids"]
+        labels = ids.new_tensor([tail + [-100] * (width - len(tail)) for tail in tails])
+        inputs["labels"] = torch.cat([torch.full_like(ids, -100), labels], dim=1)
+        inputs["input_ids"] = torch.cat(
+            [ids, labels.masked_fill(labels < 0, tokenizer.pad_token_id or 0)], dim=1
+        )
+        inputs["attention_mask"] = torch.cat([inputs["attention_mask"], (labels >= 0).long()], dim=1)
+        return inputs
+
+    def likelihoods(self, chats: Sequence[Chat], answers: Sequence[str]) -> list[Likelihood]:
+        inputs = self.labelled_inputs(chats, answers)
+        with torch.no_grad():
+            return read_likelihoods(self.model(**inputs).logits, inputs["labels"])
+
+
+def read_likelihoods(logits: torch.Tensor, labels: torch.Tensor) -> list[Likelihood]:
+    results = []
+    for row_logits, targets in zip(logits[:, :-1], labels[:, 1:].to(logits.device), strict=True):
+        predicted, wanted = row_logits[targets >= 0].float(), targets[targets >= 0]
+        loss = torch.nn.functional.cross_entropy(predicted, wanted)
+        results.append((float(loss), bool((predicted.argmax(dim=1) == wanted).all())))
+    return results
+
+
+def generate_arguments(settings: Mapping[str, Any]) -> dict[str, Any]:
+    arguments = {
+        name: value for name, value in settings.items() if name not in NOT_FOR_GENERATE and value is not None
+    }
+    arguments.setdefault("max_new_tokens", settings.get("max_gen_toks", DEFAULT_NEW_TOKENS))
+    temperature = arguments.get("temperature")
+    arguments["do_sample"] = bool(arguments.get("do_sample", temperature)) and temperature != 0
+    return {
+        name: value for name, value in arguments.items() if arguments["do_sample"] or name not in SAMPLING
+    }

@@ -1,0 +1,146 @@
+"""The rows of the table: the unpruned model, each method at each size, and the controls that match them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from vlmprune.errors import OptionError
+from vlmprune.evaluate.sweep.journal import Measured
+from vlmprune.evaluate.sweep.settings import Sweep
+from vlmprune.methods import Random
+from vlmprune.plan import Plan, make_plan, plan_for_call, takes_option
+
+UNPRUNED, NO_IMAGE = "unpruned", "no image"
+
+
+@dataclass(frozen=True)
+class Treatment:
+    """What is done to one question."""
+
+    plan: Plan | None = None
+    image_tokens: int | None = None  # shrink the pictures until they make about this many
+    blind: bool = False
+
+
+@dataclass(frozen=True)
+class Arm:
+    series: str  # the same at every size
+    size: str = ""
+    plan: Plan | None = None
+    is_swept: bool = False  # whether its size came from the sweep's budgets
+    layer_average: int | None = None  # solve `keep` for this many image tokens
+    matches: Arm | None = None  # for a control: the arm whose cost it is given
+    controls: tuple[str, ...] = ()
+
+    @property
+    def name(self) -> str:
+        return f"{self.series} {self.size}".strip()
+
+    @property
+    def role(self) -> str:
+        return "method" if self.plan else UNPRUNED if self.series == UNPRUNED else "control"
+
+    @property
+    def stage(self) -> str | None:
+        plan = (self.matches or self).plan
+        return None if plan is None else "cache" if plan.cache else "tokens"
+
+    def treatment(self, measured: Mapping[str, Measured], layers: int) -> Treatment:
+        """Given what the earlier arms measured on this question."""
+        if self.plan is not None:
+            return Treatment(self._plan_for(measured[UNPRUNED], layers))
+        if self.matches is None:
+            return Treatment(blind=self.series == NO_IMAGE)
+        cost, plan = measured[self.matches.name], self.matches._plan_for(measured[UNPRUNED], layers)
+        if plan.cache is None:
+            assert plan.tokens is not None
+            tokens, k, keep = round(cost.image_tokens_layer_average), plan.tokens.k, plan.tokens.keep
+        else:  # as many image tokens as fill the same cache, beside all the text and as long an answer
+            others = cost.prompt_tokens - cost.image_tokens + cost.answer_tokens_cached
+            tokens = round(cost.cache_entries) - others
+            k, keep = 0, _keep(tokens)
+        if self.series == "resize":
+            return Treatment(image_tokens=max(1, tokens))
+        return Treatment(Plan(tokens=Random(k=k, keep=keep)))
+
+    def _plan_for(self, unpruned: Measured, layers: int) -> Plan:
+        assert self.plan is not None
+        method = self.plan.tokens
+        if self.layer_average is None or method is None:
+            return self.plan
+        keep = (self.layer_average * layers - method.k * unpruned.image_tokens) / (layers - method.k)
+        return replace(self.plan, tokens=method.with_options({"keep": _keep(round(keep))}))
+
+
+def _keep(count: int) -> int | float:
+    return count if count > 1 else 1e-9  # a fraction keeps at least one token, and the int 1 is refused
+
+
+def list_arms(sweep: Sweep, can_resize: bool = True) -> list[Arm]:
+    """In the order that they run: each after those that it needs the measurements of."""
+    methods = [arm for entry in sweep.methods for arm in _method_arms(entry, sweep)]
+    for key in sweep.options:
+        if not any(arm.plan and takes_option(arm.plan, key) for arm in methods):
+            make_plan(methods[0].plan.methods if methods and methods[0].plan else None, None, {key: None})
+    if methods and sweep.budgets and not any(arm.is_swept for arm in methods):
+        raise OptionError("budgets has nothing to size: every method's keep or budget is already set")
+    if methods and sweep.tokens and not any(arm.layer_average for arm in methods):
+        raise OptionError("tokens has nothing to size: it needs a token method whose keep is not set")
+    if len({arm.name for arm in methods}) < len(methods):
+        raise OptionError("the same method and size is named twice")
+
+    kinds = [name for name in sweep.controls if name == "random" or (name == "resize" and can_resize)]
+    controls: dict[object, list[Arm]] = {}
+    for arm in methods:
+        if _level(arm) not in controls:
+            taken = {other.name for other in methods} | {x.name for group in controls.values() for x in group}
+            unique = not any(f"{kind} as {arm.size}" in taken for kind in kinds) and bool(arm.size)
+            controls[_level(arm)] = [
+                Arm(kind, f"as {arm.size if unique else arm.name}", matches=arm) for kind in kinds
+            ]
+    blind = [Arm(NO_IMAGE)] if "no_image" in sweep.controls else []
+    matched = [replace(arm, controls=tuple(x.name for x in controls[_level(arm)] + blind)) for arm in methods]
+    return [Arm(UNPRUNED), *matched, *(arm for group in controls.values() for arm in group), *blind]
+
+
+def _level(arm: Arm) -> object:
+    """Arms at one level cost the same, so they share their controls."""
+    assert arm.plan is not None
+    tokens, cache = arm.plan.tokens, arm.plan.cache
+    return tokens and (tokens.k, tokens.keep, arm.layer_average), cache and (str(cache.budget), cache.decode)
+
+
+def _method_arms(entry: Mapping[str, Any], sweep: Sweep) -> Iterator[Arm]:
+    bare = plan_for_call(entry["method"])
+    own = {key: value for key, value in entry.items() if key != "method"}
+    shared = {
+        key: value for key, value in sweep.options.items() if takes_option(bare, key) and key not in own
+    }
+    plan = make_plan(bare.methods, None, {**shared, **own})
+    given = {str(key).rpartition(".")[2] for key in (*shared, *own)}
+    free = [name for name in ("keep", "budget") if takes_option(plan, name) and name not in given]
+    free = [name for name in free if name != "keep" or "r" not in given]
+    series = "+".join(method.name for method in plan.methods)
+    if own:
+        series += f"({', '.join(f'{key}={value}' for key, value in own.items())})"
+
+    sized = False
+    for budget in sweep.budgets if free else ():
+        sized = True
+        size = " ".join(f"{name}={budget}" for name in free)
+        yield Arm(series, size, make_plan(plan.methods, None, dict.fromkeys(free, budget)), is_swept=True)
+    for target in sweep.tokens if "keep" in free else ():
+        sized = True
+        yield Arm(series, f"tokens={target}", plan, layer_average=target)
+    if not sized:
+        if sweep.tokens and free:
+            raise OptionError(f"tokens sizes token methods only: give {series} a budget, with --budgets")
+        sizes = [
+            f"{name}={x.options()[name]}"
+            for x in plan.methods
+            for name in ("keep", "budget")
+            if name in x.options()
+        ]
+        yield Arm(series, " ".join(size for size in sizes if size.partition("=")[0] not in own), plan)

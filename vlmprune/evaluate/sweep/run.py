@@ -1,0 +1,162 @@
+"""Running a sweep from start to files."""
+
+from __future__ import annotations
+
+import platform
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from importlib.metadata import version
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+import torch
+from accelerate.utils import gather_object
+from filelock import FileLock, Timeout
+from tqdm import tqdm
+
+from vlmprune import __version__
+from vlmprune.chat import pictures_in
+from vlmprune.errors import InputError, OptionError, VLMPruneError
+from vlmprune.evaluate.processes import join_processes
+from vlmprune.evaluate.requests import Question, respond
+from vlmprune.evaluate.responder import ModelResponder
+from vlmprune.evaluate.sweep.arms import Arm, list_arms
+from vlmprune.evaluate.sweep.features import FeatureStore, model_fingerprint
+from vlmprune.evaluate.sweep.journal import Journal, Measured, digest
+from vlmprune.evaluate.sweep.outputs import FILES, RESULTS_VERSION, write_outputs, write_text
+from vlmprune.evaluate.sweep.scoring import Answered, Loaded
+from vlmprune.evaluate.sweep.settings import Sweep
+from vlmprune.evaluate.sweep.summary import summarise
+from vlmprune.evaluate.sweep.trial import Bench, Trial, picture_key
+from vlmprune.evaluate.tasks.catalogue import Catalogue
+from vlmprune.loading import Checkpoint, pick_dtype
+
+
+def run_sweep(
+    sweep: Sweep, folder: Path, cache_folder: Path | None, device_name: str
+) -> dict[str, Any] | None:
+    """The results, once they are written. With several processes, all but the first get None."""
+    state, device = join_processes(device_name)
+    process, processes = (0, 1) if state is None else (state.process_index, state.num_processes)
+    dtype = pick_dtype(sweep.dtype, device)
+    tasks = list(_load_tasks(sweep))
+    checkpoint = Checkpoint.open(sweep.model, sweep.longest_edge)
+    arms = list_arms(sweep, checkpoint.family.resizable)
+    for arm in arms:
+        if arm.plan is not None:
+            checkpoint.check(arm.plan)
+
+    with _claim(folder, process):
+        model = checkpoint.load(device, dtype)
+        fingerprint = model_fingerprint(model)
+        store = FeatureStore(cache_folder or folder / "encoded", model, checkpoint.family(model), fingerprint)
+        journal = Journal(folder / "answers", process)
+        bench = Bench(ModelResponder(model, checkpoint.processor), store, journal, fingerprint)
+        if (
+            process == 0 and not (folder / "results.json").exists()
+        ):  # so that a killed sweep can resume from it
+            write_text(folder / "config.yaml", sweep.to_yaml(folder))
+
+        share = [(task, doc_id) for task in tasks for doc_id in task.requests][process::processes]
+        progress = tqdm(share, desc=f"{len(arms)} arms", unit="item", disable=process != 0)
+        done = [(task.name, _answer(bench, task, doc_id, arms)) for task, doc_id in progress]
+        if state is not None:
+            done = gather_object(done)
+            state.destroy_process_group()
+        if process != 0:
+            return None
+
+        done.sort(key=lambda pair: pair[1].doc_id)
+        answered = {task.name: [document for name, document in done if name == task.name] for task in tasks}
+        results = {
+            "version": RESULTS_VERSION,
+            "config": sweep.to_config(folder),
+            "environment": _environment(device, dtype, processes),
+            **summarise(tasks, answered, arms, folder),
+        }
+        if "resize" in sweep.controls and not checkpoint.family.resizable:
+            results["notes"].append("There is no resize control: this model sees every picture at one size.")
+        write_text(folder / "config.yaml", sweep.to_yaml(folder))
+        write_outputs(results, folder)
+        return results
+
+
+def _load_tasks(sweep: Sweep) -> Iterator[Loaded]:
+    catalogue, names = Catalogue(sweep.include_path), set()
+    for entry in sweep.tasks:
+        catalogue.check(entry)  # all of them, before the first download
+    for entry in sweep.tasks:
+        limit = min(filter(None, (entry.limit, sweep.limit)), default=None)
+        for task in catalogue.load(entry, limit):
+            metrics = list(task.aggregation())
+            metric = entry.metric if entry.metric in metrics else metrics[0]
+            name = entry.name or task.config.task
+            name = f"{name} {metric}" if name in names and entry.metric else name
+            if name in names:
+                raise OptionError(f"two tasks are called {name}: give one a name of its own, in a --config")
+            if metric == "submission":
+                raise OptionError(
+                    f"task {name} has no public answers to score against: use its validation split"
+                )
+            names.add(name)
+            task.build_all_requests(limit=limit)
+            requests = {doc_id: list(group) for doc_id, group in groupby(task.instances, lambda x: x.doc_id)}
+            yield Loaded(name, task, metric, requests)
+
+
+@contextmanager
+def _claim(folder: Path, process: int) -> Iterator[None]:
+    """Hold the output folder, and name any failure to write in it."""
+    answers = folder / "answers"
+    try:
+        if found := [name for name in FILES if (folder / name).exists() and not answers.is_dir()]:
+            raise InputError(f"{folder} holds a {found[0]} that no sweep here wrote: choose another --out")
+        answers.mkdir(parents=True, exist_ok=True)
+        with FileLock(answers / f"process-{process}.lock", timeout=0):
+            yield
+    except Timeout:
+        raise InputError(f"another sweep is writing to {folder}") from None
+    except OSError as error:
+        raise InputError(f"cannot use {error.filename or folder}: {error.strerror or error}") from error
+
+
+def _answer(bench: Bench, task: Loaded, doc_id: int, arms: Sequence[Arm]) -> Answered:
+    """Every arm on one document, back to back, so that a drift in the machine's speed hits them alike."""
+    bench.next_question()
+    questions = [
+        Question(request, {task.task.config.task: task.task.dataset}) for request in task.requests[doc_id]
+    ]
+    layers = bench.model.config.text_config.num_hidden_layers
+    try:
+        pictures = digest([picture_key(picture) for picture in pictures_in(questions[0].chat)] or doc_id)
+        document = Answered(doc_id, pictures, {}, {})
+        measured: dict[str, Measured] = {}
+        for arm in arms:
+            treatment = arm.treatment(measured, layers)
+            trials = [Trial(bench, treatment, repeat) for repeat in range(questions[0].instance.repeats or 1)]
+            repeats = [respond(questions, trial) for trial in trials]
+            document.responses[arm.name] = [list(responses) for responses in zip(*repeats, strict=True)]
+            document.costs[arm.name] = [cost for trial in trials for cost in trial.costs]
+            measured[arm.name] = trials[0].costs[0]
+    except VLMPruneError as error:
+        raise type(error)(f"task {task.name}, item {doc_id}: {error}") from error
+    return document
+
+
+def _environment(device: torch.device, dtype: torch.dtype, processes: int) -> dict[str, Any]:
+    hardware = (
+        torch.cuda.get_device_name(device) if device.type == "cuda" else platform.processor() or device.type
+    )
+    with suppress(OSError, StopIteration):  # only Linux names its CPU there
+        if device.type == "cpu":
+            lines = Path("/proc/cpuinfo").read_text().splitlines()
+            hardware = next(line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
+    return {
+        "hardware": hardware,
+        "dtype": str(dtype).removeprefix("torch."),
+        "processes": processes,
+        "threads": torch.get_num_threads(),
+        "vlmprune": __version__,
+        **{package: version(package) for package in ("torch", "transformers", "lmms_eval")},
+    }

@@ -1,0 +1,124 @@
+"""What a sweep runs, and the file that says so."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from vlmprune.config import read_settings
+from vlmprune.errors import OptionError, suggestion
+from vlmprune.evaluate.tasks.entry import TaskEntry
+from vlmprune.options import Amount, amount, choice, whole_number
+
+SWEEP_VERSION = 1
+CONTROLS = ("random", "resize", "no_image")
+LISTS = ("tasks", "methods", "budgets", "tokens", "controls")
+
+
+@dataclass(frozen=True)
+class Sweep:
+    model: str
+    tasks: tuple[TaskEntry, ...]
+    methods: tuple[Mapping[str, Any], ...]  # each holds `method` and its own options
+    budgets: tuple[Amount, ...]
+    tokens: tuple[int, ...]
+    controls: tuple[str, ...]
+    options: Mapping[str, Any]  # for every method that has them
+    limit: int | None = None
+    longest_edge: int | None = None
+    dtype: str = "auto"
+    include_path: str | None = None
+
+    @classmethod
+    def build(cls, config: Path | None, overrides: Mapping[str, Any], default_model: str) -> Sweep:
+        settings = {} if config is None else _read(config)
+        options = {**settings.get("options", {}), **overrides.get("options", {})}
+        if overrides.keys() & {"budgets", "tokens"}:  # the two together say how hard to cut
+            settings.update(budgets=None, tokens=None)
+        settings = {key: value for key, value in {**settings, **overrides}.items() if value is not None}
+        if not settings.get("tasks"):
+            raise OptionError("name the tasks, with --tasks or in a --config")
+
+        def listed(name: str, default: tuple[Any, ...] = ()) -> tuple[Any, ...]:
+            return tuple(_as_list(settings.get(name, default)))
+
+        def count(name: str) -> int | None:
+            return whole_number(name, settings[name], least=1) if name in settings else None
+
+        controls = [choice("controls", name, *CONTROLS, "none") for name in listed("controls", CONTROLS)]
+        return cls(
+            model=str(settings.get("model", default_model)),
+            tasks=tuple(
+                task if isinstance(task, TaskEntry) else TaskEntry.parse(task) for task in listed("tasks")
+            ),
+            methods=tuple(_method(method) for method in listed("methods", ("fastv",)) if method != "none"),
+            budgets=tuple(amount("budgets", budget) for budget in listed("budgets")),
+            tokens=tuple(whole_number("tokens", target, least=1) for target in listed("tokens")),
+            controls=tuple(name for name in CONTROLS if name in controls),
+            options=options,
+            limit=count("limit"),
+            longest_edge=count("longest_edge"),
+            dtype=str(settings.get("dtype", "auto")),
+            include_path=settings.get("include_path"),
+        )
+
+    def to_config(self, folder: Path) -> dict[str, Any]:
+        """What `read` takes back from a file in `folder`."""
+        settings = {
+            **{name: list(value) if name in LISTS else value for name, value in vars(self).items()},
+            "tasks": [task.to_config(folder) for task in self.tasks],
+            "methods": [dict(method) if len(method) > 1 else method["method"] for method in self.methods],
+            "options": dict(self.options),
+        }
+        for name in ("model", "include_path"):
+            if settings[name] is not None and os.path.isdir(settings[name]):
+                settings[name] = os.path.join(os.curdir, os.path.relpath(settings[name], folder))
+        return {
+            "version": SWEEP_VERSION,
+            **{key: value for key, value in settings.items() if value is not None},
+        }
+
+    def to_yaml(self, folder: Path) -> str:
+        return yaml.safe_dump(
+            self.to_config(folder), sort_keys=False, allow_unicode=True, default_flow_style=None
+        )
+
+
+def _as_list(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, list | tuple) else [value]
+
+
+def _method(given: object) -> Mapping[str, Any]:
+    if isinstance(given, str):
+        return {"method": given}
+    if not isinstance(given, Mapping) or "method" not in given:
+        raise OptionError(
+            f"a method is a name, or a mapping with a 'method' key and its options, not {given!r}"
+        )
+    return given
+
+
+def _read(path: Path) -> dict[str, Any]:
+    settings = read_settings(path, SWEEP_VERSION, nested=(*LISTS, "options"))
+    known = [field.name for field in fields(Sweep)]
+    try:
+        for key in settings:
+            if key not in known:
+                raise OptionError(f"a sweep has no setting {key!r}; {suggestion(str(key), known)}")
+        if not isinstance(settings.setdefault("options", {}), dict):
+            raise OptionError("options must be a mapping, such as {k: 2}")
+        settings["tasks"] = [
+            TaskEntry.parse(task, path.parent) for task in _as_list(settings.get("tasks") or [])
+        ]
+    except OptionError as error:
+        raise OptionError(f"{path}: {error}") from None
+    if str(settings.get("model")).startswith("."):
+        settings["model"] = os.path.abspath(path.parent / settings["model"])
+    if settings.get("include_path") is not None:
+        settings["include_path"] = os.path.abspath(path.parent / str(settings["include_path"]))
+    return settings

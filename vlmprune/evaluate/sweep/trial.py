@@ -1,0 +1,177 @@
+"""Answering one question under one treatment, and measuring what that costs."""
+
+from __future__ import annotations
+
+import copy
+import hashlib
+import warnings
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from vlmprune.api import last_report, pruned
+from vlmprune.chat import Chat, Turn, pictures_in, without_pictures
+from vlmprune.engine.accounting import layer_flops
+from vlmprune.engine.compat import CACHE_KEYWORD
+from vlmprune.errors import VLMPruneWarning
+from vlmprune.evaluate.responder import Likelihood, ModelResponder, generate_arguments, read_likelihoods
+from vlmprune.evaluate.sweep.arms import Treatment
+from vlmprune.evaluate.sweep.features import Encoded, FeatureStore
+from vlmprune.evaluate.sweep.journal import Journal, Measured, digest
+from vlmprune.timing import Timing, clock, timed_generate
+
+
+class Bench:
+    """The model, and what is kept between trials."""
+
+    def __init__(
+        self, responder: ModelResponder, store: FeatureStore, journal: Journal, fingerprint: str
+    ) -> None:
+        self.responder, self.store, self.journal = responder, store, journal
+        self.model, self.family = responder.model, store.family
+        processor = responder.processor
+        self.identity = digest(
+            fingerprint,
+            processor.image_processor.to_dict(),
+            processor.chat_template,
+            len(processor.tokenizer),
+            {
+                k: v
+                for k, v in self.model.generation_config.to_diff_dict().items()
+                if k != "transformers_version"
+            },
+        )
+        self._prepared: dict[str, tuple[Any, list[Encoded]]] = {}
+        self._chat_keys: dict[int, tuple[Chat, str]] = {}
+        self._is_warm = False
+
+    def next_question(self) -> None:
+        self._prepared.clear()
+        self._chat_keys.clear()
+
+    def chat_key(self, chat: Chat) -> str:
+        if id(chat) not in self._chat_keys:
+            parts = [
+                (turn.role, [x if isinstance(x, str) else picture_key(x) for x in turn.parts])
+                for turn in chat
+            ]
+            self._chat_keys[id(chat)] = chat, digest(parts)
+        return self._chat_keys[id(chat)][1]
+
+    def measure(
+        self, chat: Chat, treatment: Treatment, asked: Mapping[str, Any] | str, repeat: int
+    ) -> Measured:
+        """`asked` is the generation settings, or the answer whose likelihood is wanted."""
+        edge = None
+        if treatment.image_tokens is not None and pictures_in(chat):
+            sizes = [picture.size for picture in pictures_in(chat)]
+            edge = self.family.longest_edge_for(
+                self.responder.processor.image_processor, sizes, treatment.image_tokens
+            )
+        seen = digest(self.chat_key(chat), edge, treatment.blind, asked if isinstance(asked, str) else None)
+        key = digest(self.identity, seen, repr(treatment.plan), asked, repeat)
+        if key not in self.journal.entries:
+            if seen not in self._prepared:
+                self._prepared[seen] = self._prepare(
+                    without_pictures(chat) if treatment.blind else chat, edge, asked
+                )
+            self._warm_up()
+            torch.manual_seed(
+                int(digest(self.chat_key(chat), repeat)[:8], 16)
+            )  # the same in any process or arm
+            self.journal.add(key, self._run(*self._prepared[seen], treatment, asked))
+        return self.journal.entries[key]
+
+    def _prepare(
+        self, chat: Chat, edge: int | None, asked: Mapping[str, Any] | str
+    ) -> tuple[Any, list[Encoded]]:
+        responder = self.responder
+        if edge is not None:
+            processor = copy.copy(responder.processor)
+            processor.image_processor = copy.deepcopy(processor.image_processor)
+            self.family.set_longest_edge(processor.image_processor, edge)
+            responder = ModelResponder(self.model, processor)
+        inputs = (
+            responder.labelled_inputs([chat], [asked]) if isinstance(asked, str) else responder.inputs([chat])
+        )
+        return inputs, self.store.encode(inputs)
+
+    def _warm_up(self) -> None:
+        if not self._is_warm:
+            self.model.generate(**self.responder.inputs([(Turn("user", ("Hello",)),)]), max_new_tokens=2)
+            self._is_warm = True
+
+    def _run(
+        self, inputs: Any, encoded: list[Encoded], treatment: Treatment, asked: Mapping[str, Any] | str
+    ) -> Measured:
+        model, plan, length = self.model, treatment.plan, inputs["input_ids"].shape[1]
+        under_plan = nullcontext() if plan is None else pruned(model, plan.methods)
+        response: object
+        with (
+            under_plan,
+            self.store.replaying(encoded),
+            torch.no_grad(),
+            warnings.catch_warnings(record=True) as warned,
+        ):
+            warnings.simplefilter("always", VLMPruneWarning)
+            if isinstance(asked, str):
+                began = clock(model.device)
+                output = model(**inputs, use_cache=True)
+                timing = Timing(0, clock(model.device) - began, 0, 0)
+                response = list(read_likelihoods(output.logits, inputs["labels"])[0])
+                answer_tokens = int((inputs["labels"] >= 0).sum())
+                prompt_tokens = length - answer_tokens
+            else:
+                output, timing = timed_generate(
+                    model, **inputs, **generate_arguments(asked), return_dict_in_generate=True
+                )
+                response = self.responder.decode(output.sequences[0, length:], asked)
+                prompt_tokens, answer_tokens = length, output.sequences.shape[1] - length
+
+        cache, text = output[CACHE_KEYWORD], model.config.text_config
+        image_tokens = sum(len(picture.features) for picture in encoded)
+        report = None if plan is None else last_report(model)
+        return Measured(
+            response=response,
+            prompt_tokens=prompt_tokens,
+            image_tokens=image_tokens,
+            image_tokens_layer_average=report.image_tokens_layer_average if report else image_tokens,
+            answer_tokens=answer_tokens,
+            answer_tokens_cached=cache.get_seq_length() - prompt_tokens,
+            cache_entries=sum(layer.keys.shape[2] for layer in cache.layers) / len(cache.layers),
+            cache_bytes=report.cache_bytes
+            if report
+            else sum(x.keys.nbytes + x.values.nbytes for x in cache.layers),
+            flops=report.flops if report else text.num_hidden_layers * layer_flops(text, length),
+            encoder_seconds=timing.encoder + sum(picture.seconds for picture in encoded),
+            prefill_seconds=timing.prefill,
+            decode_seconds=timing.decode,
+            warnings=[str(warning.message) for warning in warned],
+        )
+
+
+def picture_key(picture: Any) -> str:
+    return digest(picture.size, hashlib.sha256(picture.tobytes()).hexdigest())
+
+
+@dataclass
+class Trial:
+    """A responder for one arm on one document. It notes the cost of each response that it gives."""
+
+    bench: Bench
+    treatment: Treatment
+    repeat: int = 0
+    costs: list[Measured] = field(default_factory=list)
+
+    def _ask(self, chat: Chat, asked: Mapping[str, Any] | str) -> Any:
+        self.costs.append(self.bench.measure(chat, self.treatment, asked, self.repeat))
+        return self.costs[-1].response
+
+    def generate(self, chats: Sequence[Chat], settings: Mapping[str, Any]) -> list[str]:
+        return [self._ask(chat, settings) for chat in chats]
+
+    def likelihoods(self, chats: Sequence[Chat], answers: Sequence[str]) -> list[Likelihood]:
+        return [tuple(self._ask(chat, answer)) for chat, answer in zip(chats, answers, strict=True)]

@@ -1,0 +1,1 @@
+"""Tasks: lmms-eval's own, users' files, and generated ones."""
