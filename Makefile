@@ -33,6 +33,7 @@ $(BIN)/python:
 
 .venv/.dev: setup.cfg | $(BIN)/python
 	$(BIN)/python -m pip install -e ".[dev,eval]"
+	$(BIN)/python -m pip install --no-deps llava-torch==1.2.2.post1  # its pins are years old
 	touch $@
 
 $(OLDEST)/.done: | $(BIN)/python

@@ -4,8 +4,8 @@ import json
 
 import pytest
 from PIL import Image
-from support.processors import save_checkpoint
-from support.tiny import FAMILIES
+from support.tiny import save_checkpoint
+from support.zoo import FAMILIES
 
 from vlmprune.cli import main
 from vlmprune.cli.output import printable

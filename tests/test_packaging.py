@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from support.processors import save_checkpoint
+from support.tiny import save_checkpoint
 
 import vlmprune
 from vlmprune.methods import METHODS

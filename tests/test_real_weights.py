@@ -5,16 +5,17 @@ import torch
 from PIL import Image
 
 from vlmprune import last_report, open_picture, pruned
-from vlmprune.cli.run import DEFAULT_MODEL
 from vlmprune.loading import Checkpoint
 from vlmprune.pictures import SAMPLE_PICTURE
+from vlmprune.video import Video
 
 pytestmark = pytest.mark.weights
+SMOLVLM, SMOLVLM2 = "HuggingFaceTB/SmolVLM-256M-Instruct", "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
 
 
 @pytest.fixture(scope="module")
 def smolvlm():
-    checkpoint = Checkpoint.open(DEFAULT_MODEL, longest_edge=512)
+    checkpoint = Checkpoint.open(SMOLVLM, longest_edge=512)
     return checkpoint, checkpoint.load(torch.device("cpu"), torch.float32)
 
 
@@ -29,11 +30,25 @@ def test_the_answer_still_names_what_is_in_the_picture(smolvlm, plan):
 
 
 def test_tiles_are_read_from_the_real_tokenizers_ids(smolvlm):
-    checkpoint = Checkpoint.open(DEFAULT_MODEL, longest_edge=1536)
+    checkpoint = Checkpoint.open(SMOLVLM, longest_edge=1536)
     pictures = [Image.new("RGB", size) for size in [(900, 500), (100, 900), (900, 100)]]
-    ids = checkpoint.inputs(pictures, "Compare them.")["input_ids"][0].tolist()
-    images = checkpoint.family(smolvlm[1]).locate(ids, 0, 64)
+    inputs = checkpoint.inputs(pictures, "Compare them.")
+    ids = inputs["input_ids"][0].tolist()
+    (images,) = checkpoint.family(smolvlm[1]).locate([ids], inputs)
     assert [image.tiles[0].mosaic for image in images] == [(2, 3), (3, 1), (1, 3)]
     for tile in (tile for image in images for tile in image.tiles):
         marker = "<global-img>" if tile.thumbnail else f"<row_{tile.place[0] + 1}_col_{tile.place[1] + 1}>"
         assert checkpoint.processor.decode(ids[tile.start - 1]) == marker
+
+
+def test_evs_on_a_video_keeps_what_appears_in_it():
+    checkpoint, cup = Checkpoint.open(SMOLVLM2), open_picture(SAMPLE_PICTURE).resize((512, 512))
+    later = cup.copy()
+    later.paste("blue", (0, 0, 128, 128))
+    inputs = checkpoint.inputs([Video((cup, later), (0, 25), 50, 25.0)], "What drink is this?")
+    with pruned(checkpoint.load(torch.device("cpu"), torch.float32), "evs", keep=72) as model:
+        tokens = model.generate(**inputs, max_new_tokens=12)[0, inputs["input_ids"].shape[1] :]
+    first, second = last_report(model).rows[0].images
+    assert len(first.kept_indices) == 64
+    assert len({0, 1, 8, 9} & set(second.kept_indices)) >= 3
+    assert any(word in checkpoint.processor.decode(tokens).lower() for word in ("coffee", "espresso"))

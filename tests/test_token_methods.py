@@ -1,13 +1,14 @@
 """What each token method keeps, and how a user's own plugs in."""
 
 import re
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
 import torch
 from support.tiny import batch, prompt, tiny_model
 
-from vlmprune import TokenMethod, VLMPruneError, last_report, prune
+from vlmprune import TokenMethod, VLMPruneError, VLMPruneWarning, last_report, prune
 
 
 def kept(plan, request=None, **options):
@@ -84,3 +85,30 @@ def test_bad_scores_name_the_method(scores, message):
 
     with pytest.raises(VLMPruneError, match=f"Broken.score.*{message}"):
         kept(Broken())
+
+
+@pytest.mark.parametrize("variant", ["llava", "onevision", "video-llava", "qwen3-vl"])
+def test_evs_keeps_the_first_frame_and_then_what_changed_most(variant):
+    model, request = tiny_model(variant), prompt(variant, 2, "video", 2)
+    embeddings = model(**batch(request), output_hidden_states=True).hidden_states[0][0]
+    prune(model, "evs", keep=0.75)(**batch(request))
+    images = last_report(model).rows[0].images
+    positions, size = request.image_positions, images[0].tokens
+    frames = [positions[start : start + size] for start in range(0, len(images) * size, size)]
+    change = dict.fromkeys(positions, 3.0)
+    for before, frame in pairwise(frames):
+        for a, b in zip(before, frame, strict=True):
+            change[b] = 1 - float(torch.cosine_similarity(embeddings[a], embeddings[b], dim=0))
+    expected = sorted(sorted(positions, key=lambda i: -change[i])[: round(0.75 * len(positions))])
+    assert [position for image in images for position in image.kept_positions] == expected
+    assert [image.frame for image in images] == (
+        [None] * 2 if variant == "llava" else list(range(len(images)))
+    )
+
+
+def test_evs_starts_afresh_in_each_video_and_warns_of_a_lone_picture():
+    model = prune(tiny_model("next-video"), "evs", keep=8)
+    model(**batch(prompt("next-video", 2, "video", "video", 2)))
+    assert [len(image.kept_indices) for image in last_report(model).rows[0].images] == [4, 0, 0, 0] * 2
+    with pytest.warns(VLMPruneWarning, match="no frames to compare"):
+        assert kept("evs") == kept("grid")

@@ -4,18 +4,34 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from vlmprune.errors import VLMPruneError, VLMPruneWarning
+from vlmprune.requirements import check_transformers
 
 if TYPE_CHECKING:
     from vlmprune.api import image_prefix, last_report, prune, pruned, unprune
-    from vlmprune.methods import H2O, FastV, Grid, ImageTokens, LookM, Random, SnapKV, TokenMethod, Window
+    from vlmprune.methods import (
+        EVS,
+        H2O,
+        FastV,
+        Grid,
+        ImageTokens,
+        LookM,
+        Random,
+        SnapKV,
+        TokenMethod,
+        Window,
+    )
+    from vlmprune.models import Family, register_family
     from vlmprune.pictures import open_picture
     from vlmprune.report import Report
+    from vlmprune.spans import Tile
     from vlmprune.viz.overlay import overlay
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "EVS",
     "H2O",
+    "Family",
     "FastV",
     "Grid",
     "ImageTokens",
@@ -23,6 +39,7 @@ __all__ = [
     "Random",
     "Report",
     "SnapKV",
+    "Tile",
     "TokenMethod",
     "VLMPruneError",
     "VLMPruneWarning",
@@ -33,6 +50,7 @@ __all__ = [
     "overlay",
     "prune",
     "pruned",
+    "register_family",
     "unprune",
 ]
 
@@ -40,7 +58,8 @@ __all__ = [
 def __getattr__(name: str) -> object:
     # transformers takes seconds to import, which `--help` and a bad option should not wait for.
     if name in __all__:
-        for home in ("report", "pictures", "methods", "viz.overlay", "api"):
+        check_transformers()
+        for home in ("report", "pictures", "spans", "methods", "viz.overlay", "models", "api"):
             module = import_module(f"vlmprune.{home}")
             if hasattr(module, name):
                 return getattr(module, name)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from inspect import signature
 from typing import Any, TypeVar
 
 import torch
@@ -18,6 +19,7 @@ from vlmprune.plan import ConfigPath, MethodSpec, make_plan
 from vlmprune.report import Report
 
 Model = TypeVar("Model", bound=nn.Module)
+BY_TOKEN = ("input_ids", "attention_mask", "token_type_ids", "mm_token_type_ids")
 
 
 def prune(
@@ -35,37 +37,38 @@ def prune(
     the model is left as it was.
     """
     plan = make_plan(method, config, options)
-    family = family_of(_checked(model))(model, processor)
-    decoder: Any = model.get_submodule(family.decoder_path)
-    plan.check_depth(len(decoder.layers))
+    inner = _inner(model)
+    family = family_of(inner)(inner, processor)
+    decoder: Any = inner.get_submodule(family.decoder_path)
+    plan.check(len(decoder.layers), family.spatial_positions)
     mask_format(decoder.config._attn_implementation)
-    hooks.set_plan(model, plan, family)
+    hooks.set_plan(inner, plan, family)
     return model
 
 
 def unprune(model: Model) -> Model:
     """Make `model` stock again, and return it. Requests that are running finish under their plan."""
-    hooks.clear_plan(_checked(model))
+    hooks.clear_plan(_inner(model))
     return model
 
 
 @contextmanager
 def pruned(model: Model, method: MethodSpec | None = None, **arguments: Any) -> Iterator[Model]:
     """`prune` for the length of a `with` block; the plan before it, or none, then returns."""
-    before = hooks.current_plan(_checked(model))
+    before = hooks.current_plan(_inner(model))
     prune(model, method, **arguments)
     try:
         yield model
     finally:
         if before is None:
-            hooks.clear_plan(model)
+            hooks.clear_plan(_inner(model))
         else:
-            hooks.set_plan(model, *before)
+            hooks.set_plan(_inner(model), *before)
 
 
 def last_report(model: nn.Module) -> Report:
     """What this thread's last pruned request did, or the model's last if this thread made none."""
-    report = report_log(_checked(model)).last()
+    report = report_log(_inner(model)).last()
     if report is None:
         raise VLMPruneError("there is no report yet: call prune(model, ...), and then run the model")
     return report
@@ -76,26 +79,30 @@ def image_prefix(model: nn.Module, **inputs: Any) -> PrunedCache:
 
     `inputs` is the processor's output for one prompt. Give each question a `fork()` of the result.
     """
-    current = hooks.current_plan(_checked(model))
+    current = hooks.current_plan(_inner(model))
     if current is None:
         raise VLMPruneError("image_prefix needs a plan: call prune(model, ...) first")
     family = current[1]
-    ids, mask = inputs.get("input_ids"), inputs.get("attention_mask")
+    ids = inputs.get("input_ids")
     if ids is None or len(ids) != 1:
         raise InputError("image_prefix takes the processor's output for one prompt, with its input_ids")
-    images = family.locate(ids[0].tolist(), 0, family.tile_tokens(inputs))
-    if not images:
+    if not (end := family.prefix_length(inputs)):
         raise InputError("this prompt holds no image to make a prefix of")
-    end = images[-1].end
-    inputs.update(input_ids=ids[:, :end], attention_mask=None if mask is None else mask[:, :end])
+    inputs.update({name: inputs[name][:, :end] for name in BY_TOKEN if inputs.get(name) is not None})
+    if "logits_to_keep" in signature(family.model.forward).parameters:
+        inputs["logits_to_keep"] = 1
     with torch.no_grad():
-        cache: PrunedCache = model(**inputs, use_cache=True, logits_to_keep=1, return_dict=True)[
-            CACHE_KEYWORD
-        ]
+        cache: PrunedCache = model(**inputs, use_cache=True, return_dict=True)[CACHE_KEYWORD]
     return cache
 
 
-def _checked(model: Model) -> Model:
+def _inner(model: Any) -> nn.Module:
+    """The transformers model inside any wrappers of PEFT, torch.compile or DistributedDataParallel."""
     if not isinstance(model, nn.Module):
         raise UnsupportedError(f"expected a model, not a {type(model).__name__}; a pipeline's is its .model")
-    return model
+    if isinstance(model, nn.parallel.DistributedDataParallel):
+        return _inner(model.module)
+    if "_orig_mod" in model._modules:
+        return _inner(model._orig_mod)
+    get_base_model = getattr(type(model), "get_base_model", None)
+    return model if get_base_model is None else _inner(get_base_model(model))

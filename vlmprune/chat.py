@@ -1,25 +1,30 @@
-"""Conversations of text and pictures, and the model inputs that they make."""
+"""Conversations of text, pictures and video, and the model inputs that they make."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 from PIL import Image
 
 from vlmprune.errors import InputError
+from vlmprune.video import Video
+
+Part = str | Image.Image | Video
 
 
 @dataclass(frozen=True)
 class Turn:
     role: str
-    parts: tuple[str | Image.Image, ...]
+    parts: tuple[Part, ...]
 
 
 Chat = tuple[Turn, ...]
 
 
 def pictures_in(chat: Chat) -> list[Image.Image]:
-    return [part for turn in chat for part in turn.parts if not isinstance(part, str)]
+    """With a video's frames in its place."""
+    return [x for turn in _as_pictures(chat) for x in turn.parts if isinstance(x, Image.Image)]
 
 
 def without_pictures(chat: Chat) -> Chat:
@@ -28,19 +33,29 @@ def without_pictures(chat: Chat) -> Chat:
     )
 
 
+def takes_video(processor: Any) -> bool:
+    return getattr(processor, "video_processor", None) is not None
+
+
 def chat_inputs(processor: Any, config: Any, chats: Sequence[Chat]) -> Any:
     """A left-padded batch that asks for the assistant's turn."""
+    _check_text(processor, chats)
+    if not takes_video(processor) or _would_lose_pictures(processor, chats):
+        chats = [_as_pictures(chat) for chat in chats]
     texts = [processor.apply_chat_template(_messages(chat), add_generation_prompt=True) for chat in chats]
-    pictures = [pictures_in(chat) for chat in chats]
     bos = processor.tokenizer.bos_token
-    inputs = processor(
-        text=texts,
-        images=pictures if any(pictures) else None,
-        add_special_tokens=not (bos and texts[0].startswith(bos)),
-        padding=len(chats) > 1,
-        padding_side="left",
-        return_tensors="pt",
-    )
+    try:
+        inputs = processor(
+            text=texts,
+            **_visuals(processor, chats),
+            add_special_tokens=not (bos and texts[0].startswith(bos)),
+            padding=len(chats) > 1,
+            padding_side="left",
+            return_tensors="pt",
+        )
+    except ValueError as error:
+        raise InputError(f"the model's processor refuses this input: {error}") from error
+    inputs.pop("video_metadata", None)
     tokens, limit = inputs["input_ids"].shape[1], config.text_config.max_position_embeddings
     if tokens > limit:
         raise InputError(
@@ -50,8 +65,50 @@ def chat_inputs(processor: Any, config: Any, chats: Sequence[Chat]) -> Any:
     return inputs
 
 
+def _would_lose_pictures(processor: Any, chats: Sequence[Chat]) -> bool:
+    """Some processors return frames under the same name as pictures, in place of them."""
+    has_pictures = any(isinstance(x, Image.Image) for chat in chats for turn in chat for x in turn.parts)
+    return has_pictures and "pixel_values" in processor.video_processor.model_input_names
+
+
+def _check_text(processor: Any, chats: Sequence[Chat]) -> None:
+    owners, names = (processor, processor.tokenizer), ("image_token", "video_token")
+    marks = {str(mark) for owner in owners for name in names if (mark := getattr(owner, name, None))}
+    for text in (x for chat in chats for turn in chat for x in turn.parts if isinstance(x, str)):
+        if mark := next((mark for mark in marks if mark in text), None):
+            raise InputError(f"remove {mark} from the prompt: pictures are placed for you")
+
+
+def _as_pictures(chat: Chat) -> Chat:
+    def flattened(parts: tuple[Part, ...]) -> tuple[Part, ...]:
+        return tuple(x for part in parts for x in (part.frames if isinstance(part, Video) else [part]))
+
+    return tuple(Turn(turn.role, flattened(turn.parts)) for turn in chat)
+
+
+def _visuals(processor: Any, chats: Sequence[Chat]) -> dict[str, Any]:
+    parts = [[part for turn in chat for part in turn.parts] for chat in chats]
+    pictures = [[x for x in row if isinstance(x, Image.Image)] for row in parts]
+    visuals: dict[str, Any] = {"images": pictures} if any(pictures) else {}
+    if videos := [x for row in parts for x in row if isinstance(x, Video)]:
+        # Some encoders take frames in pairs.
+        least = getattr(processor.video_processor, "temporal_patch_size", 1)
+        videos = [video if len(video.frames) >= least else _repeated(video, least) for video in videos]
+        visuals["videos"] = [
+            np.stack([x.resize(video.frames[0].size) for x in video.frames]) for video in videos
+        ]
+        visuals |= {"video_metadata": [video.metadata() for video in videos], "do_sample_frames": False}
+    return visuals
+
+
+def _repeated(video: Video, times: int) -> Video:
+    return Video(video.frames * times, video.indices * times, video.total_frames, video.fps)
+
+
 def _messages(chat: Chat) -> list[dict[str, Any]]:
-    def content(part: str | Image.Image) -> dict[str, str]:
-        return {"type": "text", "text": part} if isinstance(part, str) else {"type": "image"}
+    def content(part: Part) -> dict[str, str]:
+        if isinstance(part, str):
+            return {"type": "text", "text": part}
+        return {"type": "video" if isinstance(part, Video) else "image"}
 
     return [{"role": turn.role, "content": [content(part) for part in turn.parts]} for turn in chat]

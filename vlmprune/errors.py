@@ -29,3 +29,7 @@ def suggestion(wrong: str, known: Iterable[str]) -> str:
     choices = sorted(set(known))
     nearest = get_close_matches(wrong.lower(), choices, n=1)
     return f"did you mean {nearest[0]!r}?" if nearest else f"choose from {', '.join(choices)}"
+
+
+def first_line(error: BaseException) -> str:
+    return (str(error).strip().splitlines() or [type(error).__name__])[0]

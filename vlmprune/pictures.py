@@ -26,7 +26,7 @@ def open_picture(path: str | os.PathLike[str]) -> Image.Image:
             warnings.simplefilter("ignore", Image.DecompressionBombWarning)
             file = Image.open(os.path.expanduser(name), formats=[f for f in FORMATS if f in Image.OPEN])
         with file:
-            _check_size(name, *file.size)
+            check_size(name, *file.size)
             file.load()
             return _as_shown(ImageOps.exif_transpose(file), name)
     except InputError:
@@ -40,7 +40,7 @@ def open_picture(path: str | os.PathLike[str]) -> Image.Image:
         raise InputError(f"cannot open picture {name}: {cause}") from None
 
 
-def _check_size(name: str, width: int, height: int) -> None:
+def check_size(name: str, width: int, height: int) -> None:
     if width * height > MAX_PIXELS:
         raise InputError(f"{name} is too large at {width}x{height}: the limit is {MAX_PIXELS:,} pixels")
     if max(width, height) > MAX_ASPECT_RATIO * min(width, height):

@@ -30,7 +30,13 @@ class Plan:
         """The cache method, unless its budget is everything."""
         return None if self.cache is None or self.cache.unbounded else self.cache
 
-    def check_depth(self, layers: int) -> None:
+    def check(self, layers: int, spatial_positions: bool) -> None:
+        """Refuse what a decoder of this kind cannot follow."""
+        if spatial_positions and any(x.options().get("positions") == "compact" for x in self.methods):
+            raise OptionError(
+                "positions=compact does not apply to a model whose positions have three axes (M-RoPE): "
+                "they place each token in its picture, and have no gaps to close"
+            )
         if self.tokens is not None and self.tokens.k >= layers:
             raise OptionError(
                 f"k={self.tokens.k} is out of range: this decoder has {layers} layers, "

@@ -7,7 +7,7 @@ from itertools import groupby
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from vlmprune.spans import ImageSpan
+    from vlmprune.spans import ImageSpan, View
 
 REPORT_VERSION = 1
 
@@ -17,14 +17,16 @@ class ImageReport:
     tokens: int
     kept_positions: tuple[int, ...]
     kept_indices: tuple[int, ...]
+    frame: int | None
     _span: ImageSpan = field(repr=False)
-    _family: str = field(repr=False)
+    _view: View = field(repr=False)
 
     def to_dict(self) -> dict[str, Any]:
         return {
             "tokens": self.tokens,
             "kept_positions": list(self.kept_positions),
             "kept_indices": list(self.kept_indices),
+            "frame": self.frame,
         }
 
 

@@ -6,14 +6,18 @@ start of its conversation, so it is the same in a batch as alone.
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import KW_ONLY, dataclass, replace
 from enum import IntEnum
+from typing import Any
 
 import torch
 from torch import Tensor
 
 Box = tuple[float, float, float, float]
 """Left, top, right, bottom."""
+View = Callable[[Any, int, int, bool], Box]
+"""What a model sees of a picture, from the processor, the width, the height and whether it is a frame."""
 
 
 class Kind(IntEnum):
@@ -24,31 +28,45 @@ class Kind(IntEnum):
 
 @dataclass(frozen=True)
 class Tile:
-    """A run of image tokens: one square of patches, row by row, as the encoder saw it."""
+    """A run of image tokens: a grid, row by row, with any tokens around it that show nothing."""
 
-    start: int
-    tokens: int
-    side: int
+    rows: int
+    columns: int
+    _: KW_ONLY
+    before: int = 0  # such as a class token; -1 where the first patch is lost
+    row_end: int = 0  # newline tokens after each row
+    after: int = 0
     place: tuple[int, int] = (0, 0)  # row and column in the mosaic of tiles
     mosaic: tuple[int, int] = (1, 1)
     thumbnail: bool = False
+    area: Box = (0.0, 0.0, 1.0, 1.0)  # what the whole mosaic covers, as fractions of the family's view
+    start: int = 0  # set when the tile is found in a prompt
 
-    def _patches(self) -> Tensor:
-        # Counted from the end, as an encoder may add a class token in front (-1) or lose its first patch.
-        return torch.arange(self.side**2 - self.tokens, self.side**2)
+    @property
+    def tokens(self) -> int:
+        return self.before + self.rows * (self.columns + self.row_end) + self.after
+
+    def _grid(self) -> tuple[Tensor, Tensor]:
+        """Each token's row and column, and whether it shows that cell or only stands beside it."""
+        line = max(1, self.columns + self.row_end)  # a thin strip can lose every row or column to unpadding
+        numbers = torch.arange(self.tokens) - self.before
+        within = numbers.clamp(0, max(0, self.rows * line - 1))
+        cells = torch.stack([within // line, within % line], dim=1)
+        shows = (numbers == within) & (cells[:, 1] < self.columns)
+        return cells + torch.tensor([self.place[0] * self.rows, self.place[1] * self.columns]), shows
 
     def cells(self) -> Tensor:
         """[tokens, 2]: row and column in the grid that the whole mosaic makes."""
-        patches = self._patches().clamp(min=0)
-        within = torch.stack([patches // self.side, patches % self.side], dim=1)
-        return within + torch.tensor(self.place) * self.side
+        return self._grid()[0]
 
     def boxes(self) -> Tensor:
-        """[tokens, 4], as fractions of the encoder's view of the picture. A class token's box is empty."""
-        corner = self.cells().flip(1)
-        extent = (self._patches() >= 0)[:, None]
-        size = torch.tensor(self.mosaic[::-1]) * self.side
-        return torch.cat([corner / size, (corner + extent) / size], dim=1)
+        """[tokens, 4], as fractions of the family's view of the picture. A newline's box is empty."""
+        cells, shows = self._grid()
+        left, top, right, bottom = self.area
+        across, down = max(1, self.mosaic[1] * self.columns), max(1, self.mosaic[0] * self.rows)
+        size = [(right - left) / across, (bottom - top) / down]
+        corners = torch.cat([cells.flip(1), cells.flip(1) + shows[:, None]], dim=1)
+        return corners * torch.tensor(size * 2) + torch.tensor([left, top] * 2)
 
 
 @dataclass(frozen=True)
@@ -57,6 +75,25 @@ class ImageSpan:
 
     tiles: tuple[Tile, ...]
     end: int
+    frame: int | None = None  # its number in its video
+
+    @property
+    def start(self) -> int:
+        return self.tiles[0].start
+
+    @property
+    def tokens(self) -> int:
+        return sum(tile.tokens for tile in self.tiles)
+
+    def moved(self, offset: int) -> ImageSpan:
+        tiles = tuple(replace(tile, start=tile.start + offset) for tile in self.tiles)
+        return ImageSpan(tiles, self.end + offset, self.frame)
+
+    def follows(self, other: ImageSpan) -> bool:
+        """Whether this is the next frame. Pictures of one layout count, as video may come that way."""
+        if self.frame is not None or other.frame is not None:
+            return bool(self.frame)
+        return [replace(x, start=0) for x in self.tiles] == [replace(x, start=0) for x in other.tiles]
 
     def positions(self) -> list[int]:
         return [position for tile in self.tiles for position in range(tile.start, tile.start + tile.tokens)]

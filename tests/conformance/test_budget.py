@@ -8,9 +8,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support.tiny import (
     CACHE,
-    FAMILIES,
-    FIRST_WORD,
-    LAYERS,
     assert_close,
     batch,
     decoder_of,
@@ -23,6 +20,7 @@ from support.tiny import (
     storage_bytes,
     tiny_model,
 )
+from support.zoo import FAMILIES, FIRST_WORD, LAYERS
 
 from vlmprune import VLMPruneError, VLMPruneWarning, image_prefix, last_report, prune
 
@@ -155,7 +153,7 @@ def test_compact_positions_outrun_the_context_without_drift():
     torch.testing.assert_close(logits, expected, atol=1e-5, rtol=1e-5)
 
 
-@pytest.mark.parametrize("variant", FAMILIES)
+@pytest.mark.parametrize("variant", [*FAMILIES, "qwen3-vl", "gemma3"])
 @pytest.mark.parametrize("method", ["lookm", "snapkv", "fastv+h2o"])
 def test_one_picture_many_questions(variant, method):
     model, picture = prune(tiny_model(variant), method, budget=24), prompt(variant, 2, "image", 1, (1, 1))
@@ -166,7 +164,7 @@ def test_one_picture_many_questions(variant, method):
     for question in questions:
         inputs = batch(question)
         forked = generate(model, inputs, 8, cache=prefix.fork())
-        del inputs["pixel_values"]
+        inputs = {name: x for name, x in inputs.items() if name not in ("pixel_values", "image_grid_thw")}
         afresh = generate(model, inputs, 8, cache=model(**batch(picture))[CACHE])
         assert torch.equal(step_logits(forked), step_logits(afresh))
     assert prefix.get_seq_length() == len(picture)
@@ -207,3 +205,16 @@ def test_rows_of_a_cache_can_be_picked_and_repeated(method):
     ).logits[:, -1]
     assert_close(logits, generate(model, batch(requests[1]), 5).logits[-1].expand(2, -1))
     assert cache.layers[0].keys.shape[:3] == (2, 2, 24)
+
+
+@pytest.mark.parametrize("plan", [{"method": "fastv"}, {"method": "h2o", "budget": 40, "decode": "grow"}])
+def test_sliding_layers_store_no_more_than_stocks(plan):
+    model, inputs = tiny_model("gemma3"), batch(prompt("gemma3", 20, "image", "image", 9))
+    stock = generate(model, inputs, 30)[CACHE]
+    cache = generate(prune(model, **plan), inputs, 30)[CACHE]
+    for number in (0, 1, 3):
+        assert cache.layers[number].keys.shape == stock.layers[number].keys.shape
+        assert storage_bytes(cache.layers[number].keys) <= storage_bytes(stock.layers[number].keys)
+    assert cache.report.stock_cache_bytes == sum(x.keys.nbytes + x.values.nbytes for x in stock.layers)
+    with pytest.raises(VLMPruneError, match="cannot be cropped"):
+        cache.crop(-2)

@@ -2,13 +2,11 @@
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import assume, given
 from hypothesis import strategies as st
 from support.cache_oracle import CacheOracle
 from support.tiny import (
     CACHE,
-    FAMILIES,
-    VARIANTS,
     Prompt,
     assert_close,
     batch,
@@ -18,7 +16,9 @@ from support.tiny import (
     prompt,
     step_logits,
     tiny_model,
+    window_of,
 )
+from support.zoo import FAMILIES, IMAGE, VARIANTS, has_mrope
 
 from vlmprune import last_report, prune
 
@@ -60,7 +60,9 @@ def assert_cache_matches(oracle, cache, row=0):
 
 
 @pytest.mark.parametrize(("method", "options"), SETTINGS, ids=IDS)
-@pytest.mark.parametrize(("variant", "backend"), [("llava", "sdpa"), ("idefics3", "eager")])
+@pytest.mark.parametrize(
+    ("variant", "backend"), [("llava", "sdpa"), ("idefics3", "eager"), ("gemma3", "sdpa")]
+)
 @pytest.mark.parametrize("decode", ["bounded", "grow"])
 def test_through_decoding_and_a_second_turn(method, options, variant, backend, decode):
     model = prune(tiny_model(variant, backend), method, budget=20, decode=decode, **options)
@@ -71,18 +73,21 @@ def test_through_decoding_and_a_second_turn(method, options, variant, backend, d
     output = generate(model, inputs, 14)
     unfed = assert_turn_matches(oracle, first, output)
     assert_cache_matches(oracle, output[CACHE])
-    assert {layer.keys.shape[2] for layer in output[CACHE].layers} == {20 if decode == "bounded" else 33}
+    for number, layer in enumerate(output[CACHE].layers):
+        assert layer.keys.shape[2] == min(
+            20 if decode == "bounded" else 33, (window_of(model, number) or 99) - 1
+        )
 
     output = generate(model, next_turn(output, inputs, second), 4, cache=output[CACHE])
     assert_turn_matches(oracle, unfed + second, output)
     assert_cache_matches(oracle, output[CACHE])
 
 
-@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize("variant", [*FAMILIES, "llava-qwen3", "next-mistral", "qwen3-vl", "gemma3"])
 @pytest.mark.parametrize("method", ["lookm", "h2o", "snapkv", "window"])
 @pytest.mark.parametrize("budget", [14, 30])
 def test_after_the_token_stage_where_layers_hold_different_tokens(variant, method, budget):
-    options = {"positions": "compact"} if method == "window" else {}
+    options = {"positions": "compact"} if method == "window" and not has_mrope(variant) else {}
     qualified = {f"{method}.{name}": value for name, value in options.items()}
     model = prune(tiny_model(variant), f"fastv+{method}", k=2, keep=0.25, budget=budget, **qualified)
     request = prompt(variant, 3, "image", 2, "image", 3)
@@ -151,13 +156,64 @@ def test_a_labelled_answer_meets_the_cache_that_its_prompt_left(method):
 LAYOUTS = st.lists(st.integers(1, 9) | st.just("image"), min_size=1, max_size=3)
 
 
-def chunk_sizes(mask, size):
-    """The real tokens that a row has in each chunk of a padded batch."""
-    return [count for chunk in mask.split(size or len(mask)) if (count := int(chunk.sum()))]
+def chunk_sizes(mask, size, whole_images=None):
+    """The real tokens that a row has in each chunk of a padded batch. No chunk ends inside `whole_images`."""
+    sizes, start = [], 0
+    while start < len(mask):
+        stop = start + (size or len(mask))
+        while (
+            whole_images is not None
+            and stop < len(mask)
+            and any(x[stop - 1] and x[stop] for x in whole_images)
+        ):
+            stop += 1
+        sizes.append(int(mask[start:stop].sum()))
+        start = stop
+    return [count for count in sizes if count]
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize(
+    ("plan", "backend"), [("lookm", "eager"), ("fastv+lookm", "sdpa"), ("snapkv", "sdpa")]
+)
+def test_every_family_in_a_padded_batch_over_two_turns(variant, plan, backend):
+    cut = 2 if "fastv" in plan else None
+    model = prune(tiny_model(variant, backend), plan, budget=16, **({"k": cut} if cut else {}))
+    oracles = [CacheOracle(variant, plan.split("+")[-1], 16, cut=cut) for _ in range(2)]
+    turns = [([2, (1, 2), 3], [1, "video", 2]), ([9], [2, "image", 4])]
+    run_two_turns(model, oracles, turns)
+
+
+def run_two_turns(model, oracles, turns, extra_padding=0, chunk=None):
+    variant = oracles[0].conversation.variant
+    unfed = [Prompt(variant, [], [])] * len(turns)
+    output = inputs = None
+    for turn in range(2):
+        requests = [prompt(variant, *layouts[turn], seed=2 * row + turn) for row, layouts in enumerate(turns)]
+        inputs = (
+            next_turn(output, inputs, *requests) if turn else batch(*requests, extra_padding=extra_padding)
+        )
+        cache, seen = (output[CACHE], output[CACHE].get_seq_length()) if turn else (None, 0)
+        output = generate(model, inputs, 4, cache=cache, prefill_chunk_size=chunk)
+        whole_images = inputs["input_ids"][:, seen:] == IMAGE if variant == "gemma3" else None
+        for row, oracle in enumerate(oracles):
+            fed = unfed[row] + requests[row]
+            kept = {
+                position for image in last_report(model).rows[row].images for position in image.kept_positions
+            }
+            oracle.dropped |= {oracle.seen + position for position in fed.image_positions} - kept
+            chunks = chunk_sizes(inputs["attention_mask"][row, seen:], chunk, whole_images)
+            unfed[row] = assert_turn_matches(oracle, fed, output, row, chunks)
+            assert_cache_matches(oracle, output[CACHE], row)
+        for number, layer in enumerate(output[CACHE].layers):
+            assert layer.keys.shape[2] == max(len(oracle.positions(number)[0]) for oracle in oracles)
+            assert layer.keys.shape[2] <= oracle.budgets[number] + 3 * (
+                oracle.options.get("decode") == "grow"
+            )
 
 
 @given(
-    variant=st.sampled_from(FAMILIES),
+    variant=st.sampled_from([*FAMILIES, "gemma3", "next-mistral", "qwen3-vl"]),
     backend=st.sampled_from(["eager", "sdpa"]),
     setting=st.sampled_from(SETTINGS),
     turns=st.lists(st.tuples(LAYOUTS, LAYOUTS), min_size=1, max_size=3),
@@ -171,28 +227,9 @@ def test_any_batch_in_any_chunks_matches_the_oracle_row_by_row(
     variant, backend, setting, turns, extra_padding, budget, chunk, decode, thinned
 ):
     method, options = setting
+    assume(not (has_mrope(variant) and "positions" in options))
     qualified = {f"{method}.{name}": value for name, value in options.items()}
     plan = f"random+{method}" if thinned else method
     model = prune(tiny_model(variant, backend), plan, budget=budget, decode=decode, **qualified)
     oracles = [CacheOracle(variant, method, budget, cut=0, decode=decode, **options) for _ in turns]
-    unfed = [Prompt(variant, [], [])] * len(turns)
-    output = inputs = None
-    for turn in range(2):
-        requests = [prompt(variant, *layouts[turn], seed=2 * row + turn) for row, layouts in enumerate(turns)]
-        inputs = (
-            next_turn(output, inputs, *requests) if turn else batch(*requests, extra_padding=extra_padding)
-        )
-        cache, seen = (output[CACHE], output[CACHE].get_seq_length()) if turn else (None, 0)
-        output = generate(model, inputs, 4, cache=cache, prefill_chunk_size=chunk)
-        for row, oracle in enumerate(oracles):
-            fed = unfed[row] + requests[row]
-            kept = {
-                position for image in last_report(model).rows[row].images for position in image.kept_positions
-            }
-            oracle.dropped |= {oracle.seen + position for position in fed.image_positions} - kept
-            chunks = chunk_sizes(inputs["attention_mask"][row, seen:], chunk)
-            unfed[row] = assert_turn_matches(oracle, fed, output, row, chunks)
-            assert_cache_matches(oracle, output[CACHE], row)
-        for number, layer in enumerate(output[CACHE].layers):
-            assert layer.keys.shape[2] == max(len(oracle.positions(number)[0]) for oracle in oracles)
-            assert layer.keys.shape[2] <= budget + (3 if decode == "grow" else 0)
+    run_two_turns(model, oracles, turns, extra_padding, chunk)

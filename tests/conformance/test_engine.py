@@ -2,18 +2,8 @@
 
 import pytest
 import torch
-from support.tiny import (
-    CACHE,
-    FAMILIES,
-    LAYERS,
-    assert_close,
-    batch,
-    decoder_of,
-    generate,
-    next_turn,
-    prompt,
-    tiny_model,
-)
+from support.tiny import CACHE, assert_close, batch, decoder_of, generate, next_turn, prompt, tiny_model
+from support.zoo import FAMILIES, LAYERS
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.masking_utils import flash_attention_mask
 
@@ -101,14 +91,15 @@ def varlen_attention(module, query, key, value, attention_mask, scaling, positio
 
 @pytest.mark.parametrize("rows", [1, 2])
 @pytest.mark.parametrize("method", ["fastv", "fastv+h2o"])
-def test_a_backend_that_takes_only_a_padding_mask(method, rows):
+@pytest.mark.parametrize("variant", ["llava", "qwen2-vl", "gemma3"])
+def test_a_backend_that_takes_only_a_padding_mask(variant, method, rows):
     AttentionInterface.register("varlen", varlen_attention)
     AttentionMaskInterface.register("varlen", flash_attention_mask)
-    inputs = batch(*[prompt("llava", 3, "image", "image", 4), prompt("llava", 2, "image", 2)][:rows])
-    seconds = [prompt("llava", 3), prompt("llava", "image", 2)][:rows]
+    inputs = batch(*[prompt(variant, 3, "image", "image", 4), prompt(variant, 2, "image", 2)][:rows])
+    seconds = [prompt(variant, 3), prompt(variant, "image", 2)][:rows]
     logits = []
     for backend in ("sdpa", {"text_config": "varlen"}):
-        model = prune(tiny_model(backend=backend), method, k=2)
+        model = prune(tiny_model(variant, backend=backend), method, k=2)
         one = generate(model, inputs)
         two = generate(model, next_turn(one, inputs, *seconds), cache=one[CACHE])
         logits.append(torch.stack(one.logits + two.logits))

@@ -10,7 +10,6 @@ import torch
 from support.masking_oracle import MaskingOracle
 from support.tiny import (
     CACHE,
-    FAMILIES,
     Prompt,
     assert_close,
     batch,
@@ -22,6 +21,7 @@ from support.tiny import (
     step_logits,
     tiny_model,
 )
+from support.zoo import FAMILIES, VARIANTS
 from transformers import DynamicCache, GenerationConfig
 
 from vlmprune import VLMPruneError, VLMPruneWarning, last_report, prune, pruned, unprune
@@ -33,6 +33,7 @@ PLANS = {
     "fastv+snapkv": {"method": "fastv+snapkv", "k": 2, "budget": 20},
 }
 each_plan = pytest.mark.parametrize("plan", PLANS.values(), ids=PLANS)
+every_variant = pytest.mark.parametrize("variant", VARIANTS)
 each_family = pytest.mark.parametrize("variant", FAMILIES)
 
 
@@ -65,7 +66,7 @@ def test_beams_and_samples_score_as_their_own_solo_runs(variant, plan, search):
         assert_close(scores[row], replay(model, questions[row // 3], sequence[-6:]))
 
 
-@each_family
+@pytest.mark.parametrize("variant", [*FAMILIES, "qwen3-vl", "gemma3"])
 @pytest.mark.parametrize("query", ["last", "all", "text"])
 def test_labels_end_the_prompt_and_no_answer_token_chooses(variant, query):
     model = prune(tiny_model(variant), "fastv", k=2, keep=0.25, query=query)
@@ -125,7 +126,7 @@ def test_a_cache_continues_under_any_autograd_mode(plan):
     assert_close(run(modes), run([torch.no_grad] * len(modes)))
 
 
-@each_family
+@pytest.mark.parametrize("variant", [*FAMILIES, "next-vicuna", "qwen3-vl", "gemma3"])
 @pytest.mark.parametrize("plan", [PLANS["fastv"], PLANS["random"]])
 def test_greedy_decoding_without_a_cache_gives_the_same_tokens(variant, plan):
     model, inputs = (
@@ -177,7 +178,7 @@ def test_hidden_states_keep_the_length_of_the_input(plan):
     )
 
 
-@each_family
+@every_variant
 def test_every_way_of_calling_the_model_prunes(variant):
     model, inputs = prune(tiny_model(variant), "fastv"), batch(request(variant))
     expected = model(**inputs).logits
@@ -201,15 +202,16 @@ def test_a_cache_that_the_caller_brings_is_the_one_filled(plan):
     )
 
 
-@each_family
+@every_variant
 @pytest.mark.parametrize("new_picture", [True, False])
 def test_a_second_turn_may_bring_the_pictures_of_the_first_again(variant, new_picture):
-    model, firsts = prune(tiny_model(variant), "fastv"), [request(variant), prompt(variant, 2, "image", 3)]
+    model, firsts = prune(tiny_model(variant), "fastv"), [request(variant), prompt(variant, 2, "video", 3)]
     seconds = [prompt(variant, 4), prompt(variant, "image" if new_picture else 2, 2, seed=3)]
     inputs = batch(*firsts)
     one = generate(model, inputs)
     only_new = next_turn(one, inputs, *seconds)
-    everything = {**only_new, "pixel_values": batch(*map(Prompt.__add__, firsts, seconds))["pixel_values"]}
+    whole = batch(*map(Prompt.__add__, firsts, seconds))
+    everything = {**whole, **{k: v for k, v in only_new.items() if k.endswith(("_ids", "attention_mask"))}}
     logits = [torch.stack(generate(model, x, cache=one[CACHE].fork()).logits) for x in (only_new, everything)]
     assert torch.equal(*logits)
 
@@ -313,3 +315,28 @@ def test_the_chunk_size_is_read_from_wherever_generate_takes_it(where):
     )
     assert widths == [16, 16, 9, 1]
     assert last_report(model).image_tokens_in == 32
+
+
+@pytest.mark.parametrize(
+    "variant", ["next-vicuna", "onevision", "qwen2.5-vl", "qwen3-vl", "internvl", "gemma3"]
+)
+def test_beams_in_other_families(variant):
+    model = prune(tiny_model(variant), "fastv+h2o", k=1, budget=14)
+    questions = [prompt(variant, 3, "image", 4), prompt(variant, 2, "image", 2, seed=1)]
+    output = generate(model, batch(*questions), 4, num_beams=2, num_return_sequences=2, length_penalty=0.0)
+    logits = [step.log_softmax(-1) for step in output.logits]
+    scores = model.compute_transition_scores(output.sequences, logits, output.beam_indices)
+    for row, sequence in enumerate(output.sequences.tolist()):
+        assert_close(scores[row], replay(model, questions[row // 2], sequence[-4:]))
+
+
+@pytest.mark.parametrize("variant", ["qwen2-vl", "qwen3-vl"])
+def test_mrope_offsets_travel_with_the_cache_past_other_requests_and_a_crop(variant):
+    model, first = prune(tiny_model(variant), "fastv", keep=1.0), prompt(variant, 2, (1, 2), 3)
+    second = prompt(variant, 2, "image", 2, seed=1)
+    expected = tiny_model(variant)(**batch(first + second)).logits[:, len(first) :]
+    cache = model(**batch(first + prompt(variant, "video", 2)))[CACHE]
+    cache.crop(len(first) - cache.get_seq_length())
+    generate(model, batch(prompt(variant, 1, (2, 2), "image", 1)), pruning=False)
+    turn = {name: x for name, x in batch(second).items() if name != "attention_mask"}
+    assert_close(forward(model, turn, cache).logits, expected)

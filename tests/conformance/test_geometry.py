@@ -1,17 +1,22 @@
 """Tokens map to the right pictures and pixels, by the real processors."""
 
-from dataclasses import dataclass
+import re
+from dataclasses import dataclass, replace
+from itertools import product
 from threading import Thread
 
 import numpy as np
 import pytest
 import torch
 from PIL import Image
-from support.processors import tiny_processor
-from support.tiny import CACHE, FAMILIES, IMAGE, batch, held_positions, prompt, tiny_model
+from support.processors import marks, tiny_processor
+from support.tiny import CACHE, batch, held_positions, prompt, tiny_model
+from support.zoo import FAMILIES, IMAGE, VARIANTS, has_mrope, has_video_tokens, is_tiled
 from transformers import TextIteratorStreamer, pipeline
 
 from vlmprune import TokenMethod, VLMPruneError, last_report, overlay, prune
+from vlmprune.chat import Turn, chat_inputs
+from vlmprune.video import Video
 
 GREY = (128, 128, 128)
 
@@ -19,9 +24,10 @@ GREY = (128, 128, 128)
 @dataclass(frozen=True, kw_only=True)
 class MostChanged(TokenMethod):
     plain: torch.Tensor
+    thumbnail: bool = False
 
     def score(self, tokens):
-        return (tokens.hidden - self.plain).norm(dim=1).masked_fill(tokens.thumbnail, 0)
+        return (tokens.hidden - self.plain).norm(dim=1).masked_fill(tokens.thumbnail != self.thumbnail, 0)
 
 
 def recorded_tokens(model, inputs, **arguments):
@@ -36,35 +42,92 @@ def recorded_tokens(model, inputs, **arguments):
     return seen
 
 
-@pytest.mark.parametrize(
-    ("variant", "settings"),
-    [
-        ("llava", {}),
-        ("llava", {"do_pad": True}),
-        ("llava", {"size": {"shortest_edge": 40}}),
-        ("idefics3", {}),
-    ],
-)
-@pytest.mark.parametrize("size", [(480, 240), (240, 600), (300, 300)])
-@pytest.mark.parametrize("offset", [(-0.3, 0.15), (0.18, -0.31)])
-def test_the_overlay_lands_on_a_marked_patch(variant, settings, size, offset):
-    model, processor = tiny_model(variant), tiny_processor(variant, **settings)
+def local_model(variant):
+    """With no attention in its encoder, so that each token shows its own patch alone."""
+    model = tiny_model(variant)
     for name, parameter in model.named_parameters():
-        if "vision" in name and "out_proj" in name:
-            parameter.zero_()  # so that each token shows its own patch alone
+        if re.search(r"(vision|visual|_tower).*(out_proj|attn\.proj|attention\.projection_layer)", name):
+            parameter.zero_()
+    return model
+
+
+def lit_by_a_mark(model, processor, size, offset, as_inputs, shown, **settings):
+    """Whether the overlay of the token that a mark changes most covers the mark, and how much it covers."""
     plain = Image.new("RGB", size, GREY)
     marked = plain.copy()
     x, y = (round(side / 2 + shift * min(size)) for side, shift in zip(size, offset, strict=True))
     marked.paste("red", (x - 3, y - 3, x + 3, y + 3))
+    # InternVL's layout is read from its pixels, so neither picture may be blank.
+    for picture in (plain, marked):
+        picture.paste("white", (0, 0, size[0] // 3, 4))
+    (tokens,) = recorded_tokens(model, as_inputs(plain, plain))
+    prune(model, MostChanged(plain=tokens.hidden, keep=0.001, **settings))(**as_inputs(plain, marked))
+    report = last_report(model)
+    images = report.rows[0].images
+    assert [len(image.kept_indices) for image in images] == [
+        int(i == shown % len(images)) for i in range(len(images))
+    ]
+    only = replace(report, rows=(replace(report.rows[0], images=(images[shown],)),))
+    lit = np.asarray(overlay(Image.new("RGB", size, "white"), only, processor))[..., 0] > 100
+    return lit[y - 3 : y + 3, x - 3 : x + 3].any(), lit.mean()
 
-    def inputs(picture):
-        return processor(text="user <image> w1", images=[picture], return_tensors="pt")
 
-    (tokens,) = recorded_tokens(model, inputs(plain))
-    prune(model, MostChanged(plain=tokens.hidden, keep=0.001))(**inputs(marked))
-    lit = (np.asarray(overlay(plain, last_report(model), processor)) == GREY).all(axis=2)
-    assert lit[y, x]
-    assert lit.mean() < 0.17
+SIZES = [(480, 240), (240, 600), (300, 300), (500, 130)]
+OFFSETS = [(-0.31, 0.15), (0.18, -0.31)]
+
+
+@pytest.mark.parametrize(
+    ("variant", "settings"),
+    [*((x, {}) for x in VARIANTS), ("llava", {"do_pad": True}), ("llava", {"size": {"shortest_edge": 40}})],
+)
+def test_the_overlay_lands_on_a_marked_patch(variant, settings):
+    model, processor = local_model(variant), tiny_processor(variant, **settings)
+
+    def inputs(plain, picture):
+        return processor(text=f"user {marks(variant)[0]} w1", images=[picture], return_tensors="pt")
+
+    has_thumbnail = is_tiled(variant) or variant.startswith(("next", "onevision"))
+    for size, offset, thumbnail in product(SIZES, OFFSETS, {False, has_thumbnail}):
+        on_mark, share = lit_by_a_mark(model, processor, size, offset, inputs, 0, thumbnail=thumbnail)
+        assert on_mark and share < 0.26, (size, offset, thumbnail)
+
+
+@pytest.mark.parametrize("variant", [x for x in VARIANTS if has_video_tokens(x)] + ["smolvlm", "internvl"])
+def test_the_overlay_lands_on_a_mark_in_the_right_frame(variant):
+    model, processor = local_model(variant), tiny_processor(variant)
+
+    def inputs(plain, picture):
+        video = Video((plain, plain, picture, picture if has_mrope(variant) else plain), (0, 1, 2, 3), 4, 1.0)
+        return chat_inputs(processor, model.config, [(Turn("user", (video, "w1")),)])
+
+    for size, offset in product(SIZES[:3], OFFSETS):
+        on_mark, share = lit_by_a_mark(
+            model, processor, size, offset, inputs, -1 if has_mrope(variant) else 2
+        )
+        assert on_mark and share < 0.27, (size, offset)
+
+
+def test_onevision_pads_each_of_several_pictures_to_one_tile():
+    model, processor = local_model("onevision"), tiny_processor("onevision")
+
+    def inputs(plain, picture):
+        return processor(text="<image><image> w1", images=[[plain, picture]], return_tensors="pt")
+
+    for size, offset in product(SIZES[:3], OFFSETS):
+        on_mark, share = lit_by_a_mark(model, processor, size, offset, inputs, 1)
+        assert on_mark and share < 0.17
+
+
+@pytest.mark.parametrize("variant", ["next-vicuna", "onevision"])
+def test_newlines_count_as_image_tokens_and_show_nothing(variant):
+    model, processor = tiny_model(variant), tiny_processor(variant)
+    for size in [(w, h) for w in (17, 33, 64, 97, 250) for h in (20, 63, 101)]:
+        inputs = processor(text="<image> w1", images=[Image.effect_noise(size, 50)], return_tensors="pt")
+        (tokens,) = recorded_tokens(model, inputs)
+        is_newline = (tokens.hidden == model.model.image_newline).all(dim=1)
+        assert len(tokens) == (inputs["input_ids"] == IMAGE).sum()
+        assert is_newline.any() or size == (250, 20)  # which is too thin to keep a row
+        assert torch.equal(is_newline, (tokens.boxes[:, :2] == tokens.boxes[:, 2:]).all(dim=1))
 
 
 @pytest.mark.parametrize("system", ["", "w1 w2 w3 w4 w5"])
@@ -109,7 +172,7 @@ def test_an_overlay_needs_each_picture_of_the_row():
         overlay(picture, last_report(model), tiny_processor())
 
 
-@pytest.mark.parametrize("variant", FAMILIES)
+@pytest.mark.parametrize("variant", [*FAMILIES, "onevision", "qwen3-vl", "gemma3"])
 def test_the_pipeline_and_a_streamer_give_generates_answer(variant):
     model, processor = prune(tiny_model(variant), "fastv", k=1, keep=2), tiny_processor(variant)
     picture = Image.effect_mandelbrot((50, 40), (-2, -1, 1, 1), 30).convert("RGB")

@@ -4,7 +4,6 @@ import pytest
 import torch
 from support.tiny import (
     CACHE,
-    LAYERS,
     batch,
     decoder_of,
     forward,
@@ -14,6 +13,7 @@ from support.tiny import (
     step_logits,
     tiny_model,
 )
+from support.zoo import LAYERS
 from transformers import DynamicCache, LlamaForCausalLM, StaticCache
 
 from vlmprune import VLMPruneError, last_report, prune, pruned, unprune
@@ -52,11 +52,18 @@ def test_inputs_whose_layout_is_hidden(inputs):
         model(input_ids=torch.full((1, 4), 20), position_ids=torch.tensor([[0, 1, 0, 1]]), use_cache=False)
 
 
-def test_a_sequence_longer_than_a_sliding_window(inputs):
-    model = prune(tiny_model("llava-mistral"), "fastv")
-    model.config.text_config.sliding_window = 20
-    with pytest.raises(VLMPruneError, match="sliding window"):
-        model(**inputs)
+@pytest.mark.parametrize("method", ["fastv", "window"])
+def test_compact_positions_where_positions_have_three_axes(method):
+    with pytest.raises(VLMPruneError, match="M-RoPE"):
+        prune(tiny_model("qwen2-vl"), method, positions="compact")
+
+
+@pytest.mark.parametrize("variant", ["next-vicuna", "qwen2-vl", "gemma3"])
+def test_pixels_that_do_not_match_the_prompt(variant):
+    inputs = batch(prompt(variant, 2, "image", 2))
+    inputs["input_ids"][0, -6:] = 20
+    with pytest.raises(VLMPruneError, match="do not match its pixel inputs"):
+        generate(prune(tiny_model(variant), "fastv"), inputs)
 
 
 def test_foreign_caches(inputs):
@@ -105,7 +112,7 @@ def test_a_cache_that_a_failure_left_half_written(inputs):
 
 
 def test_other_models_and_backends():
-    with pytest.raises(VLMPruneError, match="LlamaForCausalLM is not supported"):
+    with pytest.raises(VLMPruneError, match=r"LlamaForCausalLM is not supported.*register_family"):
         prune(LlamaForCausalLM(tiny_model().config.text_config), "fastv")
     with pytest.raises(VLMPruneError, match="expected a model"):
         prune("llava-hf/llava-1.5-7b-hf", "fastv")

@@ -7,9 +7,6 @@ from hypothesis import strategies as st
 from support.masking_oracle import MaskingOracle
 from support.tiny import (
     CACHE,
-    FAMILIES,
-    LAYERS,
-    VARIANTS,
     assert_close,
     batch,
     generate,
@@ -18,12 +15,17 @@ from support.tiny import (
     prompt,
     step_logits,
     tiny_model,
+    window_of,
 )
+from support.zoo import FAMILIES, LAYERS, VARIANTS
 
 from vlmprune import last_report, prune, unprune
 from vlmprune.methods import METHODS
 
 BACKENDS = ["eager", "sdpa"]
+WITH_POSITIONS = [(x, "original") for x in VARIANTS] + [
+    (x, "compact") for x in [*FAMILIES, "onevision", "gemma3"]
+]
 
 
 def kept_positions(model, row=0):
@@ -37,14 +39,13 @@ def assert_turn_matches(oracle, conversation, output, row=0):
     return conversation + answer
 
 
-@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize(("variant", "positions"), WITH_POSITIONS)
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("k", [1, 2, LAYERS - 1])
-@pytest.mark.parametrize("positions", ["original", "compact"])
 def test_fastv_through_decoding_and_a_second_turn(variant, backend, k, positions):
     model = prune(tiny_model(variant, backend), "fastv", k=k, keep=0.25, positions=positions)
     oracle = MaskingOracle(variant, k, compact=positions == "compact")
-    first, second = prompt(variant, 3, (1, 2), 2, "image", 4), prompt(variant, 2, "image", 3, seed=1)
+    first, second = prompt(variant, 3, (1, 2), 2, "image", 4), prompt(variant, 2, "video", 3, seed=1)
 
     inputs = batch(first)
     output = generate(model, inputs, 6)
@@ -60,6 +61,8 @@ def test_fastv_through_decoding_and_a_second_turn(variant, backend, k, positions
     assert cache.get_seq_length() == len(fed)
     for number, layer in enumerate(cache.layers):
         expected = [i for i in fed if number < k or i not in oracle.dropped]
+        if window := window_of(model, number):
+            expected = expected[1 - window :]
         assert held_positions(layer) == [expected, expected]
         assert layer.keys.shape == layer.values.shape == (1, 2, len(expected), 8)
 
@@ -89,13 +92,12 @@ def test_the_oracle_can_tell_one_choice_from_another():
         assert_close(chosen.logits(request)[-1], other.logits(request)[-1])
 
 
-@pytest.mark.parametrize("variant", FAMILIES)
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("variant", VARIANTS)
 @pytest.mark.parametrize("method", [name for name, method in METHODS.items() if method.stage == "tokens"])
-@pytest.mark.parametrize("k", [0, 2])
+@pytest.mark.parametrize(("backend", "k"), [("sdpa", 0), ("eager", 2)])
 def test_every_token_method_masks_just_what_it_reports(variant, backend, method, k):
     model = prune(tiny_model(variant, backend), method, k=k, keep="30%")
-    request = prompt(variant, 3, (2, 2), 4)
+    request = prompt(variant, 3, (2, 2), "video", 4)
     output = generate(model, batch(request))
     kept = kept_positions(model)
     assert len(kept) == round(len(request.image_positions) * 0.3)
@@ -127,9 +129,8 @@ def test_keeping_everything_is_bit_identical_to_stock(variant, backend, plan):
         assert all(map(torch.equal, run(), stock))
 
 
-@pytest.mark.parametrize("variant", FAMILIES)
+@pytest.mark.parametrize(("variant", "positions"), WITH_POSITIONS)
 @pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize("positions", ["original", "compact"])
 def test_rows_with_none_one_and_two_images_over_two_turns(variant, backend, positions):
     model = prune(tiny_model(variant, backend), "fastv", k=2, positions=positions)
     firsts = [
@@ -138,7 +139,7 @@ def test_rows_with_none_one_and_two_images_over_two_turns(variant, backend, posi
         prompt(variant, 1, "image", 2, (1, 2), 4),
     ]
     seconds = [
-        prompt(variant, 1, "image", 2, seed=3),
+        prompt(variant, 1, "video", 2, seed=3),
         prompt(variant, 25, seed=4),
         prompt(variant, 2, seed=5),
     ]
@@ -155,11 +156,11 @@ def test_rows_with_none_one_and_two_images_over_two_turns(variant, backend, posi
         assert layer.keys.shape[2] == max(len(held_positions(layer, row)[0]) for row in range(3))
 
 
-LAYOUTS = st.lists(st.integers(1, 6) | st.sampled_from(["image", (1, 2)]), min_size=1, max_size=4)
+LAYOUTS = st.lists(st.integers(1, 6) | st.sampled_from(["image", (1, 2), "video"]), min_size=1, max_size=4)
 
 
 @given(
-    variant=st.sampled_from(FAMILIES),
+    variant=st.sampled_from(VARIANTS),
     backend=st.sampled_from(BACKENDS),
     layouts=st.lists(LAYOUTS, min_size=1, max_size=3),
     side=st.sampled_from(["left", "right"]),

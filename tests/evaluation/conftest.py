@@ -1,9 +1,9 @@
 import json
+from functools import cache
 
 import pytest
 from PIL import Image
-from support.processors import save_checkpoint
-from support.tiny import FAMILIES
+from support.tiny import save_checkpoint
 
 from vlmprune.evaluate.extra import require_lmms_eval
 
@@ -12,7 +12,7 @@ require_lmms_eval()
 
 @pytest.fixture(scope="session")
 def checkpoints(tmp_path_factory):
-    return {variant: save_checkpoint(tmp_path_factory.mktemp(variant), variant) for variant in FAMILIES}
+    return cache(lambda variant: save_checkpoint(tmp_path_factory.mktemp(variant), variant))
 
 
 @pytest.fixture

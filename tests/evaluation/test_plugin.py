@@ -12,10 +12,11 @@ from lmms_eval.models import get_model
 from PIL import Image
 from support.masking_oracle import MaskingOracle
 from support.processors import tiny_processor
-from support.tiny import FAMILIES, Prompt, assert_close, decoder_of, tiny_model
+from support.tiny import Prompt, assert_close, decoder_of, tiny_model
+from support.zoo import FAMILIES
 
 from vlmprune import VLMPruneError, last_report, open_picture, prune
-from vlmprune.cli.run import DEFAULT_MODEL
+from vlmprune.cli.arguments import DEFAULT_MODEL
 from vlmprune.evaluate import evaluate_model
 from vlmprune.evaluate.plugin import VLMPrune
 from vlmprune.evaluate.responder import ModelResponder, generate_arguments
@@ -151,7 +152,7 @@ def flat(logged):
 
 def test_lmms_evals_command_fails_on_a_bad_option(questions, checkpoints):
     Path("mine.yaml").write_text(TASK.format(source=questions))
-    done, _ = lmms_eval(f"pretrained={checkpoints['llava']},method=fastv,kep=0.5", "out")
+    done, _ = lmms_eval(f"pretrained={checkpoints('llava')},method=fastv,kep=0.5", "out")
     assert done.returncode != 0
     assert "did you mean 'keep'" in done.stderr
 
@@ -159,7 +160,7 @@ def test_lmms_evals_command_fails_on_a_bad_option(questions, checkpoints):
 def test_lmms_evals_command_in_two_processes_gives_the_answers_of_one(questions, checkpoints):
     Path("mine.yaml").write_text(TASK.format(source=questions))
     arguments = (
-        f"pretrained={checkpoints['llava']},method=fastv+window,k=1,budget=14,window.positions=compact"
+        f"pretrained={checkpoints('llava')},method=fastv+window,k=1,budget=14,window.positions=compact"
     )
     launcher = [
         "-m",

@@ -13,9 +13,11 @@ import torch
 from PIL import Image
 from scipy import stats
 from support.processors import tiny_processor
-from support.tiny import FAMILIES, tiny_model
+from support.tiny import tiny_model
+from support.videos import write_video
+from support.zoo import FAMILIES
 
-from vlmprune import prune
+from vlmprune import last_report, prune
 from vlmprune.cli import main
 from vlmprune.evaluate import evaluate_model
 from vlmprune.evaluate.sweep.features import FeatureStore, model_fingerprint
@@ -30,7 +32,7 @@ FLAGS = ["--methods", "fastv,snapkv", "--budgets", "0.5", "--k", "1"]
 @pytest.fixture
 def arguments(questions, checkpoints):
     Path("suite.yaml").write_text("tasks: [{task: mine.jsonl, max_new_tokens: 4}]\n")
-    return lambda variant="idefics3": ["eval", "--config", "suite.yaml", "--model", checkpoints[variant]]
+    return lambda variant="idefics3": ["eval", "--config", "suite.yaml", "--model", checkpoints(variant)]
 
 
 @pytest.fixture
@@ -58,6 +60,20 @@ def count_calls(monkeypatch, owner, name):
     calls, original = [], getattr(owner, name)
     monkeypatch.setattr(owner, name, lambda *args: calls.append(args) or original(*args))
     return calls
+
+
+@pytest.mark.parametrize("variant", ["onevision", "video-llava", "qwen3-vl", "internvl", "gemma3", "smolvlm"])
+def test_other_families_answer_of_pictures_and_video_as_they_do_live(sweep, questions, variant):
+    write_video(questions.parent / "clip.mp4", 9)
+    rows = [json.loads(line) for line in questions.read_text().splitlines()][1:3]
+    questions.write_text(json.dumps([*rows, {**rows[0], "image": ["clip.mp4", "0.png"]}]))
+    results = sweep("--methods", "fastv", "--k", "1", "--frames", "2", variant=variant)
+    model, tasks = prune(tiny_model(variant), "fastv", k=1), [{"task": questions, "max_new_tokens": 4}]
+    live = evaluate_model(model, tiny_processor(variant), tasks, frames=2)["samples"]["mine"]
+    assert column(results, "fastv keep=0.5", "answer") == [x["filtered_resps"][0] for x in live]
+    assert column(results, "unpruned", "image_tokens")[-1] == last_report(model).image_tokens_in
+    if variant == "qwen3-vl":
+        assert column(results, "resize as keep=0.5", "image_tokens")[0] == 15  # of 24, for an average of 15
 
 
 @pytest.mark.parametrize("variant", FAMILIES)
@@ -120,7 +136,7 @@ def test_a_layer_average_is_solved_for_each_item(sweep):
 def test_each_picture_is_encoded_once_and_its_time_still_counts(sweep, monkeypatch):
     encodings = count_calls(monkeypatch, FeatureStore, "_run_encoder")
     ticks = iter(range(0, 10**6, 100))
-    monkeypatch.setattr("vlmprune.evaluate.sweep.features.clock", lambda device: next(ticks))
+    monkeypatch.setattr("vlmprune.encoding.clock", lambda device: next(ticks))
     flags = [*FLAGS, "--controls", "random", "--cache-dir", "shared"]
     sweep(*flags)
     assert len(encodings) == 4
@@ -153,9 +169,7 @@ def test_the_resize_control_picks_the_nearest_size_that_the_processor_makes(size
 
     model, made = tiny_model("idefics3"), {edge: tokens(edge) for edge in (32, 64, 96)}
     for edge, count in made.items():
-        found = family_of(model)(model).longest_edge_for(
-            tiny_processor("idefics3").image_processor, [size], count + 5
-        )
+        found = family_of(model)(model).longest_edge_for(tiny_processor("idefics3"), [size], count + 5)
         assert (found or 96) == edge
 
 

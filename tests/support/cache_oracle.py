@@ -1,19 +1,22 @@
 """The cache stage, done slowly: one row, one head and one entry at a time, with attention written out.
 
-It shares no code with the package, and takes only weights and embeddings from the model.
+It shares no code with the package, and replaces each layer's attention. From a stock pass over the whole
+conversation it takes the embeddings, the rotations, the masks and what is added between layers.
 """
 
-import math
+from contextlib import ExitStack
 from dataclasses import dataclass
+from unittest.mock import patch
 
 import torch
 
-from support.tiny import IMAGE, batch, decoder_of, tiny_model
+from support.tiny import Prompt, batch, decoder_of, tiny_model, window_of
 
 
 @dataclass
 class Entry:
     position: int
+    place: int  # among the tokens that its layer was given
     kind: str
     key: torch.Tensor
     value: torch.Tensor
@@ -26,6 +29,10 @@ def pool(scores, how, kernel):
         return scores
     near = [scores[max(0, i - kernel // 2) : i + kernel // 2 + 1] for i in range(len(scores))]
     return [sum(values) / kernel if how == "avg" else max(values) for values in near]
+
+
+def older_than(entries, newest):
+    return sum(entry.place <= entries[-1].place - newest for entry in entries)
 
 
 def best(entries, ranks, count):
@@ -41,21 +48,31 @@ class CacheOracle:
         self.method, self.options, self.cut, self.dropped = method, options, cut, set(dropped)
         self.budgets = budget if isinstance(budget, list) else [budget] * config.num_hidden_layers
         self.entries = [[[] for _ in range(config.num_key_value_heads)] for _ in self.budgets]
-        self.seen = 0
+        self.seen, self.conversation = 0, Prompt(variant, [], [])
+        self.windows = [window_of(self.model, number) for number in range(len(self.budgets))]
 
     def positions(self, layer):
         return [[entry.position for entry in head] for head in self.entries[layer]]
 
-    def _embeddings(self, prompt):
+    def _stock_pass(self):
+        """By layer: its input, its keywords and its output."""
         found = []
-        with self.decoder.layers[0].register_forward_pre_hook(lambda layer, args: found.append(args[0][0])):
-            self.model(**batch(prompt))
-        return found[0]
+
+        def note(layer, args, kwargs, output):
+            found.append((args[0][0], kwargs, output[0].clone()))
+
+        with ExitStack() as hooks:
+            for layer in self.decoder.layers:
+                hooks.enter_context(layer.register_forward_hook(note, with_kwargs=True))
+            self.model(**batch(self.conversation), use_cache=False)
+        return found
 
     def feed(self, prompt, answer=False, chunks=None):
         """Logits by position in `prompt`. `chunks` are the sizes of the calls that it is fed in."""
-        hidden = self._embeddings(prompt)
-        kinds = ["answer" if answer else "image" if token == IMAGE else "text" for token in prompt.ids]
+        self.conversation += prompt
+        self.stock = self._stock_pass()
+        hidden, images = self.stock[0][0][self.seen :], set(prompt.image_positions)
+        kinds = ["answer" if answer else "image" if i in images else "text" for i in range(len(prompt))]
         logits, start = {}, 0
         for size in chunks or [len(prompt)]:
             for position, row in self._call(
@@ -73,20 +90,22 @@ class CacheOracle:
                 hidden = hidden[present]
             if not present:
                 break
-            hidden = hidden + self._attend(
-                number, layer.self_attn, layer.input_layernorm(hidden), present, kinds
-            )
-            hidden = hidden + layer.mlp(layer.post_attention_layernorm(hidden))
+            if number:
+                added = self.stock[number][0] - self.stock[number - 1][2]
+                hidden = hidden + added[[self.seen + i for i in present]]
+
+            def attend(hidden_states, number=number, layer=layer, present=present, **_):
+                return self._attend(number, layer.self_attn, hidden_states[0], present, kinds)[None], None
+
+            with patch.object(layer.self_attn, "forward", attend):
+                hidden = layer(hidden[None], position_embeddings=None)[0]
         self.seen += len(kinds)
         return dict(zip(present, self.model.lm_head(self.decoder.norm(hidden)), strict=True))
 
-    def _rotate(self, vectors, positions):
+    def _rotate(self, number, vectors, positions):
         half = vectors.shape[1] // 2
-        theta = self.decoder.config.rope_parameters["rope_theta"]
-        angles = torch.tensor(positions)[:, None] * theta ** (-torch.arange(half) / half)
-        turned = torch.complex(vectors[:, :half], vectors[:, half:]) * torch.polar(
-            torch.ones_like(angles), angles
-        )
+        cos, sin = (x[0, positions, :half] for x in self.stock[number][1]["position_embeddings"])
+        turned = torch.complex(vectors[:, :half], vectors[:, half:]) * torch.complex(cos, sin)
         return torch.cat([turned.real, turned.imag], dim=1)
 
     def _attend(self, number, attention, hidden, present, kinds):
@@ -97,14 +116,15 @@ class CacheOracle:
         if hasattr(attention, "q_norm"):
             queries, keys = attention.q_norm(queries), attention.k_norm(keys)
         positions = [self.seen + i for i in present]
+        gone = self.dropped if self.cut is not None and number >= self.cut else ()
         compact = self.options.get("positions") == "compact"
         group = queries.shape[1] // keys.shape[1]
         output = torch.zeros_like(queries)
         for head, entries in enumerate(self.entries[number]):
             stored = len(entries)
-            new_keys = keys[:, head] if compact else self._rotate(keys[:, head], positions)
+            new_keys = keys[:, head] if compact else self._rotate(number, keys[:, head], positions)
             entries += [
-                Entry(p, kinds[i], k, v)
+                Entry(p, p - sum(d < p for d in gone), kinds[i], k, v)
                 for p, i, k, v in zip(positions, present, new_keys, values[:, head], strict=True)
             ]
             all_keys, all_values = (
@@ -112,51 +132,60 @@ class CacheOracle:
                 torch.stack([e.value for e in entries]),
             )
             if compact:
-                all_keys = self._rotate(all_keys, list(range(len(entries))))
+                all_keys = self._rotate(number, all_keys, list(range(len(entries))))
             weights = torch.zeros(new, len(entries))
             for query_head in range(head * group, (head + 1) * group):
                 rotated = self._rotate(
-                    queries[:, query_head], list(range(stored, stored + new)) if compact else positions
+                    number,
+                    queries[:, query_head],
+                    list(range(stored, stored + new)) if compact else positions,
                 )
                 for i in range(new):
-                    reach = stored + i + 1
-                    row = (all_keys[:reach] @ rotated[i] / math.sqrt(dim)).softmax(dim=0)
-                    output[i, query_head] = row @ all_values[:reach]
-                    weights[i, :reach] += row / group
-            is_answer = kinds[0] == "answer"
-            if not (is_answer and self.options.get("decode") == "grow"):
-                kept = getattr(self, f"_{self.method}")(entries, weights, self.budgets[number], is_answer)
-                kept.sort(key=lambda entry: entry.position)
-                if self.method == "lookm" and len(kinds) > 1:
-                    self._merge(entries, kept)
-                entries[:] = kept
+                    allowed = self.stock[number][1]["attention_mask"][0, 0, positions[i]] == 0
+                    seen = allowed[[entry.position for entry in entries]]
+                    row = (all_keys[seen] @ rotated[i] * attention.scaling).softmax(dim=0)
+                    output[i, query_head] = row @ all_values[seen]
+                    weights[i, seen] += row / group
+            self._evict(number, entries, weights, kinds)
         return attention.o_proj(output.reshape(new, -1))
+
+    def _evict(self, number, entries, weights, kinds):
+        is_answer, window, budget = kinds[0] == "answer", self.windows[number], self.budgets[number]
+        ranks, room = [(0,)] * len(entries), len(entries)
+        if not (is_answer and self.options.get("decode") == "grow"):
+            ranks, room = getattr(self, f"_{self.method}")(entries, weights, budget, is_answer), budget
+        live = [window is None or entry.position > self.seen + len(kinds) - window for entry in entries]
+        ranks = [(True, *rank) if is_live else (False,) for is_live, rank in zip(live, ranks, strict=True)]
+        kept = sorted(
+            best(entries, ranks, min(room, (window or room + 1) - 1)), key=lambda entry: entry.position
+        )
+        if self.method == "lookm" and len(kinds) > 1:
+            self._merge([entry for entry, is_live in zip(entries, live, strict=True) if is_live], kept)
+        entries[:] = kept
 
     def _window(self, entries, weights, budget, is_answer):
         sinks = self.options.get("sinks", 4)
-        return list(entries) if len(entries) <= budget else entries[:sinks] + entries[sinks - budget :]
+        return [(1,) if entry.place < sinks else (0, entry.place) for entry in entries]
 
-    def _split_recent(self, entries, weights, budget):
+    def _accumulate(self, entries, weights, budget):
+        """Returns how many entries are older than the recent ones."""
         for entry, received in zip(entries, weights.sum(dim=0).tolist(), strict=True):
             entry.score += received
-        recent = self.options.get("recent", budget // 2)
-        boundary = max(0, len(entries) - recent)
-        return entries[:boundary], entries[boundary:], budget - recent
+        return older_than(entries, self.options.get("recent", budget // 2))
 
     def _h2o(self, entries, weights, budget, is_answer):
-        older, recent, places = self._split_recent(entries, weights, budget)
-        scores = pool(
-            [e.score for e in older], self.options.get("pooling", "none"), self.options.get("kernel", 5)
-        )
-        return best(older, scores, places) + recent
+        older = self._accumulate(entries, weights, budget)
+        scores = [entry.score for entry in entries[:older]]
+        scores = pool(scores, self.options.get("pooling", "none"), self.options.get("kernel", 5))
+        return [(0, score) for score in scores] + [(1,)] * (len(entries) - older)
 
     def _lookm(self, entries, weights, budget, is_answer):
-        older, recent, places = self._split_recent(entries, weights, budget)
-        return best(older, [(e.kind == "text", e.score) for e in older], places) + recent
+        older = self._accumulate(entries, weights, budget)
+        return [(e.kind == "text", e.score) for e in entries[:older]] + [(2,)] * (len(entries) - older)
 
     def _snapkv(self, entries, weights, budget, is_answer):
         window = min(self.options.get("window", 32), budget // 2)
-        boundary = max(0, len(entries) - window)
+        boundary = older_than(entries, window)
         if not is_answer:
             received = weights[-window:].sum(dim=0).tolist()
             smoothed = pool(
@@ -166,9 +195,9 @@ class CacheOracle:
                 entry.score, entry.judged = score, True
         ranks = []
         for i, entry in enumerate(entries):
-            fresh_answer = not entry.judged and i >= len(entries) - budget // 2
+            fresh_answer = not entry.judged and i >= older_than(entries, budget // 2)
             ranks.append((2, 0) if i >= boundary or fresh_answer else (entry.judged, entry.score))
-        return best(entries, ranks, budget)
+        return ranks
 
     def _merge(self, entries, kept):
         mode = self.options.get("merge", "pivotal")

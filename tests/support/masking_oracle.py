@@ -5,7 +5,7 @@ It shares no code with the package.
 
 import torch
 
-from support.tiny import IMAGE, batch, decoder_of, tiny_model
+from support.tiny import batch, decoder_of, tiny_model
 
 
 class MaskingOracle:
@@ -16,17 +16,17 @@ class MaskingOracle:
 
     def _run(self, conversation):
         length = len(conversation)
-        visible = torch.ones(length, length, dtype=torch.bool).tril()
-        visible[:, list(self.dropped)] = False
-        visible.fill_diagonal_(True)
-        mask = torch.zeros(1, 1, length, length).masked_fill(~visible, -torch.inf)
+        gone = torch.zeros(length, length, dtype=torch.bool)
+        gone[:, list(self.dropped)] = True
+        gone.fill_diagonal_(False)
         decoder = decoder_of(self.model)
         places = torch.tensor([[i - sum(d < i for d in self.dropped) for i in range(length)]])
 
         def hide(layer, args, kwargs):
-            kwargs["attention_mask"] = mask
+            kwargs["attention_mask"] = kwargs["attention_mask"].masked_fill(gone, -torch.inf)
             if self.compact:
-                kwargs["position_embeddings"] = decoder.rotary_emb(args[0], places)
+                kind = [layer.self_attn.layer_type] if conversation.variant == "gemma3" else []
+                kwargs["position_embeddings"] = decoder.rotary_emb(args[0], places, *kind)
             return args, kwargs
 
         weights = []
@@ -56,7 +56,7 @@ class MaskingOracle:
         attention = self._run(conversation)[1][self.k - 1].mean(dim=0)
         first = {"last": len(conversation) - 1, "all": start, "text": images[-1] + 1}[query]
         scores = attention[min(first, len(conversation) - 1) :].mean(dim=0).tolist()
-        if conversation.ids[-1] == IMAGE:
+        if images[-1] == len(conversation) - 1:
             scores[-1] = 2
         count = keep if isinstance(keep, int) else max(1, round(len(images) * keep))
         ranked = sorted(images, key=lambda i: -scores[i])

@@ -5,62 +5,47 @@ from dataclasses import dataclass
 from functools import cache
 from inspect import signature
 
+import numpy as np
 import torch
 import transformers
+from PIL import Image
 from torch.nn.utils.rnn import pad_sequence
 
-PAD, IMAGE, WRAP, NEWLINE, GLOBAL, ROW_COL = range(6)
-FIRST_WORD, VOCABULARY = 10, 96
-LAYERS, TILE_PIXELS = 4, 32
+from support.processors import marks, tiny_processor
+from support.zoo import (
+    FIRST_WORD,
+    GLOBAL,
+    IMAGE,
+    LAYERS,
+    NEWLINE,
+    PAD,
+    ROW_COL,
+    TILE_PIXELS,
+    VIDEO,
+    VOCABULARY,
+    WRAP,
+    ZOO,
+    has_mrope,
+    has_video_tokens,
+    is_tiled,
+    tiny_config,
+)
+
 CACHE = "cache" if "cache" in signature(transformers.LlamaModel.forward).parameters else "past_key_values"
-
-FAMILIES = ["llava", "idefics3"]
-VARIANTS = [*FAMILIES, "smolvlm", "llava-mistral", "llava-qwen2-siglip", "llava-qwen3"]
-
-
-def is_tiled(variant):
-    return not variant.startswith("llava")
+TOKEN_TYPES = ("mm_token_type_ids", "token_type_ids")
+FRAMES = 4
 
 
 @cache
-def _build(variant, heads, kv_heads, layers, patch, width):
-    decoder = next((name for name in ("mistral", "qwen2", "qwen3") if name in variant), "llama")
-    text = dict(
-        model_type=decoder,
-        vocab_size=VOCABULARY,
-        hidden_size=width,
-        intermediate_size=2 * width,
-        num_hidden_layers=layers,
-        num_attention_heads=heads,
-        num_key_value_heads=kv_heads,
-        head_dim=width // heads,
-        pad_token_id=PAD,
-        bos_token_id=None,
-        eos_token_id=None,
-    )
-    vision = dict(
-        hidden_size=16,
-        intermediate_size=16,
-        num_hidden_layers=2,
-        num_attention_heads=2,
-        image_size=TILE_PIXELS,
-    )
-    if is_tiled(variant):
-        name = "SmolVLM" if variant == "smolvlm" else "Idefics3"
-        settings = dict(vision_config={**vision, "patch_size": patch // 2}, scale_factor=2, pad_token_id=PAD)
-    else:
-        name, siglip = "Llava", "siglip" in variant
-        tower = "siglip_vision_model" if siglip else "clip_vision_model"
-        settings = dict(
-            vision_config={**vision, "patch_size": patch, "model_type": tower},
-            vision_feature_select_strategy="full" if siglip else "default",
-        )
-    config = getattr(transformers, f"{name}Config")(text_config=text, image_token_id=IMAGE, **settings)
+def _build(variant, *shape):
+    config = tiny_config(variant, *shape)
     with torch.random.fork_rng():
         torch.manual_seed(0)
-        model = getattr(transformers, f"{name}ForConditionalGeneration")(config).eval()
+        model = getattr(transformers, f"{ZOO[variant][0]}ForConditionalGeneration")(config).eval()
         # Far larger than at the start of training, or attention is so even that any choice would pass.
-        for parameter in model.parameters():
+        for name, parameter in model.named_parameters():
+            if "image_newline" in name:
+                torch.nn.init.normal_(parameter)
             if parameter.ndim > 1:
                 torch.nn.init.normal_(parameter, std=1.3 / parameter[0].numel() ** 0.5)
     model.generation_config.pad_token_id = PAD
@@ -75,15 +60,27 @@ def tiny_model(variant="llava", backend="sdpa", heads=4, kv_heads=2, layers=LAYE
     return model
 
 
+def save_checkpoint(folder, variant="llava"):
+    tiny_model(variant).save_pretrained(folder)
+    tiny_processor(variant).save_pretrained(folder)
+    return str(folder)
+
+
 def decoder_of(model):
     return model.model.text_model if hasattr(model.model, "text_model") else model.model.language_model
+
+
+def window_of(model, layer):
+    config = decoder_of(model).config
+    kinds = getattr(config, "layer_types", None)
+    return None if kinds and kinds[layer] != "sliding_attention" else getattr(config, "sliding_window", None)
 
 
 @dataclass
 class Prompt:
     variant: str
     ids: list
-    tiles: list
+    tiles: list  # tensors, or for a family with more to say, the pixel inputs of each picture or video
 
     def __len__(self):
         return len(self.ids)
@@ -95,11 +92,35 @@ class Prompt:
 
     @property
     def image_positions(self):
-        return [i for i, token in enumerate(self.ids) if token == IMAGE]
+        return [i for i, token in enumerate(self.ids) if token in (IMAGE, VIDEO)]
+
+
+_processor = cache(tiny_processor)
+
+
+def _processed(variant, part, generator):
+    """The ids and the pixel inputs of one picture or video of noise, from the real processor."""
+    rows, columns = (1, 2) if part == "video" else (1, 1) if part == "image" else part
+    shape = (FRAMES, rows * TILE_PIXELS - 3, columns * TILE_PIXELS, 3)
+    noise = torch.randint(256, shape, generator=generator).numpy().astype(np.uint8)
+    visual = {"text": marks(variant)[0], "images": [Image.fromarray(noise[0])]}
+    if part == "video":
+        timing = {"total_num_frames": FRAMES, "fps": 1.0, "frames_indices": list(range(FRAMES))}
+        visual = {
+            "text": marks(variant)[1],
+            "videos": [noise],
+            "video_metadata": [timing],
+            "do_sample_frames": False,
+        }
+    inputs = dict(_processor(variant)(**visual, return_tensors="pt"))
+    ids = inputs.pop("input_ids")[0].tolist()
+    return ids, {
+        k: v for k, v in inputs.items() if k not in ("attention_mask", "video_metadata", *TOKEN_TYPES)
+    }
 
 
 def prompt(variant, *parts, seed=0, tile_tokens=16):
-    """An int is so many words, "image" one tile, and (rows, columns) a mosaic if the family has them."""
+    """An int is so many words, "image" one tile, (rows, columns) a picture of that many, and "video" one."""
     generator = torch.Generator().manual_seed(seed)
     ids, tiles = [], []
 
@@ -107,11 +128,17 @@ def prompt(variant, *parts, seed=0, tile_tokens=16):
         ids.extend([*markers, *[IMAGE] * tile_tokens])
         tiles.append(torch.randn(3, TILE_PIXELS, TILE_PIXELS, generator=generator))
 
+    if not has_video_tokens(variant):
+        parts = [x for part in parts for x in (["image"] * 2 if part == "video" else [part])]
     for part in parts:
         if isinstance(part, int):
             ids += torch.randint(FIRST_WORD, VOCABULARY, (part,), generator=generator).tolist()
-        elif not is_tiled(variant):
+        elif ZOO[variant][0] == "Llava":
             add_tile()
+        elif not is_tiled(variant):
+            own, pixels = _processed(variant, part, generator)
+            ids += own
+            tiles.append(pixels)
         else:
             rows, columns = (0, 0) if part == "image" else part
             for _ in range(rows):
@@ -139,8 +166,16 @@ def batch(*prompts, side="left", extra_padding=0):
         inputs["pixel_values"] = pad_sequence(
             [torch.stack(p.tiles) if p.tiles else none for p in prompts], True
         )
-    elif any(p.tiles for p in prompts):
-        inputs["pixel_values"] = torch.stack([tile for p in prompts for tile in p.tiles])
+    elif (tiles := [tile for p in prompts for tile in p.tiles]) and isinstance(tiles[0], torch.Tensor):
+        inputs["pixel_values"] = torch.stack(tiles)
+    else:
+        for name in {name for pixels in tiles for name in pixels}:
+            values = [torch.as_tensor(pixels[name]) for pixels in tiles if name in pixels]
+            is_ragged = name == "pixel_values" and values[0].ndim == 5
+            inputs[name] = pad_sequence([x[0] for x in values], True) if is_ragged else torch.cat(values)
+    if has_mrope(prompts[0].variant) or prompts[0].variant == "gemma3":
+        ids = inputs["input_ids"]
+        inputs[TOKEN_TYPES[prompts[0].variant == "gemma3"]] = (ids == IMAGE) + 2 * (ids == VIDEO)
     return inputs
 
 
@@ -160,9 +195,11 @@ def next_turn(output, inputs, *prompts):
     """The inputs for a second turn: the conversation so far, then left-padded new text and its pictures."""
     new, answered = batch(*prompts), output.sequences.shape[1] - inputs["input_ids"].shape[1]
     mask = torch.nn.functional.pad(inputs["attention_mask"], (0, answered), value=1)
+    ids = torch.cat([output.sequences, new["input_ids"]], dim=1)
     return {
         **new,
-        "input_ids": torch.cat([output.sequences, new["input_ids"]], dim=1),
+        **{name: (ids == IMAGE) + 2 * (ids == VIDEO) for name in TOKEN_TYPES if name in new},
+        "input_ids": ids,
         "attention_mask": torch.cat([mask, new["attention_mask"]], dim=1),
     }
 

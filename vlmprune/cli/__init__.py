@@ -6,10 +6,11 @@ import warnings
 from collections.abc import Sequence
 
 from vlmprune import __version__
-from vlmprune.cli import evaluate, methods, run
+from vlmprune.cli import check, evaluate, methods, run
 from vlmprune.cli.arguments import Parser
 from vlmprune.cli.output import one_line
 from vlmprune.errors import VLMPruneError
+from vlmprune.requirements import check_transformers
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -18,17 +19,18 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=f"vlmprune {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND")
-    for command in (run, methods, evaluate):
+    for command in (run, methods, evaluate, check):
         command.add_parser(commands)
     try:
         arguments = parser.parse_args(argv)
         if "main" not in arguments:
             parser.error(f"name a command: {', '.join(commands.choices)}")
+        check_transformers()
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: print(
                 f"warning: {one_line(message)}", file=sys.stderr
             )
-            arguments.main(arguments)
+            status: int = arguments.main(arguments) or 0
         sys.stdout.flush()
     except VLMPruneError as error:
         print(f"vlmprune: error: {one_line(error)}", file=sys.stderr)
@@ -38,4 +40,4 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # the reader, such as `head`, has had enough
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
-    return 0
+    return status

@@ -11,6 +11,8 @@ from vlmprune.options import parse_value
 from vlmprune.plan import Plan, make_plan
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
+DEFAULT_EDGE = 1024
+DEVICE_MAP_HELP = "auto, to spread a large model over GPUs, memory and disk"
 OPTION_PREFIX = "option:"
 
 
@@ -44,6 +46,26 @@ def add_device_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--dtype", default="auto", help="float32, float16, bfloat16 (default: the device's best)"
     )
+
+
+def add_model_arguments(parser: argparse.ArgumentParser, model_name: str = "--model") -> None:
+    add = parser.add_argument
+    optional: dict[str, Any] = {} if model_name.startswith("-") else {"nargs": "?"}
+    add(
+        model_name,
+        metavar="ID",
+        default=DEFAULT_MODEL,
+        help="a Hub name or a folder (default: %(default)s)",
+        **optional,
+    )
+    add(
+        "--longest-edge",
+        type=positive,
+        metavar="PX",
+        help="what SmolVLM and Qwen scale pictures to (default: their own, but less without --model)",
+    )
+    add_device_arguments(parser)
+    add("--device-map", metavar="MAP", help=DEVICE_MAP_HELP)
 
 
 def add_plan_arguments(parser: argparse.ArgumentParser) -> None:

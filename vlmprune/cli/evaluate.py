@@ -7,14 +7,21 @@ from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
 
-from vlmprune.cli.arguments import DEFAULT_MODEL, add_option_arguments, options_from, positive
+from vlmprune.cli.arguments import (
+    DEFAULT_MODEL,
+    DEVICE_MAP_HELP,
+    add_option_arguments,
+    options_from,
+    positive,
+)
 from vlmprune.cli.output import printable, quiet_libraries, table
 from vlmprune.evaluate.extra import require_lmms_eval
 from vlmprune.evaluate.sweep.arms import list_arms
 from vlmprune.evaluate.sweep.settings import LISTS, Sweep
 from vlmprune.options import parse_value
+from vlmprune.video import DEFAULT_FRAMES
 
-SINGLE_SETTINGS = ("model", "limit", "longest_edge", "dtype", "include_path")
+SINGLE_SETTINGS = ("model", "limit", "longest_edge", "frames", "dtype", "include_path")
 
 
 def add_parser(commands: Any) -> None:
@@ -47,6 +54,7 @@ def add_parser(commands: Any) -> None:
     add("--controls", **many, metavar="C", help="random, resize, no_image (default: all), or none")
     add("--limit", type=positive, metavar="N", help="only the first N items of each task")
     add("--longest-edge", type=positive, metavar="PX", help="what a tiled model scales pictures to")
+    add("--frames", type=positive, metavar="N", help=f"taken from each video (default: {DEFAULT_FRAMES})")
     add("--include-path", metavar="DIR", help="a folder of lmms-eval task files of your own")
     add(
         "--out",
@@ -57,6 +65,7 @@ def add_parser(commands: Any) -> None:
     )
     add("--cache-dir", type=Path, metavar="DIR", help="where encoded pictures are kept (default: in --out)")
     add("--device", default="auto", help="cpu, cuda, cuda:1, mps (default: the best found)")
+    add("--device-map", metavar="MAP", help=DEVICE_MAP_HELP)
     add("--dtype", help="float32, float16, bfloat16 (default: the device's best)")
     add("--json", action="store_true", help="print the results, without the samples, as JSON")
     add_option_arguments(parser)
@@ -77,7 +86,7 @@ def main(arguments: argparse.Namespace) -> None:
         from vlmprune.evaluate.sweep.run import run_sweep
 
         _quiet_lmms_eval()
-        results = run_sweep(sweep, arguments.out, arguments.cache_dir, arguments.device)
+        results = run_sweep(sweep, arguments.out, arguments.cache_dir, arguments.device, arguments.device_map)
     if results is None:
         return
     if arguments.json:
@@ -101,4 +110,8 @@ def _quiet_lmms_eval() -> None:
 
     disable_progress_bars()
     logger.remove()
-    logger.add(lambda message: sys.stderr.write(message), level="WARNING", format="lmms-eval: {message}")
+    logger.add(
+        lambda message: print(message, end="", file=sys.stderr),
+        level="WARNING",
+        format="lmms-eval: {message}",
+    )

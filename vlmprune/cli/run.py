@@ -12,45 +12,39 @@ from typing import Any
 
 import vlmprune
 from vlmprune.cli.arguments import (
-    DEFAULT_MODEL,
-    add_device_arguments,
+    DEFAULT_EDGE,
+    add_model_arguments,
     add_plan_arguments,
     plan_from,
     positive,
 )
-from vlmprune.cli.output import printable, quiet_libraries, table
+from vlmprune.cli.output import printable, table
+from vlmprune.cli.request import ChosenModel, check_prompt, open_visuals
 from vlmprune.errors import InputError, OptionError
-from vlmprune.pictures import SAMPLE_PICTURE, open_picture
 from vlmprune.plan import Plan
 from vlmprune.timing import Timing, timed_generate
+from vlmprune.video import DEFAULT_FRAMES, Video
 
-DEFAULT_EDGE = 1024
-MAX_PICTURES = 64
+FRAME_EDGE = 512
 
 
 def add_parser(commands: Any) -> None:
     summary = "answer a question about pictures with a pruned model"
     parser = commands.add_parser("run", help=summary, description=summary)
     add = parser.add_argument
-    add("images", nargs="*", metavar="IMAGE", help="picture files (default: a bundled photograph)")
+    add("images", nargs="*", metavar="IMAGE", help="picture or video files (default: a bundled photograph)")
     add(
         "--prompt",
         metavar="TEXT",
         default="Describe this image in one sentence.",
         help="default: %(default)s",
     )
-    add("--model", metavar="ID", default=DEFAULT_MODEL, help="a Hub name or a folder (default: %(default)s)")
-    add(
-        "--longest-edge",
-        type=positive,
-        metavar="PX",
-        help=f"what a tiled model scales pictures to (default: its own, or {DEFAULT_EDGE} without --model)",
-    )
+    add("--frames", type=positive, metavar="N", help=f"taken from each video (default: {DEFAULT_FRAMES})")
     add("--max-new-tokens", type=positive, metavar="N", default=64, help="default: %(default)s")
     add("--compare", action="store_true", help="run the stock model too, and set the times side by side")
     add("--overlay", type=Path, metavar="PNG", help="draw the kept tokens on the pictures, into this file")
     add("--json", action="store_true", help="print one JSON object")
-    add_device_arguments(parser)
+    add_model_arguments(parser)
     add_plan_arguments(parser)
     parser.set_defaults(main=main)
 
@@ -58,18 +52,13 @@ def add_parser(commands: Any) -> None:
 def main(arguments: argparse.Namespace) -> None:
     plan = plan_from(arguments)
     _check_request(arguments, plan)
-    pictures = [open_picture(path) for path in arguments.images or [SAMPLE_PICTURE]]
-
-    quiet_libraries()
-    from vlmprune.loading import Checkpoint, pick_device, pick_dtype  # slow, so after the quick checks
-
-    device = pick_device(arguments.device)
-    dtype = pick_dtype(arguments.dtype, device)
-    default_edge = DEFAULT_EDGE if arguments.model == DEFAULT_MODEL else None
-    checkpoint = Checkpoint.open(arguments.model, arguments.longest_edge or default_edge)
+    visuals = open_visuals(arguments.images, arguments.frames)
+    has_video = any(isinstance(visual, Video) for visual in visuals)
+    chosen = ChosenModel(arguments, FRAME_EDGE if has_video else DEFAULT_EDGE)
+    checkpoint, device = chosen.checkpoint, chosen.device
     checkpoint.check(plan)
-    inputs = checkpoint.inputs(pictures, arguments.prompt).to(device, dtype=dtype)
-    model = checkpoint.load(device, dtype)
+    inputs = chosen.inputs(visuals, arguments.prompt)
+    model = chosen.load()
 
     def answer() -> tuple[str, Timing]:
         output, timing = timed_generate(
@@ -81,13 +70,13 @@ def main(arguments: argparse.Namespace) -> None:
     with vlmprune.pruned(model, plan.methods, processor=checkpoint.processor):
         if arguments.compare:
             # Or whichever ran first would pay for warming up. Only a GPU needs the slow, true shapes.
-            warm_up = checkpoint.inputs([], arguments.prompt) if device.type == "cpu" else inputs
+            warm_up = chosen.inputs([], arguments.prompt) if device.type == "cpu" else inputs
             model.generate(**warm_up, max_new_tokens=2)
         text, timing = answer()
     report = vlmprune.last_report(model)
     stock = answer() if arguments.compare else None
 
-    setup = {"model": arguments.model, "device": str(device), "dtype": str(dtype).removeprefix("torch.")}
+    setup = chosen.describe()
     if arguments.json:
         result = {"answer": text, "report": report.to_dict(), "seconds": asdict(timing), **setup}
         if stock:
@@ -98,16 +87,13 @@ def main(arguments: argparse.Namespace) -> None:
         times = _comparison(stock[1], timing) if stock else table(_stage_times(timing))
         print(printable(f"{answers}\n\n{report}\n\n{', '.join(setup.values())}\n{times}"))
     if arguments.overlay:
-        _save(vlmprune.overlay(pictures, report, checkpoint.processor), arguments.overlay)
+        _save(
+            vlmprune.overlay(chosen.seen_pictures(visuals), report, checkpoint.processor), arguments.overlay
+        )
 
 
 def _check_request(arguments: argparse.Namespace, plan: Plan) -> None:
-    if not arguments.prompt.strip():
-        raise InputError("the prompt is empty")
-    if any("\ud800" <= character <= "\udfff" for character in arguments.prompt):
-        raise InputError("the prompt is not valid UTF-8")
-    if len(arguments.images) > MAX_PICTURES:
-        raise InputError(f"{len(arguments.images)} pictures were given, and the limit is {MAX_PICTURES}")
+    check_prompt(arguments.prompt)
     if (path := arguments.overlay) is None:
         return
     if plan.tokens is None:

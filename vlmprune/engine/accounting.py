@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from vlmprune.engine.cache import PrunedCache
 from vlmprune.engine.explanations import explain, warn_of_shortfalls
 from vlmprune.report import ImageReport, Report, RowReport
-from vlmprune.spans import ImageSpan
+from vlmprune.spans import ImageSpan, View
 
 if TYPE_CHECKING:
     from vlmprune.engine.call import Call
@@ -79,7 +79,9 @@ def _prompt_report(call: Call, tally: Tally) -> Report:
     for i in numbers:
         row, before = call.history.rows[i], call.earlier[i]
         dropped = set(row.dropped)
-        images = tuple(_image_report(span, dropped, call.family.name) for span in call.spans.images[i])
+        images = tuple(
+            _image_report(span, dropped, call.family.picture_view()) for span in call.spans.images[i]
+        )
         rows.append(RowReport(tally.tokens_per_layer(i), row.budget, images))
         stock_flops += call.depth * layer_flops(
             call.decoder.config, row.length - before.length, before.length
@@ -100,20 +102,21 @@ def _prompt_report(call: Call, tally: Tally) -> Report:
     )
 
 
-def _image_report(span: ImageSpan, dropped: set[int], family: str) -> ImageReport:
+def _image_report(span: ImageSpan, dropped: set[int], view: View) -> ImageReport:
     positions = span.positions()
     indices = tuple(i for i, position in enumerate(positions) if position not in dropped)
-    return ImageReport(len(positions), tuple(positions[i] for i in indices), indices, span, family)
+    return ImageReport(len(positions), tuple(positions[i] for i in indices), indices, span.frame, span, view)
 
 
 def _cache_figures(cache: PrunedCache) -> dict[str, Any]:
-    entries, column_bytes = [], 0
+    entries, stock_bytes = [], 0
     for layer in cache.layers:
         width = layer.buffers[0].shape[2]
         entries.append(width - layer.has_spare)
-        column_bytes += (layer.buffers[0].nbytes + layer.buffers[1].nbytes) // max(1, width)
+        (stock_width,) = cache.history.within_window(layer.number, [cache.history.columns])
+        stock_bytes += (layer.buffers[0].nbytes + layer.buffers[1].nbytes) // max(1, width) * stock_width
     return {
         "cache_entries": tuple(entries),
         "cache_bytes": cache.nbytes(),
-        "stock_cache_bytes": column_bytes * cache.history.columns,
+        "stock_cache_bytes": stock_bytes,
     }

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from vlmprune.engine.sight import Sight
+
 # Queries are scored a block at a time: small enough for the CPU's cache, large enough to fill a GPU.
 BLOCK_LOGITS = {"cpu": 2**21}
 DEFAULT_BLOCK_LOGITS = 2**25
@@ -18,10 +20,13 @@ class Attention:
     keys: Tensor  # [batch, kv_heads, slots, dim]
     present: Tensor | None  # [batch, slots]; None if no slot is filler
     scale: float
+    sight: Sight | None = None  # where set, it says what is visible, by each slot's `index`
+    index: Tensor | None = None
 
     def row(self, i: int) -> "Attention":
         present = None if self.present is None else self.present[i : i + 1]
-        return Attention(self.queries[i : i + 1], self.keys[i : i + 1], present, self.scale)
+        index, sight = None if self.index is None else self.index[i : i + 1], self.sight and self.sight.row(i)
+        return Attention(self.queries[i : i + 1], self.keys[i : i + 1], present, self.scale, sight, index)
 
     def received(self, wanted: Tensor) -> Tensor:
         """[batch, kv_heads, slots] in float32: summed over the `wanted` queries, averaged over each group.
@@ -50,6 +55,11 @@ class Attention:
         count, reach = stop - start, keys.shape[3] - new + stop
         queries = self.queries[:, :, start:stop].detach()
         grouped = (queries.float() * self.scale).reshape(batch, keys.shape[1], -1, dim)
+        if self.sight is not None and self.index is not None:
+            visible = self.sight.visible(self.index.to(keys.device), slice(start, stop))[:, :, None]
+            logits = _product(grouped, keys)
+            logits.unflatten(2, (-1, count)).masked_fill_(~visible, UNSEEN)
+            return logits.softmax(dim=-1)
         logits = _product(grouped, keys[..., :reach])
         if count > 1:
             future = torch.ones(count, count, dtype=torch.bool, device=keys.device).triu_(1)
@@ -65,9 +75,9 @@ def step_logits(query: Tensor, keys: Tensor, scale: float) -> Tensor:
     return _product(grouped.float(), keys.float().mT).mul_(scale)
 
 
-def step_received(logits: Tensor, present: Tensor | None) -> Tensor:
-    if present is not None:
-        logits.masked_fill_(~present[:, None, None], UNSEEN)
+def step_received(logits: Tensor, visible: Tensor | None) -> Tensor:
+    if visible is not None:
+        logits.masked_fill_(~visible, UNSEEN)
     return logits.softmax(dim=-1).mean(dim=2)
 
 

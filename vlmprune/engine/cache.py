@@ -16,6 +16,7 @@ from transformers.cache_utils import DynamicCache
 from vlmprune.engine.compat import tokens_to_crop
 from vlmprune.engine.history import History
 from vlmprune.engine.layer import NEEDS_ITS_PLAN, PrunedLayer
+from vlmprune.engine.sight import sliding_windows
 from vlmprune.engine.slots import Slots
 from vlmprune.errors import UnsupportedError
 from vlmprune.plan import Plan
@@ -46,6 +47,13 @@ def check_cache(cache: Any, plan: Plan, layers: int) -> None:
         )
 
 
+def history_of(cache: Any, plan: Plan, decoder: Any) -> History:
+    """What a call continues from, once its cache, if it has one, is found fit."""
+    if cache is not None:
+        check_cache(cache, plan, len(decoder.layers))
+    return cache.history if isinstance(cache, PrunedCache) else History(plan, sliding_windows(decoder.config))
+
+
 class PrunedCache(DynamicCache):
     """A transformers `Cache` whose layers may each hold different tokens."""
 
@@ -55,12 +63,12 @@ class PrunedCache(DynamicCache):
     _busy: bool
 
     @classmethod
-    def adopt(cls, cache: DynamicCache, plan: Plan, layers: int) -> PrunedCache:
+    def adopt(cls, cache: DynamicCache, history: History) -> PrunedCache:
         """Convert an empty cache in place, as callers expect the object that they passed to be filled."""
         if not isinstance(cache, cls):
             cache.__class__ = cls
-            cache.history = History(plan)
-            cache.layers = [PrunedLayer(cache.history, number) for number in range(layers)]
+            cache.history = history
+            cache.layers = [PrunedLayer(history, number) for number in range(len(history.windows))]
             cache.layer_class_to_replicate = cache.report = None
             cache._busy = False
         return cache
@@ -125,7 +133,8 @@ class PrunedCache(DynamicCache):
         if columns == 0:
             return self.reset()
         rows = [row.cropped(columns) for row in history.rows]
-        if columns < history.evicted_at or any(row.dropped and row.dropped[-1] >= row.length for row in rows):
+        cuts_an_image = any(row.dropped and row.dropped[-1] >= row.length for row in rows)
+        if columns < max(history.evicted_at, history.slid_at) or cuts_an_image:
             raise UnsupportedError(
                 f"this cache cannot be cropped to {columns} tokens, as entries were removed since: "
                 "to return to a point, fork() the cache there"

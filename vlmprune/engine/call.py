@@ -12,10 +12,10 @@ from torch import Tensor
 from transformers.cache_utils import DynamicCache
 
 from vlmprune.engine.accounting import Tally, report_call
-from vlmprune.engine.cache import PrunedCache, check_cache
+from vlmprune.engine.cache import PrunedCache, history_of
 from vlmprune.engine.compat import CACHE_KEYWORD, given_cache
 from vlmprune.engine.feed import Feed
-from vlmprune.engine.history import History, Row
+from vlmprune.engine.history import Row
 from vlmprune.engine.layout import detect_spans
 from vlmprune.engine.masks import MaskFormat, mask_format
 from vlmprune.engine.request import Request
@@ -41,11 +41,15 @@ class Call:
         self.depth = len(decoder.layers)
         self.cut = self.depth if self.plan.tokens is None else self.plan.tokens.k
         self.masks = mask_format(decoder.config._attn_implementation)
+        if inputs.get("inputs_embeds") is None:  # the model has left the embedding to its decoder
+            inputs["inputs_embeds"] = decoder.get_input_embeddings()(inputs.pop("input_ids"))
         self.embeds: Tensor = inputs["inputs_embeds"]
 
         cache = self._cache_to_fill()
-        known = cache.history if isinstance(cache, PrunedCache) else History(self.plan)
-        self.spans = detect_spans(family, outer, known, request.prompt_end)
+        known = history_of(cache, self.plan, decoder)
+        self.spans = detect_spans(family, outer, known, request, self.embeds.shape[:2])
+        self.sees_ahead = any(self.spans.images) and family.images_see_ahead(outer)
+        self.late_features = family.take_late_features(inputs)
         self.kinds = self.spans.kinds()
         self.has_prompt = bool(self.spans.prompt.any())
         self.earlier = list(known.rows) or self._first_rows()
@@ -53,21 +57,19 @@ class Call:
         self.parts = list(self._parts())
         method = self.plan.tokens
         self.prunes = self.has_prompt and method is not None and bool(rows_to_prune(method, self.spans))
-        self._check(cache)
+        self._check(cache, outer)
 
-        self.cache = None if cache is None else PrunedCache.adopt(cache, self.plan, self.depth)
-        self.history = known if self.cache is None else self.cache.history
+        self.cache = None if cache is None else PrunedCache.adopt(cache, known)
+        self.history = known
         self.kept: Tensor | None = None if self.prunes else self.spans.real
 
     def _cache_to_fill(self) -> Any:
         cache, use_cache = given_cache(self.inputs), self.inputs.get("use_cache")
         if self.decoder.gradient_checkpointing and self.decoder.training:
             cache, use_cache = None, False
-        if cache is not None:
-            check_cache(cache, self.plan, self.depth)
-        elif self.decoder.config.use_cache if use_cache is None else use_cache:
+        if cache is None and (self.decoder.config.use_cache if use_cache is None else use_cache):
             cache = DynamicCache()
-        elif self.plan.bound is not None:
+        if cache is None and self.plan.bound is not None:
             raise UnsupportedError(
                 f"{self.plan.bound.name} acts on the cache, and this call has none: "
                 "it needs use_cache=True, and no gradient checkpointing"
@@ -94,14 +96,18 @@ class Call:
             return
         # An answer follows in a pass of its own, so that it meets the cache as the prompt alone left it.
         end = int(spans.prompt.any(dim=0).nonzero()[-1]) + 1
-        for start in range(0, end, size or end):
-            columns = slice(start, min(start + (size or end), end))
-            yield columns, spans.prompt[:, columns], True
+        start = 0
+        while start < end:
+            stop = min(start + (size or end), end)
+            while self.sees_ahead and stop < end and spans.image[:, stop - 1 : stop + 1].all(dim=1).any():
+                stop += 1  # an image whose tokens see one another must arrive whole
+            yield slice(start, stop), spans.prompt[:, start:stop], True
+            start = stop
         if answer.any():
             columns = slice(int(answer.any(dim=0).nonzero()[0]), width)
             yield columns, answer[:, columns], False
 
-    def _check(self, cache: Any) -> None:
+    def _check(self, cache: Any, outer: Mapping[str, Any]) -> None:
         config, inputs = self.decoder.config, self.inputs
         chunks = sum(is_prompt for _, _, is_prompt in self.parts)
         if chunks > 1 and cache is None:
@@ -115,17 +121,12 @@ class Call:
             raise UnsupportedError(
                 "output_attentions cannot be given for a prompt that runs in several passes"
             )
-        window = getattr(config, "sliding_window", None)
-        if window is not None and self.first_column + self.embeds.shape[1] > window:
-            raise UnsupportedError(
-                f"sequences longer than the decoder's sliding window ({window}) are not supported"
-            )
         position_ids = inputs.get("position_ids")
         reads_gaps = cache is None or self.masks is MaskFormat.PADDING_ONLY
-        unmasked = (
-            position_ids is not None and inputs.get("attention_mask") is None and self.embeds.shape[1] > 1
-        )
-        if reads_gaps and unmasked and (inputs["position_ids"].diff() != 1).any():
+        if position_ids is not None and position_ids.ndim == 3:  # only a fourth axis counts tokens
+            position_ids = position_ids[0] if len(position_ids) == 4 else None
+        unmasked = outer.get("attention_mask") is None and self.embeds.shape[1] > 1
+        if reads_gaps and unmasked and position_ids is not None and (position_ids.diff() != 1).any():
             raise UnsupportedError("packed sequences are not supported: give each its own row of the batch")
 
     def choose(self, hidden: Tensor, attention: dict[int, Tensor]) -> None:
@@ -158,6 +159,8 @@ class Call:
         with nullcontext() if self.cache is None else self.cache.writing():
             self.history.rows = list(self.earlier)
             self.history.advance(self.spans)
+            if self.family.spatial_positions and any(self.spans.images):
+                self.history.record_shifts(self.spans, self.inputs["position_ids"])
             if self.prunes and self.cut == 0:
                 self.choose(self.embeds, {})
             output = None
@@ -180,12 +183,9 @@ class Call:
 
     def _run_step(self, forward: Callable[..., Any], step: Step) -> Any:
         embeds = self.embeds[:, step.columns]
-        position_ids = self.inputs.get("position_ids")
-        if position_ids is None:
-            position_ids = torch.arange(self.embeds.shape[1], device=embeds.device)[None] + self.first_column
         own = {
             "inputs_embeds": embeds,
-            "position_ids": position_ids[:, step.columns],
+            "position_ids": step.position_ids,
             # Each layer gets a mask of its own later. Any 4-D tensor stops the decoder from building one.
             "attention_mask": embeds.new_empty(0, 0, 0, 0),
             "use_cache": self.cache is not None,

@@ -1,7 +1,7 @@
 """What differs between transformers releases."""
 
 from collections.abc import Mapping
-from inspect import signature
+from inspect import Parameter, Signature, signature
 from typing import Any
 
 from transformers.models.llama.modeling_llama import LlamaModel
@@ -15,14 +15,15 @@ def given_cache(inputs: Mapping[str, Any]) -> Any:
     return inputs.get("past_key_values") if cache is None else cache
 
 
-def carries_images(inputs: Mapping[str, Any]) -> bool:
-    """Whether a forward call has pixels, or the features that `generate` encodes ahead from 5.18."""
-    encoded = inputs.get("mm_encoder_outputs")
-    if isinstance(encoded, Mapping):
-        encoded = encoded.get("image")
-    return any(
-        x is not None for x in (encoded, inputs.get("pixel_values"), inputs.get("image_hidden_states"))
-    )
+def naming_the_cache(forward: Signature) -> Signature | None:
+    """`generate` refuses a cache that `forward` does not name, and older model code names it the old way."""
+    if CACHE_KEYWORD in forward.parameters:
+        return None
+    parameters = [
+        *forward.parameters.values(),
+        Parameter(CACHE_KEYWORD, Parameter.KEYWORD_ONLY, default=None),
+    ]
+    return forward.replace(parameters=sorted(parameters, key=lambda parameter: parameter.kind))
 
 
 def tokens_to_crop(argument: int, seen: int) -> int:

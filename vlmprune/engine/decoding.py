@@ -17,16 +17,24 @@ import torch
 from torch import Tensor
 
 from vlmprune.engine.attention import step_logits, step_received
+from vlmprune.engine.eviction import EXPIRED
 from vlmprune.engine.feed import Feed
 from vlmprune.engine.layer import PrunedLayer
+from vlmprune.engine.sight import Sight
 from vlmprune.engine.slots import Slots
 from vlmprune.methods import CacheMethod
 from vlmprune.methods.cache.base import Entries
 
 
 class Decoding:
-    def __init__(self, method: CacheMethod, layers: list[PrunedLayer], feed: Callable[[int], Feed]) -> None:
-        self.method, self.feed, self.history = method, feed, layers[0].history
+    def __init__(
+        self,
+        method: CacheMethod,
+        layers: list[PrunedLayer],
+        feed: Callable[[int], Feed],
+        sight: Callable[[int], Sight | None],
+    ) -> None:
+        self.method, self.feed, self.sight, self.history = method, feed, sight, layers[0].history
         self.evicts = method.decode == "bounded"
         self.scores = self.evicts and method.observers(self.history.rows[0].budget or 0, is_prompt=False) > 0
         self.logits: list[Tensor] = []
@@ -42,29 +50,46 @@ class Decoding:
             _admit(group, feed(group[0].number).slots)
 
     def _layout(self, layer: PrunedLayer) -> object:
-        history = self.history
-        return history.is_after_cut(layer.number), history.budgets(layer.number), layer.buffers[0].device
+        history, number = self.history, layer.number
+        return (
+            history.is_after_cut(number),
+            history.budgets(number),
+            history.windows[number],
+            layer.buffers[0].device,
+        )
 
     def observe(self, query: Tensor, key: Tensor, scale: float) -> None:
         if self.scores:
             self.logits.append(step_logits(query, key, scale))  # now, while the keys are in the CPU's cache
 
     def finish(self) -> None:
-        for group in self.groups if self.evicts else ():
-            first, slots = group[0].number, group[0].slots
-            assert slots is not None
-            budgets = self.history.budgets(first)
-            entries = Entries(
-                slots.index, slots.kinds, slots.scores_or_index, self.feed(first).given, budgets
-            )
-            if self.scores:
-                logits = torch.cat(self.logits[first : first + len(group)], dim=1)
-                received = step_received(logits, slots.present() if slots.has_filler else None)
-                slots.scores = entries.scores = self.method.rescore(entries, received)
-            counts = tuple(map(min, slots.counts, budgets))
-            if counts != slots.counts:
-                self.history.evicted_at = self.history.columns
-                _replace_one(group, slots, self.method.priority(entries), counts)
+        for group in self.groups:
+            if self.evicts or self.history.windows[group[0].number] is not None:
+                self._bound(group)
+
+    def _bound(self, group: list[PrunedLayer]) -> None:
+        history, first, slots = self.history, group[0].number, group[0].slots
+        assert slots is not None
+        budgets = history.budgets(first)
+        entries = Entries(slots.index, slots.kinds, slots.scores_or_index, self.feed(first).given, budgets)
+        if self.scores:
+            logits = torch.cat(self.logits[first : first + len(group)], dim=1)
+            visible = slots.present()[:, None, None] if slots.has_filler else None
+            if (sight := self.sight(first)) is not None:
+                visible = sight.visible(slots.index)
+            slots.scores = entries.scores = self.method.rescore(entries, step_received(logits, visible))
+        bounded = tuple(map(min, slots.counts, budgets)) if self.evicts else slots.counts
+        counts = history.within_window(first, bounded)
+        if counts == slots.counts:
+            return
+        if bounded != slots.counts:
+            history.evicted_at = history.columns
+        else:
+            history.slid_at = history.columns
+        priority = self.method.priority(entries)
+        if (expired := history.expired(first, slots.index, [row.length for row in history.rows])) is not None:
+            priority = priority.masked_fill(expired, EXPIRED)
+        _replace_one(group, slots, priority, counts)
 
 
 def _stack(group: list[PrunedLayer]) -> list[PrunedLayer]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -15,6 +14,9 @@ from vlmprune.engine.layer import PrunedLayer
 from vlmprune.engine.slots import Slots
 from vlmprune.methods import CacheMethod
 from vlmprune.methods.cache.base import Entries
+from vlmprune.spans import Kind
+
+EXPIRED = torch.finfo(torch.float32).min  # the priority of an entry that has left its sliding window
 
 
 @dataclass
@@ -23,7 +25,7 @@ class Evictor:
 
     method: CacheMethod
     is_prompt: bool
-    new_tokens: Sequence[int]  # by row, before the token stage
+    full: Feed  # the pass's tokens, before the token stage
     end: int  # columns seen once this pass is over
 
     def bound(self, layer: PrunedLayer, feed: Feed, attention: Attention) -> None:
@@ -33,11 +35,21 @@ class Evictor:
         entries = Entries(slots.index, slots.kinds, slots.scores_or_index, feed.given, budgets)
         self._score(slots, entries, feed, attention)
 
-        rows = zip(slots.counts, budgets, self.new_tokens, strict=True)
-        counts = tuple(min(count, budget) if new else count for count, budget, new in rows)
-        if counts != slots.counts:
-            layer.history.evicted_at = self.end
-            self._compress(layer, slots, self.method.priority(entries), counts)
+        history = layer.history
+        rows = zip(slots.counts, budgets, self.full.slots.counts, strict=True)
+        bounded = tuple(min(count, budget) if new else count for count, budget, new in rows)
+        counts = history.within_window(layer.number, bounded)
+        if counts == slots.counts:
+            return
+        if bounded != slots.counts:
+            history.evicted_at = self.end
+        else:
+            history.slid_at = self.end
+        priority, kinds = self.method.priority(entries), slots.kinds
+        if (expired := history.expired(layer.number, slots.index, self.full.given)) is not None:
+            # They go first, and as text they are merged into nothing.
+            priority, kinds = priority.masked_fill(expired, EXPIRED), kinds.masked_fill(expired, Kind.TEXT)
+        self._compress(layer, slots, priority, kinds, counts)
 
     def _score(self, slots: Slots, entries: Entries, feed: Feed, attention: Attention) -> None:
         observers = [self.method.observers(budget, self.is_prompt) for budget in entries.budgets]
@@ -52,7 +64,9 @@ class Evictor:
             scores = torch.where(has_queries, scores, entries.scores)
         slots.scores = entries.scores = scores
 
-    def _compress(self, layer: PrunedLayer, slots: Slots, priority: Tensor, counts: tuple[int, ...]) -> None:
+    def _compress(
+        self, layer: PrunedLayer, slots: Slots, priority: Tensor, kinds: Tensor, counts: tuple[int, ...]
+    ) -> None:
         # Ranked from position order, so that ties fall the same way whatever the padding.
         in_order = slots.index.argsort(dim=2)
         priority = priority.masked_fill(slots.index < 0, -math.inf).gather(2, in_order)
@@ -61,8 +75,8 @@ class Evictor:
         keys, values = layer.buffers
         layer.take(chosen, survivors)
         for row, (before, after) in enumerate(zip(slots.counts, counts, strict=True)):
-            if before > after and self.new_tokens[row] > 1:
+            if before > after and self.full.slots.counts[row] > 1:
                 kept, evicted = chosen[row, :, -after:], ranked[row, :, after:before]
-                merged = self.method.merge_evicted(keys[row], values[row], kept, evicted, slots.kinds[row])
+                merged = self.method.merge_evicted(keys[row], values[row], kept, evicted, kinds[row])
                 for buffer, states in zip(layer.buffers, merged or (), strict=False):
                     buffer[row, :, -after:] = states

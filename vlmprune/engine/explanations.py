@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import warnings
 from bisect import bisect_left
 from dataclasses import replace
@@ -97,12 +98,14 @@ def warn_of_shortfalls(call: Call) -> None:
 
 def _rows_that_lost_text(call: Call) -> list[Row]:
     assert call.cache is not None
+    longest = max(row.length for row in call.history.rows)  # a layer that slides loses text in any case
     held = [
         ((slots.kinds[:, 0] == Kind.TEXT) & slots.present()).sum(dim=1).tolist()
         for layer in call.cache.layers
-        if (slots := layer.slots) is not None
+        if (slots := layer.slots) is not None and (call.history.windows[layer.number] or math.inf) > longest
     ]
-    return [row for row, *counts in zip(call.history.rows, *held, strict=True) if min(counts) < len(row.text)]
+    rows = zip(call.history.rows, *held, strict=True)
+    return [row for row, *counts in rows if any(count < len(row.text) for count in counts)]
 
 
 def _budget_for_text(method: CacheMethod, row: Row, layers: int) -> int:

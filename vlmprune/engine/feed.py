@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -17,7 +16,6 @@ class Feed:
     slots: Slots
     given: list[int]  # by row: the tokens that the layer has been given, these included
     columns: Tensor | None = None  # [batch, tokens]: where each stood in the input; None if none is gone
-    layer_inputs: dict[str, Any] = field(default_factory=dict)  # replace what the decoder passes
 
     @classmethod
     def of(

@@ -1,10 +1,19 @@
 """Reading `generate`'s arguments: what the hooks on one forward call cannot see."""
 
 import copy
+from collections.abc import Mapping
+from dataclasses import replace
+from itertools import accumulate
 from typing import Any
 
-from vlmprune.engine.cache import check_cache
+import torch
+from torch import Tensor
+
+from vlmprune.engine.cache import history_of
 from vlmprune.engine.compat import given_cache
+from vlmprune.engine.history import History
+from vlmprune.engine.layout import locate_images, real_tokens
+from vlmprune.engine.positions import spatial_positions
 from vlmprune.engine.request import Request
 from vlmprune.errors import InputError, UnsupportedError
 from vlmprune.models import Family
@@ -12,7 +21,7 @@ from vlmprune.options import whole_number
 
 
 def prepare_generation(
-    request: Request, model: Any, family: Family, layers: int, inputs: dict[str, Any]
+    request: Request, model: Any, family: Family, decoder: Any, inputs: dict[str, Any]
 ) -> None:
     """Fill in the request, refuse what cannot work, and take over what the engine does itself."""
     plan = request.plan
@@ -28,10 +37,8 @@ def prepare_generation(
         raise UnsupportedError(
             f"entries cannot be removed from cache_implementation={kind!r}: leave it unset"
         )
-    cache = given_cache(inputs)
-    if cache is not None:
-        check_cache(cache, plan, layers)
-    seen = 0 if cache is None else cache.get_seq_length()
+    history = history_of(given_cache(inputs), plan, decoder)
+    seen = history.columns
 
     if setting("assistant_early_exit"):
         raise UnsupportedError("assistant_early_exit changes the model's depth, which a plan cannot follow")
@@ -45,16 +52,8 @@ def prepare_generation(
             raise UnsupportedError("assisted decoding would feed a cache's tokens to it again: pass no cache")
 
     ids = inputs.get("input_ids") if inputs.get("inputs") is None else inputs["inputs"]
-    mask = inputs.get("attention_mask")
     if ids is not None:
-        request.prompts, request.prompt_end = len(ids), (ids if mask is None else mask).shape[-1]
-        if seen >= request.prompt_end:
-            raise InputError(
-                f"the cache has seen {seen} tokens and the input has {request.prompt_end}: "
-                "pass the whole conversation, with at least one new token"
-            )
-        if seen and inputs.get("pixel_values") is not None and ids.shape[1] == request.prompt_end:
-            _skip_seen_images(family, inputs, ids, seen)
+        _read_prompt(request, family, history, inputs, ids)
 
     if (chunk_size := setting("prefill_chunk_size")) is not None:
         # Chunked in the decoder instead, where the whole prompt is known. 5.17's own loses the images.
@@ -65,12 +64,60 @@ def prepare_generation(
             inputs["generation_config"].prefill_chunk_size = inputs.pop("prefill_chunk_size")
 
 
-def _skip_seen_images(family: Family, inputs: dict[str, Any], ids: Any, seen: int) -> None:
+def _read_prompt(
+    request: Request, family: Family, history: History, inputs: dict[str, Any], ids: Tensor
+) -> None:
+    """Done here, as generate may keep from `forward` the inputs that say where image tokens lie."""
+    decoded = family.as_decoded({**inputs, "input_ids": ids}, generating=True)
+    ids, mask, seen = decoded["input_ids"], decoded.get("attention_mask"), history.columns
+    request.prompts, request.prompt_end = len(ids), (ids if mask is None else mask).shape[-1]
+    new = request.prompt_end - seen
+    if new <= 0:
+        raise InputError(
+            f"the cache has seen {seen} tokens and the input has {request.prompt_end}: "
+            "pass the whole conversation, with at least one new token"
+        )
+    repeats = len(history.rows) // len(ids)
+    if repeats > 1:  # a cache that has been repeated for beams
+        history = replace(history, rows=history.rows[::repeats])
+    real = real_tokens(mask, history, len(ids), new)
+
+    if seen and family.takes_whole_conversation:
+        whole = torch.ones_like(ids, dtype=torch.bool, device="cpu") if mask is None else mask.cpu().bool()
+        rows = zip(
+            locate_images(family, ids, whole, decoded, replace(history, rows=[])), history.rows, strict=True
+        )
+        request.images = tuple(tuple(x for x in images if x.start >= row.length) for images, row in rows)
+        return
+    if seen and ids.shape[1] == request.prompt_end:
+        _skip_seen_images(family, inputs, ids, seen)
+        decoded = inputs
+    request.images = locate_images(family, ids[:, -new:], real, decoded, history)
+    if family.spatial_positions and inputs.get("position_ids") is None:
+        positions = spatial_positions(family, ids[:, -new:], real, decoded, history)
+        inputs["position_ids"] = torch.nn.functional.pad(positions, (seen, 0))
+
+
+def _skip_seen_images(family: Family, inputs: dict[str, Any], ids: Tensor, seen: int) -> None:
     """A processor given the whole conversation returns every picture, though the cache holds some."""
-    is_image = ids == family.image_token_id
-    tile_tokens = family.tile_tokens(inputs)
-    tiles = [(part.sum(dim=1) // tile_tokens).tolist() for part in (is_image[:, :seen], is_image)]
-    pixels = family.without_seen(inputs, *tiles)
-    for name in family.pixel_inputs:
-        inputs.pop(name, None)
-    inputs.update(pixels)
+    for modality, token in family.token_ids.items():
+        if family.pixels(modality, inputs) is None:
+            continue
+        unseen = _unseen_entries(family.entry_tokens(modality, inputs), (ids == token).cpu(), seen)
+        if unseen is not None:
+            selected: Mapping[str, Any] = family.select(modality, inputs, unseen) if any(unseen) else {}
+            for name in family.input_names(modality, inputs):
+                inputs.pop(name, None)
+            inputs.update(selected)
+
+
+def _unseen_entries(sizes: list[int], is_image: Tensor, seen: int) -> list[list[int]] | None:
+    """By row, or None unless the entries are those of the whole conversation."""
+    rows, columns = is_image.nonzero().unbind(dim=1)
+    if sum(sizes) != len(rows) or not is_image[:, :seen].any():
+        return None
+    unseen: list[list[int]] = [[] for _ in is_image]
+    for number, end in enumerate(accumulate(sizes)):
+        if columns[end - 1] >= seen:
+            unseen[int(rows[end - 1])].append(number)
+    return unseen

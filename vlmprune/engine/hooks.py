@@ -13,8 +13,12 @@ from typing import Any
 from torch import nn
 
 from vlmprune.engine import tap
+from vlmprune.engine.cache import history_of
 from vlmprune.engine.call import Call
+from vlmprune.engine.compat import given_cache, naming_the_cache
 from vlmprune.engine.generation import prepare_generation
+from vlmprune.engine.layout import real_tokens
+from vlmprune.engine.positions import spatial_positions
 from vlmprune.engine.reports import report_log
 from vlmprune.engine.request import Request
 from vlmprune.errors import UnsupportedError
@@ -61,7 +65,8 @@ class Engine:
         # Wrappers rather than hooks: `model.forward(...)` skips hooks, and a call may need several passes.
         self._wrap(model, "generate", self._generate)
         self._wrap(model, "forward", self._forward)
-        self._wrap(model.base_model, "forward", self._forward)
+        if model.base_model not in (model, self.decoder):
+            self._wrap(model.base_model, "forward", self._forward_base)
         self._wrap(self.decoder, "forward", self._decode)
         self._hooks = []
         for number, layer in enumerate(self.decoder.layers):
@@ -97,6 +102,8 @@ class Engine:
         wrapper = update_wrapper(
             partial(_by_keyword, handler, original, names), original, ("__name__", "__doc__"), ()
         )
+        if module is self.model and name == "forward" and (named := naming_the_cache(signature(original))):
+            vars(wrapper)["__signature__"] = named
         self._wrapped.append((module, name, wrapper, vars(module).get(name)))
         vars(module)[name] = wrapper
 
@@ -104,7 +111,7 @@ class Engine:
     def _request(self, pruning: object) -> Iterator[Request]:
         override = None if pruning is None or pruning is False else plan_for_call(pruning)
         if override is not None:
-            override.check_depth(len(self.decoder.layers))
+            override.check(len(self.decoder.layers), self.family.spatial_positions)
         with _LOCK:
             plan = None if pruning is False else override or self.plan
             if plan is not None and ATTRIBUTE not in vars(self.model):
@@ -120,7 +127,7 @@ class Engine:
     def _generate(self, original: Callable[..., Any], inputs: dict[str, Any]) -> Any:
         with self._request(inputs.pop("pruning", None)) as request, _setting(_GENERATING, (self, request)):
             if request.plan is not None:
-                prepare_generation(request, self.model, self.family, len(self.decoder.layers), inputs)
+                prepare_generation(request, self.model, self.family, self.decoder, inputs)
             return original(**inputs)
 
     def _forward(self, original: Callable[..., Any], inputs: dict[str, Any]) -> Any:
@@ -129,13 +136,32 @@ class Engine:
             return original(**inputs)
         if generating is not None and generating[0] is self and "pruning" not in inputs:
             request = generating[1] if generating[1].owns(inputs) else Request(generating[1].plan)
-            with _setting(_FORWARDING, (self, request, inputs)):
-                return original(**inputs)
-        with (
-            self._request(inputs.pop("pruning", None)) as request,
-            _setting(_FORWARDING, (self, request, inputs)),
+            return self._forward_under(request, original, inputs)
+        with self._request(inputs.pop("pruning", None)) as request:
+            return self._forward_under(request, original, inputs)
+
+    def _forward_under(self, request: Request, original: Callable[..., Any], inputs: dict[str, Any]) -> Any:
+        ids = inputs.get("input_ids")
+        if (
+            request.plan
+            and self.family.spatial_positions
+            and ids is not None
+            and inputs.get("position_ids") is None
         ):
-            return original(**inputs)
+            history = history_of(given_cache(inputs), request.plan, self.decoder)
+            real = real_tokens(inputs.get("attention_mask"), history, *ids.shape)
+            inputs["position_ids"] = spatial_positions(self.family, ids, real, inputs, history)
+        with _setting(_FORWARDING, (self, request, inputs)):
+            return original(**self.family.for_model(inputs))
+
+    def _forward_base(self, original: Callable[..., Any], inputs: dict[str, Any]) -> Any:
+        def run(**inputs: Any) -> Any:
+            forwarding = _FORWARDING.get()
+            return original(
+                **(self.family.for_base_model(inputs) if forwarding and forwarding[1].plan else inputs)
+            )
+
+        return self._forward(run, inputs)
 
     def _decode(self, original: Callable[..., Any], inputs: dict[str, Any]) -> Any:
         forwarding = _FORWARDING.get()

@@ -108,6 +108,9 @@ class PrunedLayer(CacheLayerMixin):
             self.slots = self.slots.map(lambda tensor: self._own(tensor).clone())
             self.heads, self.has_spare = None, False
 
+    def own_index(self, slots: Slots) -> Tensor:
+        return slots.index if self.heads is None else slots.index[:, self.heads]
+
     def take(self, chosen: Tensor, slots: Slots) -> None:
         """Keep the `chosen` slots only, in new tensors, so that the rest is really freed."""
         index = chosen.to(self.buffers[0].device)[..., None]

@@ -6,33 +6,40 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vlmprune.engine.compat import carries_images
 from vlmprune.engine.history import History
+from vlmprune.engine.request import Request
 from vlmprune.errors import InputError, UnsupportedError
 from vlmprune.models import Family
 from vlmprune.spans import ImageSpan, SpanMap, number_tokens
 
 IGNORED_LABEL = -100
+Located = tuple[tuple[ImageSpan, ...], ...]
 
 
 def detect_spans(
-    family: Family, inputs: Mapping[str, Any], history: History, prompt_end: int | None
+    family: Family, inputs: Mapping[str, Any], history: History, request: Request, shape: torch.Size
 ) -> SpanMap:
-    """`prompt_end` is the column where `generate` began to answer, if this call is one of its own."""
-    ids = inputs.get("input_ids")
-    if ids is None:
+    """`shape` is the batch and the columns that reached the decoder."""
+    inputs = family.as_decoded(inputs, generating=False)
+    batch, width = shape
+    ids, prompt_end = inputs.get("input_ids"), request.prompt_end
+    if ids is None and request.images is None:
         raise UnsupportedError("inputs_embeds does not show which tokens are images: pass input_ids")
-    batch, width = ids.shape
-    if history.rows and len(history.rows) != batch:
-        raise InputError(
-            f"the cache holds {len(history.rows)} rows and the input {batch}; "
-            "for beams or several samples, call the cache's batch_repeat_interleave first"
+    if ids is not None and ids.shape != shape:
+        raise UnsupportedError(
+            f"the decoder got {width} tokens for {ids.shape[1]} ids, so images cannot be found"
         )
-    lengths = [row.length for row in history.rows] or [0] * batch
-    real = _real_tokens(inputs.get("attention_mask"), history, batch, width)
-    has_images = carries_images(inputs)
+    real = real_tokens(inputs.get("attention_mask"), history, batch, width)
+    positions = number_tokens(real, [row.length for row in history.rows] or [0] * batch)
 
-    if width == 1 and history.columns and not has_images:
+    if request.images is None:
+        images = locate_images(family, inputs["input_ids"], real, inputs, history)
+    elif prompt_end is not None and history.columns < prompt_end:
+        images = tuple(row for row in request.images for _ in range(batch // len(request.images)))  # beams
+    else:
+        images = ((),) * batch
+
+    if width == 1 and history.columns and not any(images):
         prompt = torch.zeros_like(real)  # one more token on a cache is decoding, whoever runs the loop
     elif prompt_end is not None:
         prompt = real & (torch.arange(history.columns, history.columns + width) < prompt_end)
@@ -41,18 +48,31 @@ def detect_spans(
     else:
         prompt = real
 
-    # Without features, the image id is a token like any other: a model may even generate it.
     image = torch.zeros_like(real)
-    located: list[tuple[ImageSpan, ...]] = [()] * batch
-    if has_images:
-        ids = ids.cpu()
-        image = real & (ids == family.image_token_id)
-        tile_tokens = family.tile_tokens(inputs)
-        located = [family.locate(ids[i][real[i]].tolist(), lengths[i], tile_tokens) for i in range(batch)]
-    return SpanMap(real, prompt, image, number_tokens(real, lengths), tuple(located))
+    for row, spans in enumerate(images):
+        for tile in (tile for span in spans for tile in span.tiles):
+            image[row] |= (positions[row] >= tile.start) & (positions[row] < tile.start + tile.tokens)
+    return SpanMap(real, prompt, image, positions, images)
 
 
-def _real_tokens(mask: Any, history: History, batch: int, width: int) -> Tensor:
+def locate_images(
+    family: Family, ids: Tensor, real: Tensor, inputs: Mapping[str, Any], history: History
+) -> Located:
+    """The images among a call's new tokens, by their positions in the conversation."""
+    if not family.modalities(inputs):
+        return ((),) * len(ids)
+    rows = family.locate([row[kept].tolist() for row, kept in zip(ids.cpu(), real, strict=True)], inputs)
+    lengths = [row.length for row in history.rows] or [0] * len(ids)
+    return tuple(tuple(span.moved(n) for span in spans) for spans, n in zip(rows, lengths, strict=True))
+
+
+def real_tokens(mask: Any, history: History, batch: int, width: int) -> Tensor:
+    """[batch, width] on the CPU: which of a call's new tokens are not padding."""
+    if history.rows and len(history.rows) != batch:
+        raise InputError(
+            f"the cache holds {len(history.rows)} rows and the input {batch}; "
+            "for beams or several samples, call the cache's batch_repeat_interleave first"
+        )
     if mask is None:
         return torch.ones(batch, width, dtype=torch.bool)
     if not isinstance(mask, Tensor) or mask.ndim != 2:

@@ -11,6 +11,7 @@ from torch import Tensor
 from vlmprune.engine.compat import given_cache
 from vlmprune.plan import Plan
 from vlmprune.report import Report
+from vlmprune.spans import ImageSpan
 
 
 @dataclass
@@ -19,6 +20,7 @@ class Request:
     publish: Callable[[Report], None] | None = None
     prompt_end: int | None = None  # a column of the whole conversation
     prompts: int | None = None  # rows before beams or samples repeat them
+    images: tuple[tuple[ImageSpan, ...], ...] | None = None  # by prompt; found before generate encodes them
     chunk_size: int | None = None
     started: bool = False
     cache: Any = None

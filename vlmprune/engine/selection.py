@@ -1,12 +1,14 @@
 """The token stage: asking a method which image tokens survive."""
 
+from collections.abc import Iterator, Sequence
+
 import torch
 from torch import Tensor
 
 from vlmprune.engine.attention import Attention
 from vlmprune.errors import OptionError
 from vlmprune.methods import ImageTokens, TokenMethod
-from vlmprune.spans import SpanMap
+from vlmprune.spans import ImageSpan, SpanMap
 
 
 def rows_to_prune(method: TokenMethod, spans: SpanMap) -> list[int]:
@@ -58,7 +60,19 @@ def _image_tokens(
         thumbnail=joined(thumbnails),
         cells=joined([tile.cells() for image in images for tile in image.tiles]),
         boxes=joined([image.boxes() for image in images]),
+        previous=joined(list(_previous(images))),
     )
+
+
+def _previous(images: Sequence[ImageSpan]) -> Iterator[Tensor]:
+    first = 0
+    for before, image in zip([None, *images], images, strict=False):
+        previous = torch.full((image.tokens,), -1)
+        if before is not None and image.follows(before):
+            shared = min(image.tokens, before.tokens)  # a last frame may end in a newline
+            previous[:shared] = torch.arange(shared) + (first - before.tokens)
+        first += image.tokens
+        yield previous
 
 
 def _checked(method: TokenMethod, scores: object, count: int) -> Tensor:

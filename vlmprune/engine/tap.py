@@ -9,6 +9,8 @@ from torch import Tensor, nn
 from transformers import AttentionInterface
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
+from vlmprune.errors import UnsupportedError
+
 TAP = "vlmprune"
 STEP_KEYWORD = "vlmprune_step"  # transformers hands unknown keywords down to the attention function
 
@@ -45,9 +47,9 @@ def modelling_function(module: nn.Module, name: str) -> Callable[..., Any]:
     return function
 
 
-def _backend(module: Any) -> Callable[..., Any]:
+def _backend(module: Any, needs_sdpa: bool = False) -> Callable[..., Any]:
     config = module.config.original
-    name = config._attn_implementation
+    name = "sdpa" if needs_sdpa else config._attn_implementation
     if name == "eager":
         return partial(modelling_function(module, "eager_attention_forward"), module)
     # FlashAttention reads its own name back from the module's config.
@@ -59,4 +61,10 @@ def _tap(module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask:
     if step is None:
         return _backend(module)(query, key, value, attention_mask, **kwargs)
     kwargs.pop("position_ids", None)  # FlashAttention would read their gaps as packed sequences
-    return step.attend(module, partial(_backend(module), **kwargs), query, key, value, kwargs["scaling"])
+    if kwargs.get("softcap") is not None:
+        raise UnsupportedError("attention with soft-capped logits is not supported")
+
+    def backend(needs_sdpa: bool) -> Callable[..., Any]:
+        return partial(_backend(module, needs_sdpa), **kwargs)
+
+    return step.attend(module, backend, query, key, value, kwargs["scaling"])

@@ -8,6 +8,7 @@ from typing import Any
 from vlmprune.errors import OptionError
 from vlmprune.evaluate.extra import require_lmms_eval
 from vlmprune.options import whole_number
+from vlmprune.video import DEFAULT_FRAMES
 
 
 def evaluate_model(
@@ -17,6 +18,7 @@ def evaluate_model(
     *,
     limit: int | None = None,
     batch_size: int = 1,
+    frames: int = DEFAULT_FRAMES,
     include_path: str | None = None,
 ) -> dict[str, Any] | None:
     """lmms-eval's results for the model under its current plan, or none. The model is left as it is.
@@ -36,7 +38,7 @@ def evaluate_model(
     if any(entry.limit is not None for entry in entries):
         raise OptionError("a task cannot have a limit of its own here: pass limit=")
     results: dict[str, Any] | None = simple_evaluate(
-        model=VLMPrune(model, processor=processor, batch_size=batch_size),
+        model=VLMPrune(model, processor=processor, batch_size=batch_size, frames=frames),
         tasks=[task for entry in entries for task in catalogue.load(entry, limit)],
         task_manager=catalogue.manager(with_stock=False),
         limit=limit,

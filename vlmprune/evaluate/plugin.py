@@ -20,6 +20,7 @@ from vlmprune.evaluate.tasks.preflight import check_scoring
 from vlmprune.loading import Checkpoint, pick_dtype
 from vlmprune.options import whole_number
 from vlmprune.plan import make_plan
+from vlmprune.video import DEFAULT_FRAMES, frame_count
 
 NO_METHOD = "none"
 
@@ -38,7 +39,9 @@ class VLMPrune(lmms):
         method: str | None = None,
         config: str | None = None,
         longest_edge: int | None = None,
+        frames: int = DEFAULT_FRAMES,
         dtype: str = "auto",
+        device_map: str | None = None,
         device: str | None = None,
         batch_size: int | str = 1,
         max_batch_size: int | None = None,
@@ -50,6 +53,7 @@ class VLMPrune(lmms):
         with _failing_the_run():
             size = int(batch_size) if str(batch_size).isdecimal() else batch_size
             self.batch_size = whole_number("batch_size", size, least=1)
+            self.frames = frame_count(frames)
             if pretrained is None:
                 raise OptionError("name the model in --model_args, as pretrained=ID")
             if processor is None:
@@ -60,7 +64,7 @@ class VLMPrune(lmms):
                 if plan is not None:
                     checkpoint.check(plan)
                 pretrained, processor = (
-                    checkpoint.load(target, pick_dtype(dtype, target)),
+                    checkpoint.load(target, pick_dtype(dtype, target), device_map),
                     checkpoint.processor,
                 )
                 if plan is not None:
@@ -88,7 +92,10 @@ class VLMPrune(lmms):
             for _, group in groupby(requests, self._batch_key):
                 alike = list(group)
                 for start in range(0, len(alike), self.batch_size):
-                    batch = [Question(x, self.task_dict) for x in alike[start : start + self.batch_size]]
+                    batch = [
+                        Question(x, self.task_dict, self.frames)
+                        for x in alike[start : start + self.batch_size]
+                    ]
                     responses += respond(batch, self.responder)
                     progress.update(len(batch))
         return responses

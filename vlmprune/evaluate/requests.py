@@ -1,6 +1,7 @@
 """Turning lmms-eval's requests into conversations."""
 
 import inspect
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -8,12 +9,13 @@ from typing import Any
 
 from PIL import Image
 
-from vlmprune.chat import Chat, Turn
+from vlmprune.chat import Chat, Part, Turn
 from vlmprune.errors import UnsupportedError
 from vlmprune.evaluate.responder import Responder
 from vlmprune.pictures import open_picture
+from vlmprune.video import DEFAULT_FRAMES, is_video, open_video
 
-PICTURE_MARK = "<image>"
+MARKS = re.compile("<image>|<video>")
 MAX_ROUNDS = 100
 
 
@@ -23,6 +25,7 @@ class Question:
 
     instance: Any
     datasets: Mapping[str, Any]
+    frames: int = DEFAULT_FRAMES
 
     @cached_property
     def doc(self) -> Any:
@@ -69,9 +72,9 @@ class Question:
     @cached_property
     def chat(self) -> Chat:
         if source := self._messages_source():
-            return _from_messages(source(self.doc))
+            return _from_messages(source(self.doc), self.frames)
         context, _, visuals = self.instance.args[:3]
-        return (_user_turn(context, visuals(self.doc) if callable(visuals) else None),)
+        return (_user_turn(context, visuals(self.doc) if callable(visuals) else None, self.frames),)
 
     def all_rounds(self, responder: Responder) -> list[str]:
         """Each round's prompt comes whole from the task, given the answers so far."""
@@ -88,12 +91,12 @@ class Question:
                 payload = source(self.doc, **state)
                 if not isinstance(payload, tuple) or payload[1]:
                     return answers
-                chat, carried = _from_messages(payload[0]), payload[3]
+                chat, carried = _from_messages(payload[0], self.frames), payload[3]
             else:
                 visuals, text, finished, _, carried = self.instance.args[3](self.doc, **state)
                 if finished:
                     return answers
-                chat = (_user_turn(text, visuals),)
+                chat = (_user_turn(text, visuals, self.frames),)
         raise UnsupportedError(f"task {self.instance.task_name} asked for more than {MAX_ROUNDS} rounds")
 
 
@@ -109,31 +112,35 @@ def respond(questions: Sequence[Question], responder: Responder) -> list[Any]:
     raise UnsupportedError(f"requests of type {kind} are not supported")
 
 
-def _picture(visual: Any) -> Image.Image:
+def _visual(visual: Any, frames: int) -> Part:
     if isinstance(visual, Image.Image):
         return visual if visual.mode == "RGB" else visual.convert("RGB")
     if isinstance(visual, str):
-        return open_picture(visual)
-    raise UnsupportedError(f"only pictures are supported, and this task gives a {type(visual).__name__}")
+        return open_video(visual, frames) if is_video(visual) else open_picture(visual)
+    raise UnsupportedError(
+        f"only pictures and video files are supported, and this task gives a {type(visual).__name__}"
+    )
 
 
-def _user_turn(text: str, visuals: Sequence[Any] | None) -> Turn:
+def _user_turn(text: str, visuals: Sequence[Any] | None, frames: int) -> Turn:
     """Pictures stand where the text marks each of them, and else before it."""
-    pictures, pieces = [_picture(visual) for visual in visuals or []], text.split(PICTURE_MARK)
+    pictures, pieces = [_visual(visual, frames) for visual in visuals or []], MARKS.split(text)
     if len(pieces) != len(pictures) + 1:
         return Turn("user", (*pictures, "".join(pieces)))
     interleaved = [pieces[0], *(part for pair in zip(pictures, pieces[1:], strict=True) for part in pair)]
     return Turn("user", tuple(part for part in interleaved if not isinstance(part, str) or part) or ("",))
 
 
-def _from_messages(messages: Sequence[Mapping[str, Any]]) -> Chat:
-    def parts(content: Any) -> Iterator[str | Image.Image]:
+def _from_messages(messages: Sequence[Mapping[str, Any]], frames: int) -> Chat:
+    def parts(content: Any) -> Iterator[Part]:
         for part in [{"type": "text", "text": content}] if isinstance(content, str) else content:
             if part["type"] == "text":
-                yield part["text"].replace(PICTURE_MARK, "")
-            elif part["type"] == "image":
-                yield _picture(part["url"])
+                yield MARKS.sub("", part["text"])
+            elif part["type"] in ("image", "video"):
+                yield _visual(part["url"], frames)
             else:
-                raise UnsupportedError(f"only pictures are supported, and this task gives {part['type']}")
+                raise UnsupportedError(
+                    f"only pictures and video files are supported, and this task gives {part['type']}"
+                )
 
     return tuple(Turn(message["role"], tuple(parts(message["content"]))) for message in messages)

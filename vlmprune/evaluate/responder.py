@@ -64,6 +64,8 @@ class ModelResponder:
         inputs["input_ids"] = torch.cat(
             [ids, labels.masked_fill(labels < 0, tokenizer.pad_token_id or 0)], dim=1
         )
+        for name in {"token_type_ids", "mm_token_type_ids"} & inputs.keys():
+            inputs[name] = torch.nn.functional.pad(inputs[name], (0, width))
         inputs["attention_mask"] = torch.cat([inputs["attention_mask"], (labels >= 0).long()], dim=1)
         return inputs
 

@@ -1,22 +1,57 @@
 """The model families: where each one's decoder is, and how its tokens map to pixels."""
 
 from collections.abc import Sequence
+from importlib.metadata import entry_points
+from inspect import isabstract
+from typing import TypeVar
 
-from vlmprune.errors import UnsupportedError
+from vlmprune.errors import OptionError, UnsupportedError
 from vlmprune.models.base import Family
+from vlmprune.models.gemma3 import Gemma3
 from vlmprune.models.idefics3 import Idefics3
+from vlmprune.models.internvl import InternVL
 from vlmprune.models.llava import Llava
+from vlmprune.models.llava_next import LlavaNext, LlavaNextVideo
+from vlmprune.models.llava_onevision import LlavaOnevision
+from vlmprune.models.llava_original import LlavaOriginal
+from vlmprune.models.qwen_vl import QwenVL
+from vlmprune.models.video_llava import VideoLlava
 
-FAMILIES: dict[str, type[Family]] = {family.name: family for family in (Llava, Idefics3)}
+__all__ = ["FAMILIES", "Family", "family_for", "family_of", "register_family"]
+
+ENTRY_POINTS = "vlmprune.families"
+LLAVAS = (Llava, LlavaNext, LlavaNextVideo, LlavaOnevision, VideoLlava, LlavaOriginal)
+FAMILIES: dict[str, type[Family]] = {
+    name: family for family in (*LLAVAS, Idefics3, QwenVL, InternVL, Gemma3) for name in family.model_classes
+}
+"""By the name of a model class."""
+
+FamilyClass = TypeVar("FamilyClass", bound=type[Family])
+
+
+def register_family(family: FamilyClass) -> FamilyClass:
+    """Let `prune` work on the model classes that a `Family` subclass names. Also a class decorator."""
+    if not isinstance(family, type) or not issubclass(family, Family) or isabstract(family):
+        raise OptionError(f"a family is a subclass of Family that has a `pictures` method, not {family!r}")
+    names = vars(family).get("model_classes")
+    if not isinstance(names, tuple | list) or not names or not all(isinstance(name, str) for name in names):
+        raise OptionError(f"{family.__name__}.model_classes must be a tuple of the names of model classes")
+    FAMILIES.update(dict.fromkeys(names, family))
+    return family
 
 
 def family_for(class_names: Sequence[str]) -> type[Family]:
     """The family of a model class, given its name and then those of its bases."""
-    for family in FAMILIES.values():
-        if any(name in family.model_classes for name in class_names):
-            return family
-    supported = ", ".join(name for family in FAMILIES.values() for name in family.model_classes)
-    raise UnsupportedError(f"{class_names[0]} is not supported; vlmprune works on {supported}")
+    if class_names[0] not in FAMILIES:
+        for entry in entry_points(group=ENTRY_POINTS):
+            register_family(entry.load())
+    for name in class_names:
+        if name in FAMILIES:
+            return FAMILIES[name]
+    raise UnsupportedError(
+        f"{class_names[0]} is not supported. Add it with vlmprune.register_family (see docs/models.md), "
+        f"or use one of {', '.join(FAMILIES)}"
+    )
 
 
 def family_of(model: object) -> type[Family]:

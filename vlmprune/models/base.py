@@ -3,79 +3,204 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
-from itertools import groupby
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from itertools import groupby, repeat
 from typing import Any, ClassVar
 
-from vlmprune.errors import InputError, OptionError, UnsupportedError
-from vlmprune.spans import Box, ImageSpan
+import torch
+from torch import Tensor
 
-# Decoders whose layers take one pair of cos/sin and attend causally with a plain softmax.
-DECODERS = ("llama", "mistral", "qwen2", "qwen3")
+from vlmprune.errors import InputError, OptionError, UnsupportedError
+from vlmprune.spans import Box, ImageSpan, Tile, View
+
+Inputs = Mapping[str, Any]
+IMAGE, VIDEO = "image", "video"
+MISMATCH = (
+    "the prompt's image tokens do not match its pixel inputs: pass the processor's output whole, "
+    "and to feed a prompt in pieces, use generate's prefill_chunk_size"
+)
 
 
 class Family(ABC):
+    """A subclass names its `model_classes` and writes `pictures`. docs/models.md has the public part."""
+
     name: ClassVar[str]
     model_classes: ClassVar[tuple[str, ...]]
-    decoder_path: ClassVar[str]
-    resizable: ClassVar[bool] = False  # whether a smaller picture makes fewer tokens
-    pixel_inputs: ClassVar[tuple[str, ...]] = ("pixel_values",)
+    decoder_path: ClassVar[str] = "model.language_model"
+    decoders: ClassVar[tuple[str, ...]] = ("llama", "mistral", "qwen2", "qwen3")
+    # Inputs with one entry for each of `pictures` or `videos`, the pixels first.
+    image_inputs: ClassVar[tuple[str, ...]] = ("pixel_values",)
+    video_inputs: ClassVar[tuple[str, ...]] = ()
+
+    resizable: ClassVar[bool] = False  # whether `longest_edge` applies
+    spatial_positions: ClassVar[bool] = False  # whether a position has three axes (M-RoPE)
+    takes_whole_conversation: ClassVar[bool] = (
+        False  # whether a later turn must bring the seen pictures again
+    )
+    chat_template: ClassVar[str | None] = None  # for checkpoints that ship without one
+    closing_token_id: int | None = None
+
+    def __init_subclass__(cls) -> None:
+        if "name" not in vars(cls):
+            cls.name = cls.__name__.lower()
 
     def __init__(self, model: Any, processor: Any = None) -> None:
-        self.config = model.config
-        self.image_token_id: int = self.config.image_token_id
-        decoder = self.config.text_config.model_type
-        if decoder not in DECODERS:
+        self.model, self.config = model, model.config
+        self.token_ids = self._token_ids()
+        decoder = self.config.get_text_config().model_type
+        if decoder not in self.decoders:
             raise UnsupportedError(
                 f"{type(model).__name__} with a {decoder} decoder is not supported; "
-                f"the decoder must be one of {', '.join(DECODERS)}"
+                f"the decoder must be one of {', '.join(self.decoders)}"
             )
-        if processor is not None and getattr(processor, "image_token_id", None) != self.image_token_id:
+        if processor is not None:
+            self._check_processor(processor)
+
+    def _token_ids(self) -> dict[str, int]:
+        video = {VIDEO: self.config.video_token_id} if self.video_inputs else {}
+        return {IMAGE: self.config.image_token_id, **video}
+
+    def _check_processor(self, processor: Any) -> None:
+        owners = (processor, getattr(processor, "tokenizer", None))
+        if all(getattr(owner, "image_token_id", None) != self.token_ids[IMAGE] for owner in owners):
             raise InputError(
                 f"this {type(processor).__name__} is not the model's processor: "
-                f"it does not mark images with token {self.image_token_id}"
+                f"it does not mark images with token {self.token_ids[IMAGE]}"
             )
 
-    @abstractmethod
-    def tile_tokens(self, inputs: Mapping[str, Any]) -> int:
-        """The tokens that one encoded tile becomes in a call with these arguments."""
+    # Where the tokens are.
 
     @abstractmethod
-    def locate(self, ids: list[int], first_position: int, tile_tokens: int) -> tuple[ImageSpan, ...]:
-        """The images in one row's real tokens."""
+    def pictures(self, inputs: Inputs) -> Iterable[Sequence[Tile]]:
+        """The tiles of each picture in a call's arguments, in the order of their tokens."""
 
-    @abstractmethod
-    def without_seen(self, inputs: Mapping[str, Any], seen: list[int], total: list[int]) -> dict[str, Any]:
-        """The pixel inputs less each row's first `seen` tiles, or as they are if they do not hold `total`."""
+    def videos(self, inputs: Inputs) -> Iterable[Sequence[Tile]]:
+        """Each video in a call's arguments, as a tile for each frame."""
+        return ()
 
-    @abstractmethod
-    def tile_inputs(self, inputs: Mapping[str, Any], tiles: slice) -> dict[str, Any]:
-        """The encoder's inputs for some of the tiles of a batch of one."""
+    def input_names(self, modality: str, inputs: Inputs) -> tuple[str, ...]:
+        return self.image_inputs if modality == IMAGE else self.video_inputs
+
+    def pixels(self, modality: str, inputs: Inputs) -> Any:
+        return inputs.get(self.input_names(modality, inputs)[0])
+
+    def modalities(self, inputs: Inputs) -> list[str]:
+        """Those that come with pixels or features. Without them, an image id is a token like any other."""
+        encoded = inputs.get("mm_encoder_outputs")
+        if not isinstance(encoded, Mapping):
+            encoded = {IMAGE: inputs.get("image_hidden_states") if encoded is None else encoded}
+        return [x for x in self.token_ids if self.pixels(x, inputs) is not None or encoded.get(x) is not None]
+
+    def locate(self, rows: list[list[int]], inputs: Inputs) -> list[list[ImageSpan]]:
+        """The pictures and frames in each row's real tokens."""
+        waiting = {self.token_ids[x]: self._frames(x, inputs) for x in self.modalities(inputs)}
+        return [list(self._find(ids, waiting)) for ids in rows]
+
+    def _frames(self, modality: str, inputs: Inputs) -> Iterator[tuple[Sequence[Tile], int | None]]:
+        if modality == IMAGE:
+            return ((tiles, None) for tiles in self.pictures(inputs))
+        return (([tile], number) for video in self.videos(inputs) for number, tile in enumerate(video))
+
+    def _find(self, ids: list[int], waiting: Mapping[int, Iterator[Any]]) -> Iterator[ImageSpan]:
+        end = 0
+        while (token := next((ids[i] for i in range(end, len(ids)) if ids[i] in waiting), None)) is not None:
+            tiles, frame = next(waiting[token], ((), None))
+            placed = []
+            for tile in tiles:
+                start = next((i for i in range(end, len(ids)) if ids[i] == token), len(ids))
+                end = start + tile.tokens
+                if ids[start:end] != [token] * tile.tokens:
+                    raise InputError(MISMATCH)
+                placed.append(replace(tile, start=start))
+            if not placed:
+                raise InputError(MISMATCH)
+            yield ImageSpan(tuple(placed), end + (ids[end : end + 1] == [self.closing_token_id]), frame)
+
+    def _each_picture(self, inputs: Inputs, tile: Tile) -> Iterable[Sequence[Tile]]:
+        """For a family whose tiles are all alike, which therefore needs no pixels to place them."""
+        pixels = self.pixels(IMAGE, inputs)
+        return repeat([tile]) if pixels is None else [[tile]] * len(pixels)
+
+    def _runs(self, ids: list[int], tile: Tile) -> Iterator[range]:
+        """The starts of the tiles in each run of image tokens."""
+        start = 0
+        for token, group in groupby(ids):
+            end = start + len(list(group))
+            if token == self.token_ids[IMAGE]:
+                if (end - start) % tile.tokens:
+                    raise InputError(MISMATCH)
+                yield range(start, end, tile.tokens)
+            start = end
+
+    def _required(self, inputs: Inputs, name: str) -> Any:
+        if inputs.get(name) is None:
+            raise InputError(f"{name} says where this model's image tokens lie: pass it from the processor")
+        return inputs[name]
+
+    def prefix_length(self, inputs: Inputs) -> int:
+        """The columns of a batch of one up to the end of its last image."""
+        (images,) = self.locate(inputs["input_ids"].tolist(), inputs)
+        return images[-1].end if images else 0
+
+    # The pixel inputs.
+
+    def entry_tokens(self, modality: str, inputs: Inputs) -> list[int]:
+        """The tokens that each entry of the pixel inputs becomes."""
+        entries = self.pictures(inputs) if modality == IMAGE else self.videos(inputs)
+        return [sum(tile.tokens for tile in tiles) for tiles in entries]
+
+    def select(self, modality: str, inputs: Inputs, by_row: list[list[int]]) -> dict[str, Any]:
+        """The pixel inputs that hold only these entries, of which there is at least one."""
+        chosen = [number for row in by_row for number in row]
+        given = {x: inputs[x] for x in self.input_names(modality, inputs) if inputs.get(x) is not None}
+        return {name: torch.as_tensor(entries)[chosen] for name, entries in given.items()}
+
+    # Where the pixels are.
 
     @staticmethod
-    @abstractmethod
-    def view(image_processor: Any, width: int, height: int) -> Box:
-        """The part of a picture that the encoder sees, in pixels. Padding takes it past the edges."""
+    def view(processor: Any, width: int, height: int, is_frame: bool) -> Box:
+        """The box that tiles are measured against, in pixels. Padding takes it past the edges."""
+        return 0, 0, width, height
+
+    def picture_view(self) -> View:
+        """`view` for this model. It goes into reports, so it must not hold on to the model."""
+        return self.view
 
     @classmethod
-    def set_longest_edge(cls, image_processor: Any, pixels: int) -> None:
-        raise OptionError(f"longest_edge does not apply to {cls.name} models, which see one fixed size")
+    def set_longest_edge(cls, processor: Any, pixels: int) -> None:
+        raise OptionError(f"longest_edge does not apply to {cls.name} models, which choose their own size")
 
-    def longest_edge_for(
-        self, image_processor: Any, sizes: Sequence[tuple[int, int]], tokens: int
-    ) -> int | None:
+    def longest_edge_for(self, processor: Any, sizes: Sequence[tuple[int, int]], tokens: int) -> int | None:
         """The smaller size at which pictures make nearest to `tokens`; None to leave them as they are."""
         return None
 
-    def tile_starts(self, ids: list[int], tile_tokens: int) -> Iterator[int]:
-        start = 0
-        for token, group in groupby(ids):
-            length = len(list(group))
-            if token == self.image_token_id:
-                if length % tile_tokens:
-                    raise UnsupportedError(
-                        f"a run of {length} image tokens is not a whole number of {tile_tokens}-token tiles; "
-                        "to feed a prompt in pieces, use generate's prefill_chunk_size"
-                    )
-                yield from range(start, start + length, tile_tokens)
-            start += length
+    # How the model differs from a plain causal decoder behind a table of embeddings.
+
+    def for_model(self, inputs: dict[str, Any]) -> dict[str, Any]:
+        """A forward call's arguments, as the model must get them."""
+        return inputs
+
+    def for_base_model(self, inputs: dict[str, Any]) -> dict[str, Any]:
+        """The base model's arguments under a plan."""
+        return inputs
+
+    def as_decoded(self, inputs: Inputs, generating: bool) -> Inputs:
+        """A call's arguments with an id, a mask entry and a label for each token that the decoder gets."""
+        return inputs
+
+    def rope_positions(self, ids: Tensor, real: Tensor, inputs: Inputs) -> Tensor:
+        """[3, batch, columns] from 0, where the family has `spatial_positions`."""
+        raise NotImplementedError(f"{self.name} has one position a token")
+
+    def rotation(self, decoder: Any, layer: int, like: Tensor, position_ids: Tensor) -> tuple[Tensor, ...]:
+        """The cosines and sines that a layer uses for these positions."""
+        return tuple(decoder.rotary_emb(like, position_ids))
+
+    def images_see_ahead(self, inputs: Inputs) -> bool:
+        """Whether an image's tokens attend to one another in both directions."""
+        return False
+
+    def take_late_features(self, decoder_inputs: dict[str, Any]) -> Sequence[Tensor]:
+        """Remove and return what the decoder would add after its first layers, each [image tokens, width]."""
+        return ()

@@ -1,4 +1,4 @@
-"""SmolVLM and Idefics3: a mosaic of tiles and then a thumbnail, with text markers around each.
+"""SmolVLM, SmolVLM2 and Idefics3: a mosaic of tiles and then a thumbnail, with text markers around each.
 
     <wrap><row_1_col_1>tile<wrap><row_1_col_2>tile \\n ... \\n\\n <wrap><global-img>thumbnail<wrap>
 
@@ -6,52 +6,59 @@ The config does not name these markers, so the layout is read from where `<wrap>
 """
 
 import math
-from collections.abc import Mapping, Sequence
-from itertools import pairwise
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from itertools import pairwise, repeat
 from typing import Any
 
+from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from vlmprune.errors import OptionError
-from vlmprune.models.base import Family
+from vlmprune.models.base import Family, Inputs
 from vlmprune.options import whole_number
-from vlmprune.spans import Box, ImageSpan, Tile
+from vlmprune.spans import ImageSpan, Tile
 
 MOST_NEWLINES = 2
 MOST_TILES_ACROSS = 6  # the last marker that the models know is <row_6_col_6>
 
 
 class Idefics3(Family):
-    name = "idefics3"
     model_classes = ("Idefics3ForConditionalGeneration", "SmolVLMForConditionalGeneration")
     decoder_path = "model.text_model"
     resizable = True
-    pixel_inputs = ("pixel_values", "pixel_attention_mask")
+    image_inputs = ("pixel_values", "pixel_attention_mask")
 
     def __init__(self, model: Any, processor: Any = None) -> None:
         super().__init__(model, processor)
         self.wrap_token_id: int | None = getattr(processor, "fake_image_token_id", None)
-
-    def tile_tokens(self, inputs: Mapping[str, Any]) -> int:
         vision = self.config.vision_config
-        return int(vision.image_size // vision.patch_size // self.config.scale_factor) ** 2
+        side = int(vision.image_size // vision.patch_size // self.config.scale_factor)
+        self.tile = Tile(side, side)
 
-    def locate(self, ids: list[int], first_position: int, tile_tokens: int) -> tuple[ImageSpan, ...]:
-        starts = list(self.tile_starts(ids, tile_tokens))
+    def pictures(self, inputs: Inputs) -> Iterable[Sequence[Tile]]:
+        pixels = inputs.get("pixel_values")
+        return repeat([self.tile]) if pixels is None else [[self.tile]] * int(_real_tiles(pixels).sum())
+
+    def locate(self, rows: list[list[int]], inputs: Inputs) -> list[list[ImageSpan]]:
+        return [self._locate_row(ids) if self.modalities(inputs) else [] for ids in rows]
+
+    def _locate_row(self, ids: list[int]) -> list[ImageSpan]:
+        starts = [start for run in self._runs(ids, self.tile) for start in run]
         if not starts:
-            return ()
+            return []
+        tile_tokens = self.tile.tokens
         wrap = self._wrap_token(ids, starts, tile_tokens)
-        side = math.isqrt(tile_tokens)
 
         def span(mosaic: list[list[int]], whole: int) -> ImageSpan:
             tiles = [
-                Tile(first_position + start, tile_tokens, side, (row, column), (len(mosaic), len(line)))
+                replace(self.tile, start=start, place=(row, column), mosaic=(len(mosaic), len(line)))
                 for row, line in enumerate(mosaic)
                 for column, start in enumerate(line)
             ]
-            tiles.append(Tile(first_position + whole, tile_tokens, side, thumbnail=bool(mosaic)))
+            tiles.append(replace(self.tile, start=whole, thumbnail=bool(mosaic)))
             end = whole + tile_tokens
-            return ImageSpan(tuple(tiles), first_position + end + (ids[end : end + 1] == [wrap]))
+            return ImageSpan(tuple(tiles), end + (ids[end : end + 1] == [wrap]))
 
         spans = []
         for *mosaic, last in _lines_by_picture(ids, starts, tile_tokens, wrap):
@@ -59,7 +66,7 @@ class Idefics3(Family):
                 spans.append(span(mosaic, last[0]))
             else:  # not the processor's layout, so nothing says that these tiles belong together
                 spans += [span([], start) for line in (*mosaic, last) for start in line]
-        return tuple(spans)
+        return spans
 
     def _wrap_token(self, ids: list[int], starts: list[int], tile_tokens: int) -> int:
         if self.wrap_token_id is not None:
@@ -67,37 +74,21 @@ class Idefics3(Family):
         end = starts[-1] + tile_tokens
         return ids[end] if end < len(ids) else ids[max(0, starts[-1] - 2)]
 
-    def without_seen(self, inputs: Mapping[str, Any], seen: list[int], total: list[int]) -> dict[str, Any]:
-        given = {name: inputs[name] for name in self.pixel_inputs if inputs.get(name) is not None}
-        # [rows, tiles, channels, height, width], where an all-zero tile is padding
-        tiles = given["pixel_values"].flatten(2).any(dim=2).sum(dim=1)
-        if tiles.tolist() != total:
-            return given
-        if seen == total:
-            return {}
-        spans = list(enumerate(zip(seen, total, strict=True)))
-        return {
-            name: pad_sequence([rows[i, a:b] for i, (a, b) in spans], batch_first=True)
-            for name, rows in given.items()
-        }
-
-    def tile_inputs(self, inputs: Mapping[str, Any], tiles: slice) -> dict[str, Any]:
-        return {name: inputs[name][:, tiles] for name in self.pixel_inputs if name in inputs}
-
-    @staticmethod
-    def view(image_processor: Any, width: int, height: int) -> Box:
-        return 0, 0, width, height  # stretched to fit the tiles, never cropped
+    def select(self, modality: str, inputs: Inputs, by_row: list[list[int]]) -> dict[str, Any]:
+        real = _real_tiles(inputs["pixel_values"])
+        given = {name: inputs[name][real] for name in self.image_inputs if inputs.get(name) is not None}
+        return {name: pad_sequence([tiles[row] for row in by_row], True) for name, tiles in given.items()}
 
     @classmethod
-    def set_longest_edge(cls, image_processor: Any, pixels: int) -> None:
+    def set_longest_edge(cls, processor: Any, pixels: int) -> None:
+        image_processor = processor.image_processor
         most = MOST_TILES_ACROSS * image_processor.max_image_size["longest_edge"]
         if whole_number("longest_edge", pixels, least=1) > most:
             raise OptionError(f"longest_edge may be {most} at most for this model, not {pixels}")
         image_processor.size = type(image_processor.size)(longest_edge=pixels)
 
-    def longest_edge_for(
-        self, image_processor: Any, sizes: Sequence[tuple[int, int]], tokens: int
-    ) -> int | None:
+    def longest_edge_for(self, processor: Any, sizes: Sequence[tuple[int, int]], tokens: int) -> int | None:
+        image_processor = processor.image_processor
         tile, current = image_processor.max_image_size["longest_edge"], image_processor.size["longest_edge"]
 
         def tiles(edge: int, width: int, height: int) -> int:
@@ -107,10 +98,15 @@ class Idefics3(Family):
             return along * across + (along > 1)
 
         def miss(edge: int) -> int:
-            return abs(sum(tiles(edge, *size) for size in sizes) * self.tile_tokens({}) - tokens)
+            return abs(sum(tiles(edge, *size) for size in sizes) * self.tile.tokens - tokens)
 
         nearest = min([*range(tile, current, tile), current], key=miss)
         return None if nearest == current else int(nearest)
+
+
+def _real_tiles(pixels: Tensor) -> Tensor:
+    """[rows, tiles] from [rows, tiles, channels, height, width], where an all-zero tile is padding."""
+    return pixels.flatten(2).any(dim=2)
 
 
 def _lines_by_picture(

@@ -8,11 +8,10 @@ import torch
 from PIL import Image
 
 from vlmprune.errors import InputError
-from vlmprune.models import FAMILIES
 from vlmprune.report import ImageReport, Report
 
 DROPPED, THUMBNAIL_ONLY, KEPT = 40, 110, 255  # brightness, of 255
-GAP = 8
+GAP, PANELS_ACROSS = 8, 4
 MAX_SHEET_HEIGHT = 1024
 
 
@@ -31,15 +30,12 @@ def overlay(
         raise InputError(
             f"row {row} of the report has {len(images)} images, but {len(pictures)} pictures were given"
         )
-    image_processor = getattr(processor, "image_processor", processor)
-    panels = [
-        _dimmed(picture, image, image_processor) for picture, image in zip(pictures, images, strict=True)
-    ]
+    panels = [_dimmed(picture, image, processor) for picture, image in zip(pictures, images, strict=True)]
     return panels[0] if len(panels) == 1 else _side_by_side(panels)
 
 
-def _dimmed(picture: Image.Image, image: ImageReport, image_processor: Any) -> Image.Image:
-    left, top, right, bottom = FAMILIES[image._family].view(image_processor, *picture.size)
+def _dimmed(picture: Image.Image, image: ImageReport, processor: Any) -> Image.Image:
+    left, top, right, bottom = image._view(processor, *picture.size, image.frame is not None)
     kept = list(image.kept_indices)
     scale, origin = torch.tensor([right - left, bottom - top] * 2), torch.tensor([left, top] * 2)
     boxes = (image._span.boxes()[kept] * scale + origin).round().clamp(min=0).int().tolist()
@@ -54,9 +50,12 @@ def _side_by_side(panels: list[Image.Image]) -> Image.Image:
     height = min(MAX_SHEET_HEIGHT, max(panel.height for panel in panels))
     for panel in panels:
         panel.thumbnail((panel.width, height))
-    sheet = Image.new("RGB", (sum(panel.width + GAP for panel in panels) - GAP, height), "white")
-    left = 0
-    for panel in panels:
-        sheet.paste(panel, (left, (height - panel.height) // 2))
-        left += panel.width + GAP
+    lines = [panels[i : i + PANELS_ACROSS] for i in range(0, len(panels), PANELS_ACROSS)]
+    width = max(sum(panel.width + GAP for panel in line) for line in lines)
+    sheet = Image.new("RGB", (width - GAP, len(lines) * (height + GAP) - GAP), "white")
+    for number, line in enumerate(lines):
+        left = 0
+        for panel in line:
+            sheet.paste(panel, (left, number * (height + GAP) + (height - panel.height) // 2))
+            left += panel.width + GAP
     return sheet

@@ -34,7 +34,7 @@ from vlmprune.loading import Checkpoint, pick_dtype
 
 
 def run_sweep(
-    sweep: Sweep, folder: Path, cache_folder: Path | None, device_name: str
+    sweep: Sweep, folder: Path, cache_folder: Path | None, device_name: str, device_map: str | None = None
 ) -> dict[str, Any] | None:
     """The results, once they are written. With several processes, all but the first get None."""
     state, device = join_processes(device_name)
@@ -48,7 +48,7 @@ def run_sweep(
             checkpoint.check(arm.plan)
 
     with _claim(folder, process):
-        model = checkpoint.load(device, dtype)
+        model = checkpoint.load(device, dtype, device_map)
         fingerprint = model_fingerprint(model)
         store = FeatureStore(cache_folder or folder / "encoded", model, checkpoint.family(model), fingerprint)
         journal = Journal(folder / "answers", process)
@@ -60,7 +60,7 @@ def run_sweep(
 
         share = [(task, doc_id) for task in tasks for doc_id in task.requests][process::processes]
         progress = tqdm(share, desc=f"{len(arms)} arms", unit="item", disable=process != 0)
-        done = [(task.name, _answer(bench, task, doc_id, arms)) for task, doc_id in progress]
+        done = [(task.name, _answer(bench, task, doc_id, arms, sweep.frames)) for task, doc_id in progress]
         if state is not None:
             done = gather_object(done)
             state.destroy_process_group()
@@ -76,7 +76,7 @@ def run_sweep(
             **summarise(tasks, answered, arms, folder),
         }
         if "resize" in sweep.controls and not checkpoint.family.resizable:
-            results["notes"].append("There is no resize control: this model sees every picture at one size.")
+            results["notes"].append("There is no resize control: this model chooses its own picture size.")
         write_text(folder / "config.yaml", sweep.to_yaml(folder))
         write_outputs(results, folder)
         return results
@@ -90,7 +90,7 @@ def _load_tasks(sweep: Sweep) -> Iterator[Loaded]:
         limit = min(filter(None, (entry.limit, sweep.limit)), default=None)
         for task in catalogue.load(entry, limit):
             metrics = list(task.aggregation())
-            metric = entry.metric if entry.metric in metrics else metrics[0]
+            metric = entry.metric if entry.metric and entry.metric in metrics else metrics[0]
             name = entry.name or task.config.task
             name = f"{name} {metric}" if name in names and entry.metric else name
             if name in names:
@@ -121,11 +121,12 @@ def _claim(folder: Path, process: int) -> Iterator[None]:
         raise InputError(f"cannot use {error.filename or folder}: {error.strerror or error}") from error
 
 
-def _answer(bench: Bench, task: Loaded, doc_id: int, arms: Sequence[Arm]) -> Answered:
+def _answer(bench: Bench, task: Loaded, doc_id: int, arms: Sequence[Arm], frames: int) -> Answered:
     """Every arm on one document, back to back, so that a drift in the machine's speed hits them alike."""
     bench.next_question()
     questions = [
-        Question(request, {task.task.config.task: task.task.dataset}) for request in task.requests[doc_id]
+        Question(request, {task.task.config.task: task.task.dataset}, frames)
+        for request in task.requests[doc_id]
     ]
     layers = bench.model.config.text_config.num_hidden_layers
     try:

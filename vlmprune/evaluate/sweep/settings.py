@@ -14,6 +14,7 @@ from vlmprune.config import read_settings
 from vlmprune.errors import OptionError, suggestion
 from vlmprune.evaluate.tasks.entry import TaskEntry
 from vlmprune.options import Amount, amount, choice, whole_number
+from vlmprune.video import DEFAULT_FRAMES, frame_count
 
 SWEEP_VERSION = 1
 CONTROLS = ("random", "resize", "no_image")
@@ -31,6 +32,7 @@ class Sweep:
     options: Mapping[str, Any]  # for every method that has them
     limit: int | None = None
     longest_edge: int | None = None
+    frames: int = DEFAULT_FRAMES
     dtype: str = "auto"
     include_path: str | None = None
 
@@ -63,13 +65,14 @@ class Sweep:
             options=options,
             limit=count("limit"),
             longest_edge=count("longest_edge"),
+            frames=frame_count(settings.get("frames", DEFAULT_FRAMES)),
             dtype=str(settings.get("dtype", "auto")),
             include_path=settings.get("include_path"),
         )
 
     def to_config(self, folder: Path) -> dict[str, Any]:
         """What `read` takes back from a file in `folder`."""
-        settings = {
+        settings: dict[str, Any] = {
             **{name: list(value) if name in LISTS else value for name, value in vars(self).items()},
             "tasks": [task.to_config(folder) for task in self.tasks],
             "methods": [dict(method) if len(method) > 1 else method["method"] for method in self.methods],

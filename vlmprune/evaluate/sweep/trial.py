@@ -13,15 +13,17 @@ from typing import Any
 import torch
 
 from vlmprune.api import last_report, pruned
-from vlmprune.chat import Chat, Turn, pictures_in, without_pictures
+from vlmprune.chat import Chat, Part, Turn, pictures_in, takes_video, without_pictures
+from vlmprune.encoding import Encoded, Visual, replaying
 from vlmprune.engine.accounting import layer_flops
 from vlmprune.engine.compat import CACHE_KEYWORD
 from vlmprune.errors import VLMPruneWarning
 from vlmprune.evaluate.responder import Likelihood, ModelResponder, generate_arguments, read_likelihoods
 from vlmprune.evaluate.sweep.arms import Treatment
-from vlmprune.evaluate.sweep.features import Encoded, FeatureStore
+from vlmprune.evaluate.sweep.features import FeatureStore
 from vlmprune.evaluate.sweep.journal import Journal, Measured, digest
 from vlmprune.timing import Timing, clock, timed_generate
+from vlmprune.video import Video
 
 
 class Bench:
@@ -36,6 +38,7 @@ class Bench:
         self.identity = digest(
             fingerprint,
             processor.image_processor.to_dict(),
+            processor.video_processor.to_dict() if takes_video(processor) else None,
             processor.chat_template,
             len(processor.tokenizer),
             {
@@ -44,7 +47,7 @@ class Bench:
                 if k != "transformers_version"
             },
         )
-        self._prepared: dict[str, tuple[Any, list[Encoded]]] = {}
+        self._prepared: dict[str, tuple[Any, list[tuple[Visual, Encoded]]]] = {}
         self._chat_keys: dict[int, tuple[Chat, str]] = {}
         self._is_warm = False
 
@@ -54,10 +57,7 @@ class Bench:
 
     def chat_key(self, chat: Chat) -> str:
         if id(chat) not in self._chat_keys:
-            parts = [
-                (turn.role, [x if isinstance(x, str) else picture_key(x) for x in turn.parts])
-                for turn in chat
-            ]
+            parts = [(turn.role, [_part_key(x) for x in turn.parts]) for turn in chat]
             self._chat_keys[id(chat)] = chat, digest(parts)
         return self._chat_keys[id(chat)][1]
 
@@ -68,9 +68,7 @@ class Bench:
         edge = None
         if treatment.image_tokens is not None and pictures_in(chat):
             sizes = [picture.size for picture in pictures_in(chat)]
-            edge = self.family.longest_edge_for(
-                self.responder.processor.image_processor, sizes, treatment.image_tokens
-            )
+            edge = self.family.longest_edge_for(self.responder.processor, sizes, treatment.image_tokens)
         seen = digest(self.chat_key(chat), edge, treatment.blind, asked if isinstance(asked, str) else None)
         key = digest(self.identity, seen, repr(treatment.plan), asked, repeat)
         if key not in self.journal.entries:
@@ -87,12 +85,12 @@ class Bench:
 
     def _prepare(
         self, chat: Chat, edge: int | None, asked: Mapping[str, Any] | str
-    ) -> tuple[Any, list[Encoded]]:
+    ) -> tuple[Any, list[tuple[Visual, Encoded]]]:
         responder = self.responder
         if edge is not None:
             processor = copy.copy(responder.processor)
             processor.image_processor = copy.deepcopy(processor.image_processor)
-            self.family.set_longest_edge(processor.image_processor, edge)
+            self.family.set_longest_edge(processor, edge)
             responder = ModelResponder(self.model, processor)
         inputs = (
             responder.labelled_inputs([chat], [asked]) if isinstance(asked, str) else responder.inputs([chat])
@@ -105,14 +103,18 @@ class Bench:
             self._is_warm = True
 
     def _run(
-        self, inputs: Any, encoded: list[Encoded], treatment: Treatment, asked: Mapping[str, Any] | str
+        self,
+        inputs: Any,
+        encoded: list[tuple[Visual, Encoded]],
+        treatment: Treatment,
+        asked: Mapping[str, Any] | str,
     ) -> Measured:
         model, plan, length = self.model, treatment.plan, inputs["input_ids"].shape[1]
         under_plan = nullcontext() if plan is None else pruned(model, plan.methods)
         response: object
         with (
             under_plan,
-            self.store.replaying(encoded),
+            replaying(model, encoded),
             torch.no_grad(),
             warnings.catch_warnings(record=True) as warned,
         ):
@@ -132,7 +134,7 @@ class Bench:
                 prompt_tokens, answer_tokens = length, output.sequences.shape[1] - length
 
         cache, text = output[CACHE_KEYWORD], model.config.text_config
-        image_tokens = sum(len(picture.features) for picture in encoded)
+        image_tokens = sum(visual.tokens for visual, _ in encoded)
         report = None if plan is None else last_report(model)
         return Measured(
             response=response,
@@ -146,11 +148,17 @@ class Bench:
             if report
             else sum(x.keys.nbytes + x.values.nbytes for x in cache.layers),
             flops=report.flops if report else text.num_hidden_layers * layer_flops(text, length),
-            encoder_seconds=timing.encoder + sum(picture.seconds for picture in encoded),
+            encoder_seconds=timing.encoder + sum(features.seconds for _, features in encoded),
             prefill_seconds=timing.prefill,
             decode_seconds=timing.decode,
             warnings=[str(warning.message) for warning in warned],
         )
+
+
+def _part_key(part: Part) -> object:
+    if isinstance(part, Video):
+        return [picture_key(frame) for frame in part.frames], part.metadata()
+    return part if isinstance(part, str) else picture_key(part)
 
 
 def picture_key(picture: Any) -> str:

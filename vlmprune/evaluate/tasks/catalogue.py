@@ -8,12 +8,11 @@ from lmms_eval.api.task import ConfigurableTask
 from lmms_eval.tasks import TaskManager
 from lmms_eval.utils import load_yaml_config
 
-from vlmprune.errors import InputError, OptionError, VLMPruneError, suggestion
+from vlmprune.errors import InputError, OptionError, VLMPruneError, first_line, suggestion
 from vlmprune.evaluate.tasks.entry import TaskEntry
 from vlmprune.evaluate.tasks.generated import GENERATORS
 from vlmprune.evaluate.tasks.local import LocalTask
 from vlmprune.evaluate.tasks.preflight import check_login, check_scoring, metric_names
-from vlmprune.loading import first_line
 
 DATA_FORMATS = {".parquet": "parquet", ".json": "json", ".jsonl": "json", ".arrow": "arrow"}
 

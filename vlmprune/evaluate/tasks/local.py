@@ -14,6 +14,9 @@ from vlmprune.evaluate.tasks.generated import GENERATORS, ITEMS
 from vlmprune.evaluate.tasks.metrics import METRICS
 from vlmprune.evaluate.tasks.rows import Row, read_rows
 from vlmprune.pictures import open_picture
+from vlmprune.video import is_video
+
+QUESTION = "{question}"  # in an instruction that should not simply follow it
 
 
 class LocalTask(ConfigurableTask):
@@ -29,7 +32,8 @@ class LocalTask(ConfigurableTask):
             instruction = (
                 METRICS[doc["metric"]].instruction if entry.instruction is None else entry.instruction
             )
-            return f"{doc['question']}\n{instruction}".strip()
+            template = instruction if QUESTION in instruction else f"{QUESTION}\n{instruction}"
+            return template.replace(QUESTION, doc["question"]).strip()
 
         def score(doc: Mapping[str, Any], results: Sequence[str]) -> dict[str, Any]:
             return {label: METRICS[doc["metric"]].score(results[0], doc["answers"])}
@@ -61,7 +65,7 @@ Source = tuple[list[Row], Callable[[Mapping[str, Any]], list[Any]]]
 def _from_file(entry: TaskEntry, limit: int | None) -> Source:
     entry.refuse("seed", "data")
     return read_rows(Path(entry.task), entry.metric, limit), lambda doc: [
-        open_picture(x) for x in doc["images"]
+        x if is_video(x) else open_picture(x) for x in doc["images"]
     ]
 
 

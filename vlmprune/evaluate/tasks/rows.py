@@ -12,9 +12,10 @@ from vlmprune.errors import InputError, OptionError, suggestion
 from vlmprune.evaluate.tasks.metrics import DEFAULT_METRIC, METRICS
 from vlmprune.evaluate.tasks.records import LineError, column_name, read_records
 from vlmprune.pictures import open_picture
+from vlmprune.video import is_video, open_video
 
 COLUMNS = {
-    "image": re.compile(r"(images?|pictures?|image_(path|file)s?|file_?name)(_?\d+)?"),
+    "image": re.compile(r"(images?|pictures?|videos?|image_(path|file)s?|file_?name)(_?\d+)?"),
     "question": re.compile(r"question|prompt|query"),
     "answers": re.compile(r"(answers?|labels?)(_?\d+)?"),
 }
@@ -46,7 +47,7 @@ def read_rows(path: Path, metric: str | None = None, limit: int | None = None) -
                 for image in [
                     x for x in row.images if x not in opened and (limit is None or len(rows) < limit)
                 ]:
-                    open_picture(image)
+                    open_video(image, 1) if is_video(image) else open_picture(image)
                     opened.add(image)
             except InputError as error:
                 raise LineError(line, str(error)) from None

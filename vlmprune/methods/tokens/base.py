@@ -28,6 +28,8 @@ class ImageTokens:
     """[N, 2]: row and column in the picture's grid of tokens. A thumbnail has a grid of its own."""
     boxes: Tensor
     """[N, 4]: left, top, right and bottom, as fractions of the encoder's view of the picture."""
+    previous: Tensor
+    """[N]: the token at the same place in the frame before, or -1 if there is none."""
 
     def __len__(self) -> int:
         return len(self.hidden)

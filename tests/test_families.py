@@ -1,0 +1,129 @@
+"""The list of families, adding one, and `vlmprune check`."""
+
+import json
+import re
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+from support.tiny import batch, prompt, save_checkpoint, tiny_model
+from support.zoo import VARIANTS, ZOO, has_video_tokens
+
+import vlmprune
+from vlmprune import Family, VLMPruneError, last_report, prune, register_family
+from vlmprune.cli import main
+from vlmprune.models import FAMILIES
+
+ROOT = Path(__file__).parents[1]
+PAGE = (ROOT / "docs" / "models.md").read_text()
+
+
+def test_the_support_table_is_what_the_suite_runs():
+    rows = [
+        [cell.strip() for cell in line.split("|")]
+        for line in PAGE.splitlines()
+        if re.match(r"\|.*`\w+For\w+`", line)
+    ]
+    listed = {name: row for row in rows for name in re.findall(r"`(\w+For\w+)`", row[2])}
+    assert set(listed) == set(FAMILIES)
+    tested = {f"{ZOO[x][0]}ForConditionalGeneration": x for x in VARIANTS}
+    assert set(listed) - set(tested) == {"LlavaLlamaForCausalLM", "LlavaMistralForCausalLM"}
+    for name, variant in tested.items():
+        assert (listed[name][3] == "video tokens") == has_video_tokens(variant)
+    run_for_real = re.findall(
+        r'"(HuggingFaceTB/[^"]+)"', (ROOT / "tests" / "test_real_weights.py").read_text()
+    )
+    assert {name for row in rows for name in re.findall(r"real: `([^`]+)`", row[4])} == set(run_for_real)
+    assert all(row[4].startswith(("real: `", "random")) for row in rows)
+
+
+def test_the_engine_and_the_methods_name_no_family():
+    for path in [
+        *(ROOT / "vlmprune" / "engine").rglob("*.py"),
+        *(ROOT / "vlmprune" / "methods").rglob("*.py"),
+    ]:
+        assert not re.search(
+            "llava|qwen|gemma|internvl|idefics|smolvlm|mistral", path.read_text(), re.IGNORECASE
+        ), path
+
+
+def test_the_family_in_the_docs_prunes_a_model_that_was_refused(monkeypatch):
+    monkeypatch.setattr("vlmprune.models.FAMILIES", dict(FAMILIES))
+    stock = tiny_model().config
+    config = transformers.VipLlavaConfig(
+        text_config=stock.text_config,
+        vision_config=stock.vision_config,
+        image_token_id=1,
+        vision_feature_layers=[-2, -1],
+    )
+    model = transformers.VipLlavaForConditionalGeneration(config).eval()
+    with pytest.raises(VLMPruneError, match="register_family"):
+        prune(model, "grid")
+    exec(re.search(r"```python\n(from vlmprune import Family.*?)```", PAGE, re.DOTALL)[1], {})
+    prune(model, "grid", keep=4).generate(**batch(prompt("llava", 2, "image", "image", 2)), max_new_tokens=2)
+    assert [image.kept_indices for image in last_report(model).rows[0].images] == [(0, 10)] * 2
+
+
+def test_a_family_that_is_incomplete_is_refused():
+    class Nameless(Family):
+        def pictures(self, inputs):
+            return []
+
+    for family, message in [(Family, "`pictures` method"), (Nameless, "model_classes")]:
+        with pytest.raises(VLMPruneError, match=message):
+            register_family(family)
+
+
+def test_too_old_a_transformers_says_what_to_do(monkeypatch, capsys):
+    monkeypatch.setattr("vlmprune.requirements.version", lambda name: "4.36.2")
+    with pytest.raises(VLMPruneError, match=r"4\.36\.2 is too old.*--no-deps llava-torch"):
+        _ = vlmprune.prune
+    assert main(["run"]) == 2
+    assert "pip install -U" in capsys.readouterr().err
+
+
+def check(folder, capsys, *flags):
+    status = main(["check", folder, "--json", *flags])
+    return status, [x for x in json.loads(capsys.readouterr().out)["checks"] if not x["passed"]]
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_check_passes_on_every_family(variant, tmp_path, capsys):
+    assert check(save_checkpoint(tmp_path, variant), capsys) == (0, [])
+
+
+@pytest.mark.parametrize("flags", [["--dtype", "bfloat16"], ["--dtype", "float16"], ["--device-map", "auto"]])
+def test_check_passes_in_half_precision_and_under_a_device_map(flags, tmp_path, capsys):
+    assert check(save_checkpoint(tmp_path), capsys, *flags) == (0, [])
+
+
+@pytest.mark.parametrize(
+    ("target", "fault", "caught"),
+    [
+        (
+            "vlmprune.engine.placement.Placement.after_cut",
+            lambda self, layer, feed, hidden, inputs: {
+                "position_embeddings": tuple(x[:, -hidden.shape[1] :] for x in inputs["position_embeddings"])
+            },
+            "dropped keys masked",
+        ),
+        ("vlmprune.methods.FastV.score", lambda self, tokens: -tokens.attention, "most attended"),
+        ("vlmprune.engine.decoding.Decoding.finish", lambda self: None, "holds its budget"),
+        (
+            "vlmprune.engine.layer.PrunedLayer.move_newest",
+            lambda self, slot, frees: setattr(self, "has_spare", frees),
+            "evicted keys masked",
+        ),
+        (
+            "vlmprune.engine.slots.Slots.present",
+            lambda self: torch.ones_like(self.index[:, 0], dtype=torch.bool),
+            "padded row",
+        ),
+    ],
+)
+def test_check_catches_a_fault(target, fault, caught, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(target, fault)
+    status, failed = check(save_checkpoint(tmp_path), capsys)
+    assert status == 1
+    assert any(caught in x["name"] and "Error" not in x["detail"] for x in failed), failed

@@ -1,0 +1,97 @@
+"""Video files, and the commands that take them."""
+
+import json
+
+import av
+import numpy as np
+import pytest
+from PIL import Image
+from support.tiny import save_checkpoint
+from support.videos import write_video
+
+from vlmprune import VLMPruneError
+from vlmprune.cli import main
+from vlmprune.video import open_video
+
+
+def numbers(video):
+    """Each frame shows its number, as ten black or white stripes."""
+    bits = [np.asarray(frame.convert("L"))[8, 4::8] > 128 for frame in video.frames]
+    return [sum(int(bit) << i for i, bit in enumerate(row)) for row in bits]
+
+
+@pytest.mark.parametrize(
+    ("name", "codec"),
+    [
+        ("a.mp4", "libx264"),
+        ("é b.MOV", "mpeg4"),
+        ("a.mkv", "libx264"),
+        ("a.webm", "libvpx"),
+        ("a.avi", "mpeg4"),
+    ],
+)
+@pytest.mark.parametrize(
+    ("length", "wanted", "expected"), [(40, 4, [5, 15, 25, 35]), (3, 8, [0, 1, 2]), (900, 2, [225, 675])]
+)
+def test_frames_are_evenly_spaced(tmp_path, name, codec, length, wanted, expected):
+    video = open_video(write_video(tmp_path / name, length, codec), wanted)
+    assert numbers(video) == list(video.indices) == expected
+    assert video.total_frames == length
+
+
+def test_a_phones_upright_video_is_upright(tmp_path):
+    path = write_video(tmp_path / "a.mp4", 2)
+    content = path.read_bytes()
+    matrix = content.index(b"tkhd") + 44
+    clockwise = np.array([0, 1 << 16, 0, -1 << 16, 0, 0, 0, 0, 1 << 30], ">i4").tobytes()
+    path.write_bytes(content[:matrix] + clockwise + content[matrix + 36 :])
+    frame = np.asarray(open_video(path).frames[1].convert("L"))
+    assert frame.shape == (80, 48)
+    assert frame[4, 24] > 200 > 50 > frame[76, 24]  # the left stripe is now on top
+
+
+def test_bad_files_are_named(tmp_path):
+    whole = write_video(tmp_path / "whole.mp4", 40).read_bytes()
+    (tmp_path / "cut.mp4").write_bytes(whole[: len(whole) // 2])
+    (tmp_path / "empty.mp4").touch()
+    write_video(tmp_path / "old.mpg", 40, "mpeg2video")
+    (tmp_path / "list.mp4").write_text("ffconcat version 1.0\nfile whole.mp4\n")
+    with av.open(tmp_path / "sound.mkv", "w") as container:
+        stream = container.add_stream("pcm_s16le", rate=8000, layout="mono")
+        sound = av.AudioFrame.from_ndarray(np.zeros((1, 800), np.int16), layout="mono")
+        sound.sample_rate = 8000
+        container.mux(stream.encode(sound))
+    for name in ("cut.mp4", "empty.mp4", "list.mp4", "sound.mkv", "gone.mp4", "old.mpg"):
+        with pytest.raises(VLMPruneError, match=name):
+            open_video(tmp_path / name)
+    with pytest.raises(VLMPruneError, match="1024 at most"):
+        open_video(tmp_path / "whole.mp4", 5000)
+
+
+@pytest.mark.parametrize(
+    ("variant", "spans"),
+    [
+        ("llava", 3),
+        ("smolvlm", 3),
+        ("onevision", 3),
+        ("next-video", 3),
+        ("video-llava", 3),
+        ("qwen2.5-vl", 2),
+        ("qwen3-vl", 2),
+        ("internvl", 3),
+        ("gemma3", 3),
+    ],
+)
+def test_run_takes_a_video(variant, spans, tmp_path, capsys):
+    flags = ["--model", save_checkpoint(tmp_path / "model", variant), "--max-new-tokens", "2", "--json"]
+    flags += ["--method", "evs", "--frames", "3", "--overlay", str(tmp_path / "kept.png")]
+    assert main(["run", str(write_video(tmp_path / "a.mp4", 12)), *flags]) == 0
+    report = json.loads(capsys.readouterr().out)["report"]
+    assert len(report["rows"][0]["images"]) == spans
+    assert report["image_tokens_out"] == round(report["image_tokens_in"] / 2)
+    assert Image.open(tmp_path / "kept.png").width == 88 * spans - 8
+
+
+def test_frames_without_a_video_is_refused(capsys):
+    assert main(["run", "--frames", "4"]) == 2
+    assert "none was given" in capsys.readouterr().err

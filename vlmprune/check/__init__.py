@@ -1,0 +1,5 @@
+"""Checks that a user can run on any model."""
+
+from vlmprune.check.checks import run_checks
+
+__all__ = ["run_checks"]

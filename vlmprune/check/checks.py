@@ -1,0 +1,167 @@
+"""Each check compares a pruned run with a reference, or counts what is in the cache."""
+
+import warnings
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from vlmprune.api import last_report, pruned
+from vlmprune.chat import Part, Turn, chat_inputs
+from vlmprune.check.reference import forced, logits_of, reference
+from vlmprune.encoding import encode, replaying, visuals_of
+from vlmprune.engine.compat import CACHE_KEYWORD
+from vlmprune.errors import VLMPruneWarning, first_line
+from vlmprune.methods import METHODS
+from vlmprune.models import family_of
+
+QUESTION, LONGER = (
+    "What is in this picture?",
+    "Look closely, and say in a few plain words what is in this picture.",
+)
+STEPS, BUDGET = 4, 12
+# Two right runs differ by rounding, as the stock model does on two backends. This is the leeway on that.
+LEEWAY, LEAST_TOLERANCE = 4, 1e-4
+
+
+@dataclass(frozen=True)
+class Outcome:
+    name: str
+    passed: bool
+    detail: str
+
+
+def run_checks(model: Any, processor: Any, picture: Part) -> Iterator[Outcome]:
+    family = family_of(model)(model, processor)
+
+    def inputs(*questions: str) -> Any:
+        chats = [(Turn("user", (picture, question)),) for question in questions]
+        return chat_inputs(processor, model.config, chats).to(model.device, dtype=model.dtype)
+
+    solo = inputs(QUESTION)
+    encoded = [(visual, encode(model, visual)) for visual in visuals_of(family, solo)]
+    with torch.no_grad(), replaying(model, encoded), warnings.catch_warnings():
+        warnings.simplefilter("ignore", VLMPruneWarning)  # the budget is meant to be too small for the text
+        checks = Checks(model, model.get_submodule(family.decoder_path), solo)
+        cache_methods = [name for name, method in METHODS.items() if method.stage == "cache"]
+        named: dict[str, Callable[[], tuple[bool, str]]] = {
+            "keep=1.0 equals stock": checks.keeps_everything,
+            "fastv equals stock with its dropped keys masked": checks.drops_as_masking,
+            "fastv keeps the most attended tokens": checks.keeps_the_attended,
+            "h2o equals stock with its evicted keys masked": checks.evicts_as_masking,
+            **{f"{name} holds its budget": partial(checks.holds_budget, name) for name in cache_methods},
+            "a padded row equals its solo run": partial(checks.pads, inputs(QUESTION, LONGER)),
+            "a second turn continues the cache": checks.continues,
+            "unprune restores the model": checks.restores,
+        }
+        for name, check in named.items():
+            try:
+                yield Outcome(name, *check())
+            except Exception as error:  # one fault should not hide the state of the rest
+                yield Outcome(name, False, f"{type(error).__name__}: {first_line(error)}")
+
+
+def _distance(logits: Tensor, expected: Tensor) -> float:
+    return float((logits - expected).norm() / (expected - expected.mean(dim=1, keepdim=True)).norm())
+
+
+class Checks:
+    def __init__(self, model: Any, decoder: Any, inputs: Any) -> None:
+        self.model, self.decoder, self.inputs = model, decoder, inputs
+        self.length, self.k = inputs["input_ids"].shape[1], min(3, len(decoder.layers) - 1)
+        self.answer = inputs["input_ids"][0, -STEPS:].tolist()  # any words will do
+        self.stock = logits_of(forced(model, inputs, self.answer))
+        eager, self.attention = reference(model, decoder, inputs, self.answer)
+        rounding = max(_distance(self.stock, eager), torch.finfo(model.dtype).eps)
+        self.tolerance = max(LEAST_TOLERANCE, LEEWAY * rounding)
+
+    def _run(self, method: str, inputs: Any = None, **options: Any) -> Any:
+        with pruned(self.model, method, **options):
+            return forced(self.model, inputs or self.inputs, self.answer)
+
+    def _compare(self, logits: Tensor, expected: Tensor, is_pruned: bool = True) -> tuple[bool, str]:
+        error, effect = _distance(logits, expected), _distance(self.stock[-len(expected) :], expected)
+        detail = f"logits differ by {error:.1e}, and {self.tolerance:.1e} is allowed"
+        if not is_pruned:
+            return error <= self.tolerance, detail
+        # Or a model that removed nothing could pass.
+        return error <= self.tolerance and error < effect, f"{detail}; pruning moves them by {effect:.1e}"
+
+    def keeps_everything(self) -> tuple[bool, str]:
+        return self._compare(logits_of(self._run("fastv", k=self.k, keep=1.0)), self.stock, is_pruned=False)
+
+    def _fastv(self) -> tuple[Tensor, list[int], list[int]]:
+        """Its logits, and the positions of all image tokens and of those kept."""
+        logits = logits_of(self._run("fastv", k=self.k, keep=0.25))
+        images = last_report(self.model).rows[0].images
+        every = [position for image in images for position in image._span.positions()]
+        return logits, every, [position for image in images for position in image.kept_positions]
+
+    def drops_as_masking(self) -> tuple[bool, str]:
+        logits, every, kept = self._fastv()
+        dropped = torch.tensor(sorted(set(every) - set(kept)))
+
+        def hidden(layer: int, keys: int) -> Tensor | None:
+            return torch.isin(torch.arange(keys), dropped)[None] if layer >= self.k else None
+
+        return self._compare(logits, reference(self.model, self.decoder, self.inputs, self.answer, hidden)[0])
+
+    def keeps_the_attended(self) -> tuple[bool, str]:
+        _, every, kept = self._fastv()
+        attention = self.attention[self.k - 1]
+        best, held = float(attention[every].topk(len(kept)).values.sum()), float(attention[kept].sum())
+        share = held / best if best else 1
+        detail = f"{len(kept)} of {len(every)} tokens, with {share:.2%} of the most attention possible"
+        return len(kept) == round(len(every) / 4) and held >= 0.99 * best, detail
+
+    def _watched(self, method: str, budget: int) -> tuple[Any, list[list[Tensor]]]:
+        """The output, and the positions that each layer held after each call."""
+        held: list[list[Tensor]] = []
+
+        def note(module: Any, args: Any, output: Any) -> None:
+            held.append([layer.positions[0].cpu() for layer in output[CACHE_KEYWORD].layers])
+
+        with self.model.register_forward_hook(note):
+            return self._run(method, budget=budget), held
+
+    def evicts_as_masking(self) -> tuple[bool, str]:
+        output, held = self._watched("h2o", max(BUDGET, self.length // 4))
+
+        def hidden(layer: int, keys: int) -> Tensor | None:
+            if keys == self.length:
+                return None
+            positions = held[keys - self.length - 1][layer]
+            return torch.ones(len(positions), keys, dtype=torch.bool).scatter_(1, positions, False)
+
+        expected, _ = reference(self.model, self.decoder, self.inputs, self.answer, hidden)
+        return self._compare(logits_of(output), expected)
+
+    def holds_budget(self, method: str) -> tuple[bool, str]:
+        output, held = self._watched(method, BUDGET)
+        most = max(positions.shape[1] for call in held for positions in call)
+        tensors = [x for layer in output[CACHE_KEYWORD].layers for x in (layer.keys, layer.values)]
+        slots = max(x.untyped_storage().nbytes() // x[:, :, 0].nbytes for x in tensors)
+        detail = f"at most {most} entries of {BUDGET} after each call, in storage for {slots}"
+        return most == BUDGET and slots <= BUDGET + 1, detail  # decoding keeps one slot spare
+
+    def pads(self, batch: Any) -> tuple[bool, str]:
+        # These two never choose by a score, which rounding could tip.
+        plan = partial(self._run, "grid+window", k=self.k, keep=0.25, budget=max(BUDGET, self.length // 2))
+        return self._compare(logits_of(plan(batch)), logits_of(plan()))
+
+    def continues(self) -> tuple[bool, str]:
+        with pruned(self.model, "grid", k=self.k, keep=0.25):
+            whole, first = (
+                forced(self.model, self.inputs, answer) for answer in (self.answer, self.answer[:1])
+            )
+            ids = torch.cat([first.sequences, first.sequences.new_tensor([self.answer[1:2]])], dim=1)
+            turn = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+            second = forced(self.model, turn, self.answer[2:], **{CACHE_KEYWORD: first[CACHE_KEYWORD]})
+        return self._compare(logits_of(second), logits_of(whole)[2:])
+
+    def restores(self) -> tuple[bool, str]:
+        is_same = torch.equal(logits_of(forced(self.model, self.inputs, self.answer)), self.stock)
+        return is_same, "the logits are identical" if is_same else "the logits have changed"

@@ -1,0 +1,50 @@
+"""The positions of one pass's tokens, and the rotations that the layers after the cut get for them."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from vlmprune.engine.feed import Feed
+
+if TYPE_CHECKING:
+    from vlmprune.engine.call import Call
+
+
+class Placement:
+    def __init__(self, call: Call, columns: slice, full: Feed) -> None:
+        self.call, self.full = call, full
+        given = call.inputs.get("position_ids")
+        if given is None:
+            given = torch.arange(call.embeds.shape[1], device=call.embeds.device)[None] + call.first_column
+        self.position_ids: Tensor = given[..., columns]
+        self._by_window: dict[int | None, dict[str, Any]] = {}  # sliding layers may rotate differently
+
+    def after_cut(self, layer: int, feed: Feed, hidden: Tensor, inputs: dict[str, Any]) -> dict[str, Any]:
+        """What replaces the `inputs` that the decoder gives this layer."""
+        window = self.call.history.windows[layer]
+        if window not in self._by_window:
+            self._by_window[window] = self._place(layer, feed, hidden, inputs)
+        return self._by_window[window]
+
+    def _place(self, layer: int, feed: Feed, hidden: Tensor, inputs: dict[str, Any]) -> dict[str, Any]:
+        call, method = self.call, self.call.plan.tokens
+        assert method is not None
+        if method.positions == "compact" and feed.given != self.full.given:
+            dropped_before = feed.gather(self.full.slots.index[:, 0]) - feed.slots.index[:, 0]
+            places = (feed.gather(self.position_ids) - dropped_before.to(self.position_ids.device)).clamp_(
+                min=0
+            )
+            return {
+                "position_ids": places,
+                "position_embeddings": call.family.rotation(call.decoder, layer, hidden, places),
+            }
+        if feed.columns is None:
+            return {}
+        given = inputs.get("position_ids")
+        return {
+            "position_ids": None if given is None else feed.gather(given),
+            "position_embeddings": tuple(feed.gather(part) for part in inputs["position_embeddings"]),
+        }

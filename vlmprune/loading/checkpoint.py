@@ -1,0 +1,91 @@
+"""A model's files, on the Hub or in a folder."""
+
+from __future__ import annotations
+
+import os
+import tempfile
+import weakref
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from shutil import rmtree
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from transformers import AutoConfig, AutoModelForImageTextToText, AutoProcessor, PreTrainedConfig
+
+from vlmprune.chat import Part, Turn, chat_inputs
+from vlmprune.errors import InputError, VLMPruneError, first_line
+from vlmprune.loading.original_llava import OriginalLlava
+from vlmprune.models import Family, family_for
+from vlmprune.options import choice
+from vlmprune.plan import Plan
+
+DEVICE_MAPS = ("auto", "balanced", "balanced_low_0", "sequential")
+
+
+@contextmanager
+def _reading(name: str) -> Iterator[None]:
+    try:
+        yield
+    except VLMPruneError:
+        raise
+    except (OSError, ValueError, SafetensorError) as error:
+        raise InputError(f"cannot load model {name!r}: {first_line(error)}") from None
+
+
+@dataclass
+class Checkpoint:
+    """A model's config and processor. They are small, so a request is checked before any weights load."""
+
+    name: str
+    config: Any
+    processor: Any
+    family: type[Family]
+    original: OriginalLlava | None = None
+
+    @classmethod
+    def open(cls, name: str, longest_edge: int | None = None) -> Checkpoint:
+        name = os.path.expanduser(name)
+        with _reading(name):
+            settings, _ = PreTrainedConfig.get_config_dict(name)
+            original = OriginalLlava(name, settings) if "mm_vision_tower" in settings else None
+            config = (
+                original.config if original else AutoConfig.from_pretrained(name, trust_remote_code=False)
+            )
+            family = family_for(config.architectures or [type(config).__name__])
+            processor = (
+                original.processor()
+                if original
+                else AutoProcessor.from_pretrained(name, trust_remote_code=False)
+            )
+        processor.chat_template = getattr(processor, "chat_template", None) or family.chat_template
+        if processor.chat_template is None:
+            raise InputError(f"model {name!r} has no chat template to put a question in")
+        if longest_edge is not None:
+            family.set_longest_edge(processor, longest_edge)
+        return cls(name, config, processor, family, original)
+
+    def check(self, plan: Plan) -> None:
+        plan.check(self.config.text_config.num_hidden_layers, self.family.spatial_positions)
+
+    def load(self, device: torch.device, dtype: torch.dtype, device_map: str | None = None) -> Any:
+        """With a `device_map`, accelerate spreads the model over GPUs, then memory, then disk."""
+        settings: dict[str, Any] = {"dtype": dtype, "device_map": device, "output_loading_info": True}
+        if device_map is not None:
+            settings["device_map"] = choice("device_map", device_map, *DEVICE_MAPS)
+            settings["offload_folder"] = tempfile.mkdtemp(prefix="vlmprune-offload-")
+        with _reading(self.name):
+            if self.original is None:
+                model, loaded = AutoModelForImageTextToText.from_pretrained(self.name, **settings)
+            else:
+                model, loaded = self.original.load(settings)
+        if device_map is not None:
+            weakref.finalize(model, rmtree, settings["offload_folder"], ignore_errors=True)
+        if missing := sorted(loaded["missing_keys"]):
+            raise InputError(f"model {self.name!r} lacks {len(missing)} of its weights, such as {missing[0]}")
+        return model
+
+    def inputs(self, visuals: Sequence[Part], question: str) -> Any:
+        return chat_inputs(self.processor, self.config, [(Turn("user", (*visuals, question)),)])

@@ -1,0 +1,27 @@
+"""Efficient Video Sampling."""
+
+import warnings
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from vlmprune.errors import VLMPruneWarning
+from vlmprune.methods.tokens.base import ImageTokens, TokenMethod
+from vlmprune.methods.tokens.grid import Grid
+
+ABOVE_ANY_CHANGE = 4.0  # a change is at most 2, and a grid score at least -1
+
+
+@dataclass(frozen=True, kw_only=True)
+class EVS(TokenMethod):
+    """For video: keep the first frame, and the tokens that changed most since the frame before."""
+
+    def score(self, tokens: ImageTokens) -> Tensor:
+        is_first = tokens.previous < 0
+        if is_first.all():
+            message = "evs found no frames to compare, so it kept an even grid; for pictures, use fastv"
+            warnings.warn(message, VLMPruneWarning, stacklevel=2)
+        change = 1 - torch.cosine_similarity(tokens.hidden, tokens.hidden[tokens.previous])
+        # First frames are thinned evenly if they alone exceed `keep`.
+        return torch.where(is_first, ABOVE_ANY_CHANGE + Grid().score(tokens), change)

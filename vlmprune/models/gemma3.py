@@ -1,0 +1,36 @@
+"""Gemma 3: one pooled tile a picture, whose tokens see one another. Sliding layers rotate differently."""
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from vlmprune.errors import UnsupportedError
+from vlmprune.models.base import Family, Inputs
+from vlmprune.spans import Tile
+
+
+class Gemma3(Family):
+    model_classes = ("Gemma3ForConditionalGeneration",)
+    decoders = ("gemma3_text",)
+
+    def __init__(self, model: Any, processor: Any = None) -> None:
+        super().__init__(model, processor)
+        self.closing_token_id = self.config.eoi_token_id
+        if self.config.text_config.use_bidirectional_attention:
+            raise UnsupportedError("use_bidirectional_attention is not supported: text must be causal")
+
+    def pictures(self, inputs: Inputs) -> Iterable[Sequence[Tile]]:
+        side = math.isqrt(self.config.mm_tokens_per_image)
+        return self._each_picture(inputs, Tile(side, side))
+
+    def images_see_ahead(self, inputs: Inputs) -> bool:
+        return inputs.get("token_type_ids") is not None
+
+    def for_base_model(self, inputs: dict[str, Any]) -> dict[str, Any]:
+        # A dict passes for masks already built, which spares it two of the whole conversation's size.
+        return {**inputs, "attention_mask": {}}
+
+    def rotation(self, decoder: Any, layer: int, like: Tensor, position_ids: Tensor) -> tuple[Tensor, ...]:
+        return tuple(decoder.rotary_emb(like, position_ids, decoder.config.layer_types[layer]))

@@ -1,0 +1,42 @@
+"""LLaVA-NeXT, and LLaVA-NeXT-Video, which adds frames that are cropped and pooled."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import Any, ClassVar
+
+from vlmprune.models.anyres import anyres_grid
+from vlmprune.models.base import Inputs
+from vlmprune.models.llava import Llava
+from vlmprune.models.views import cropped_view
+from vlmprune.spans import Box, Tile
+
+
+class LlavaNext(Llava):
+    name = "llava_next"
+    model_classes: ClassVar[tuple[str, ...]] = ("LlavaNextForConditionalGeneration",)
+    image_inputs: ClassVar[tuple[str, ...]] = ("pixel_values", "image_sizes")
+
+    def pictures(self, inputs: Inputs) -> Iterable[Sequence[Tile]]:
+        thumbnail = replace(self.square(inputs), thumbnail=True)
+        return [[thumbnail, self.grid(size)] for size in self._required(inputs, "image_sizes")]
+
+    def grid(self, size: Sequence[int]) -> Tile:
+        config = self.config
+        return anyres_grid(size, config.image_grid_pinpoints, config.vision_config.image_size, self.side)
+
+    @staticmethod
+    def view(processor: Any, width: int, height: int, is_frame: bool) -> Box:
+        return cropped_view(processor, width, height, is_frame) if is_frame else (0, 0, width, height)
+
+
+class LlavaNextVideo(LlavaNext):
+    name = "llava_next_video"
+    model_classes = ("LlavaNextVideoForConditionalGeneration",)
+    video_inputs = ("pixel_values_videos",)
+
+    def videos(self, inputs: Inputs) -> Iterable[Sequence[Tile]]:
+        stride = self.config.spatial_pool_stride
+        side = self.side // stride
+        covered = side * stride / self.side
+        frame = Tile(side, side, area=(0, 0, covered, covered))
+        return [[frame] * len(video) for video in self._required(inputs, "pixel_values_videos")]

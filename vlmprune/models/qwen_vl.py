@@ -1,0 +1,89 @@
+"""Qwen2-VL, Qwen2.5-VL and Qwen3-VL: one grid of any shape a picture, and positions on three axes."""
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from vlmprune.errors import UnsupportedError
+from vlmprune.models.base import IMAGE, VIDEO, Family, Inputs
+from vlmprune.options import whole_number
+from vlmprune.spans import Tile
+
+
+class QwenVL(Family):
+    name = "qwen_vl"
+    model_classes = (
+        "Qwen2VLForConditionalGeneration",
+        "Qwen2_5_VLForConditionalGeneration",
+        "Qwen3VLForConditionalGeneration",
+    )
+    decoders = ("qwen2_vl_text", "qwen2_5_vl_text", "qwen3_vl_text")
+    image_inputs = ("pixel_values", "image_grid_thw")
+    video_inputs = ("pixel_values_videos", "video_grid_thw", "second_per_grid_ts")
+    resizable = True
+    spatial_positions = True
+
+    def __init__(self, model: Any, processor: Any = None) -> None:
+        super().__init__(model, processor)
+        self.closing_token_id = self.config.vision_end_token_id
+        late = getattr(self.config.vision_config, "deepstack_visual_indexes", ())
+        if len(late) >= self.config.text_config.num_hidden_layers:
+            raise UnsupportedError(
+                "deepstack features that follow the decoder's last layer are not supported"
+            )
+
+    def _grids(self, inputs: Inputs, name: str) -> list[list[Tile]]:
+        merge = self.config.vision_config.spatial_merge_size
+        grids = torch.as_tensor(self._required(inputs, name)).tolist()
+        return [[Tile(height // merge, width // merge)] * frames for frames, height, width in grids]
+
+    def pictures(self, inputs: Inputs) -> Iterable[Sequence[Tile]]:
+        return self._grids(inputs, "image_grid_thw")
+
+    def videos(self, inputs: Inputs) -> Iterable[Sequence[Tile]]:
+        return self._grids(inputs, "video_grid_thw")
+
+    def select(self, modality: str, inputs: Inputs, by_row: list[list[int]]) -> dict[str, Any]:
+        pixels, grid, *_ = self.input_names(modality, inputs)
+        patches = inputs[pixels].split(inputs[grid].prod(dim=1).tolist())  # they come flattened
+        chosen = torch.cat([patches[number] for row in by_row for number in row])
+        return {pixels: chosen, **super().select(modality, {**inputs, pixels: None}, by_row)}
+
+    def rope_positions(self, ids: Tensor, real: Tensor, inputs: Inputs) -> Tensor:
+        kinds = torch.zeros_like(ids)
+        for modality in self.modalities(inputs):
+            kinds[ids == self.token_ids[modality]] = {IMAGE: 1, VIDEO: 2}[modality]
+        shapes = {x: inputs[x] for x in (*self.image_inputs[1:], *self.video_inputs[1:]) if x in inputs}
+        mask = real | ~real.any(dim=1, keepdim=True)  # it fails on an empty row
+        positions: Tensor = self.model.base_model.get_rope_index(
+            ids, mm_token_type_ids=kinds * real, attention_mask=mask, **shapes
+        )[0]
+        return positions
+
+    def take_late_features(self, decoder_inputs: dict[str, Any]) -> Sequence[Tensor]:
+        return decoder_inputs.pop("deepstack_visual_embeds", None) or ()
+
+    @classmethod
+    def set_longest_edge(cls, processor: Any, pixels: int) -> None:
+        """These models bound a picture's area, so it is held to that of a square of this edge."""
+        images = processor.image_processor
+        area = whole_number("longest_edge", pixels, least=images.patch_size * images.merge_size) ** 2
+        least = min(area, images.size["shortest_edge"])
+        images.size = type(images.size)(shortest_edge=least, longest_edge=area)
+
+    def longest_edge_for(self, processor: Any, sizes: Sequence[tuple[int, int]], tokens: int) -> int | None:
+        from transformers.models.qwen2_vl.image_processing_qwen2_vl import smart_resize
+
+        images = processor.image_processor
+        cell, least = images.patch_size * images.merge_size, images.size["shortest_edge"]
+        current = math.isqrt(images.size["longest_edge"])
+
+        def miss(edge: int) -> int:
+            shapes = [smart_resize(h, w, cell, min(least, edge**2), edge**2) for w, h in sizes]
+            return abs(sum(height * width for height, width in shapes) // cell**2 - tokens)
+
+        nearest = min([current, *range(cell, current, cell // 2)], key=miss)
+        return None if nearest == current else nearest
