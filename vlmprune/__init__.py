@@ -8,6 +8,7 @@ from vlmprune.requirements import check_transformers
 
 if TYPE_CHECKING:
     from vlmprune.api import image_prefix, last_report, prune, pruned, unprune
+    from vlmprune.inspection import Inspection, inspect
     from vlmprune.methods import (
         EVS,
         H2O,
@@ -35,6 +36,7 @@ __all__ = [
     "FastV",
     "Grid",
     "ImageTokens",
+    "Inspection",
     "LookM",
     "Random",
     "Report",
@@ -45,6 +47,7 @@ __all__ = [
     "VLMPruneWarning",
     "Window",
     "image_prefix",
+    "inspect",
     "last_report",
     "open_picture",
     "overlay",
@@ -59,7 +62,7 @@ def __getattr__(name: str) -> object:
     # transformers takes seconds to import, which `--help` and a bad option should not wait for.
     if name in __all__:
         check_transformers()
-        for home in ("report", "pictures", "spans", "methods", "viz.overlay", "models", "api"):
+        for home in ("report", "pictures", "spans", "methods", "viz.overlay", "models", "api", "inspection"):
             module = import_module(f"vlmprune.{home}")
             if hasattr(module, name):
                 return getattr(module, name)

@@ -95,7 +95,7 @@ def _visuals(processor: Any, chats: Sequence[Chat]) -> dict[str, Any]:
         least = getattr(processor.video_processor, "temporal_patch_size", 1)
         videos = [video if len(video.frames) >= least else _repeated(video, least) for video in videos]
         visuals["videos"] = [
-            np.stack([x.resize(video.frames[0].size) for x in video.frames]) for video in videos
+            np.stack([np.asarray(x.resize(video.frames[0].size)) for x in video.frames]) for video in videos
         ]
         visuals |= {"video_metadata": [video.metadata() for video in videos], "do_sample_frames": False}
     return visuals

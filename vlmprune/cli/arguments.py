@@ -9,9 +9,9 @@ from vlmprune.errors import OptionError, suggestion
 from vlmprune.methods import ALIASES, METHODS
 from vlmprune.options import parse_value
 from vlmprune.plan import Plan, make_plan
+from vlmprune.video import DEFAULT_FRAMES
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
-DEFAULT_EDGE = 1024
 DEVICE_MAP_HELP = "auto, to spread a large model over GPUs, memory and disk"
 OPTION_PREFIX = "option:"
 
@@ -66,6 +66,18 @@ def add_model_arguments(parser: argparse.ArgumentParser, model_name: str = "--mo
     )
     add_device_arguments(parser)
     add("--device-map", metavar="MAP", help=DEVICE_MAP_HELP)
+
+
+def add_request_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("images", nargs="*", metavar="IMAGE", help="picture or video files (default: a bundled photograph)")
+    add(
+        "--prompt",
+        metavar="TEXT",
+        default="Describe this image in one sentence.",
+        help="default: %(default)s",
+    )
+    add("--frames", type=positive, metavar="N", help=f"taken from each video (default: {DEFAULT_FRAMES})")
 
 
 def add_plan_arguments(parser: argparse.ArgumentParser) -> None:

@@ -10,8 +10,6 @@ from vlmprune.cli.arguments import add_model_arguments
 from vlmprune.cli.output import printable
 from vlmprune.cli.request import ChosenModel, open_visuals
 
-SMALL_EDGE = 512
-
 
 def add_parser(commands: Any) -> None:
     summary = "test pruning against slow references, on your own weights, device and libraries"
@@ -22,7 +20,7 @@ def add_parser(commands: Any) -> None:
 
 
 def main(arguments: argparse.Namespace) -> int:
-    chosen = ChosenModel(arguments, SMALL_EDGE)
+    chosen = ChosenModel(arguments, small=True)
     from vlmprune.check import run_checks
 
     setup = {**chosen.describe(), **{package: version(package) for package in ("torch", "transformers")}}

@@ -7,13 +7,14 @@ from typing import Any
 from PIL import Image
 
 from vlmprune.chat import Part, takes_video
-from vlmprune.cli.arguments import DEFAULT_EDGE, DEFAULT_MODEL
+from vlmprune.cli.arguments import DEFAULT_MODEL
 from vlmprune.cli.output import quiet_libraries
 from vlmprune.errors import InputError, OptionError
 from vlmprune.pictures import SAMPLE_PICTURE, open_picture
 from vlmprune.video import DEFAULT_FRAMES, Video, is_video, open_video
 
 MAX_PICTURES = 64
+DEFAULT_EDGE, SMALL_EDGE = 1024, 512  # for the default model, whose own 2048 is slow on a CPU
 
 
 def check_prompt(prompt: str) -> None:
@@ -34,13 +35,16 @@ def open_visuals(paths: Sequence[str], frames: int | None) -> list[Image.Image |
 
 
 class ChosenModel:
-    def __init__(self, arguments: argparse.Namespace, default_edge: int = DEFAULT_EDGE) -> None:
+    def __init__(
+        self, arguments: argparse.Namespace, visuals: Sequence[Part] = (), small: bool = False
+    ) -> None:
         quiet_libraries()
         from vlmprune.loading import Checkpoint, pick_device, pick_dtype  # slow, so after the quick checks
 
         self.name, self.device_map = arguments.model, arguments.device_map
         self.device = pick_device(arguments.device)
         self.dtype = pick_dtype(arguments.dtype, self.device)
+        default_edge = SMALL_EDGE if small or any(isinstance(x, Video) for x in visuals) else DEFAULT_EDGE
         edge = arguments.longest_edge or (default_edge if self.name == DEFAULT_MODEL else None)
         self.checkpoint = Checkpoint.open(self.name, edge)
 

@@ -12,9 +12,9 @@ from typing import Any
 
 import vlmprune
 from vlmprune.cli.arguments import (
-    DEFAULT_EDGE,
     add_model_arguments,
     add_plan_arguments,
+    add_request_arguments,
     plan_from,
     positive,
 )
@@ -23,23 +23,13 @@ from vlmprune.cli.request import ChosenModel, check_prompt, open_visuals
 from vlmprune.errors import InputError, OptionError
 from vlmprune.plan import Plan
 from vlmprune.timing import Timing, timed_generate
-from vlmprune.video import DEFAULT_FRAMES, Video
-
-FRAME_EDGE = 512
 
 
 def add_parser(commands: Any) -> None:
     summary = "answer a question about pictures with a pruned model"
     parser = commands.add_parser("run", help=summary, description=summary)
     add = parser.add_argument
-    add("images", nargs="*", metavar="IMAGE", help="picture or video files (default: a bundled photograph)")
-    add(
-        "--prompt",
-        metavar="TEXT",
-        default="Describe this image in one sentence.",
-        help="default: %(default)s",
-    )
-    add("--frames", type=positive, metavar="N", help=f"taken from each video (default: {DEFAULT_FRAMES})")
+    add_request_arguments(parser)
     add("--max-new-tokens", type=positive, metavar="N", default=64, help="default: %(default)s")
     add("--compare", action="store_true", help="run the stock model too, and set the times side by side")
     add("--overlay", type=Path, metavar="PNG", help="draw the kept tokens on the pictures, into this file")
@@ -53,8 +43,7 @@ def main(arguments: argparse.Namespace) -> None:
     plan = plan_from(arguments)
     _check_request(arguments, plan)
     visuals = open_visuals(arguments.images, arguments.frames)
-    has_video = any(isinstance(visual, Video) for visual in visuals)
-    chosen = ChosenModel(arguments, FRAME_EDGE if has_video else DEFAULT_EDGE)
+    chosen = ChosenModel(arguments, visuals=visuals)
     checkpoint, device = chosen.checkpoint, chosen.device
     checkpoint.check(plan)
     inputs = chosen.inputs(visuals, arguments.prompt)

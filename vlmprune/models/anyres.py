@@ -3,8 +3,6 @@
 import math
 from collections.abc import Callable, Sequence
 
-from transformers.image_processing_utils import select_best_resolution
-
 from vlmprune.spans import Box, Tile
 
 
@@ -16,6 +14,8 @@ def anyres_grid(
     rounded: Callable[[float], float] = lambda length: round(length, 7),
 ) -> Tile:
     """`size` and `pinpoints` are height by width."""
+    from transformers.image_processing_utils import select_best_resolution  # slow, so not for `--help`
+
     height, width = (int(length) for length in size)
     canvas = select_best_resolution((height, width), pinpoints)
     rows, columns = (length // tile_pixels * side for length in canvas)

@@ -1,52 +1,91 @@
-"""A picture with its dropped tokens dimmed."""
+"""Pictures, shaded by a value for each of their tokens."""
 
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
-from PIL import Image
+from PIL import Image, ImageOps
+from torch import Tensor
 
 from vlmprune.errors import InputError
 from vlmprune.report import ImageReport, Report
 
-DROPPED, THUMBNAIL_ONLY, KEPT = 40, 110, 255  # brightness, of 255
+Pictures = Image.Image | Sequence[Image.Image]
+DARKEST, THUMBNAIL_WEIGHT = 40, 0.33
+HEAT = {"black": "#140b34", "mid": "#d1434f", "white": "#fcf3a0"}
+HOTTEST = 0.98  # as a quantile: one or two tokens often take most of the attention
 GAP, PANELS_ACROSS = 8, 4
 MAX_SHEET_HEIGHT = 1024
 
 
-def overlay(
-    pictures: Image.Image | Sequence[Image.Image], report: Report, processor: Any, row: int = 0
-) -> Image.Image:
+def overlay(pictures: Pictures, report: Report, processor: Any, row: int = 0) -> Image.Image:
     """One row's pictures, side by side, lit where their tokens were kept.
 
     What was dropped or cropped away is dark, and what only a thumbnail token still covers is half lit.
     """
-    pictures = [pictures] if isinstance(pictures, Image.Image) else list(pictures)
     if not 0 <= row < len(report.rows):
         raise InputError(f"there is no row {row} in a report of {len(report.rows)} rows")
     images = report.rows[row].images
+    kept = torch.zeros(images[-1]._span.end if images else 0)
+    kept[[position for image in images for position in image.kept_positions]] = 1
+    return dimmed(pictures, images, processor, kept)
+
+
+def dimmed(pictures: Pictures, images: Sequence[ImageReport], processor: Any, light: Tensor) -> Image.Image:
+    """`light` is from 0 to 1, by position."""
+    panels = []
+    for picture, image in _paired(pictures, images):
+        weights = torch.where(image._span.in_thumbnail(), THUMBNAIL_WEIGHT, 1.0)
+        painted = _painted(picture, image, processor, light[image._span.positions()] * weights, np.maximum)
+        mask = Image.fromarray((DARKEST + (255 - DARKEST) * painted).round().astype(np.uint8))
+        panels.append(Image.composite(picture.convert("RGB"), Image.new("RGB", picture.size), mask))
+    return side_by_side(panels)
+
+
+def heat_map(
+    pictures: Pictures, images: Sequence[ImageReport], processor: Any, values: Tensor
+) -> Image.Image:
+    """`values` are by position. Each is spread over its token's patch, and the pictures share one scale."""
+    pairs, densities = _paired(pictures, images), []
+    for picture, image in pairs:
+        boxes = image._span.boxes()
+        areas = (boxes[:, 2:] - boxes[:, :2]).prod(dim=1).clamp(min=1e-9)
+        densities.append(_painted(picture, image, processor, values[image._span.positions()] / areas, np.add))
+    top = max(1e-30, *(float(np.quantile(density, HOTTEST)) for density in densities))
+    panels = []
+    for (picture, _), density in zip(pairs, densities, strict=True):
+        painted = (density / top).clip(max=1)
+        colours = ImageOps.colorize(Image.fromarray((255 * painted).round().astype(np.uint8)), **HEAT)  # type: ignore[arg-type]
+        panels.append(Image.blend(picture.convert("L").convert("RGB"), colours, 0.65))
+    return side_by_side(panels)
+
+
+def _paired(pictures: Pictures, images: Sequence[ImageReport]) -> list[tuple[Image.Image, ImageReport]]:
+    pictures = [pictures] if isinstance(pictures, Image.Image) else list(pictures)
     if not images or len(pictures) != len(images):
-        raise InputError(
-            f"row {row} of the report has {len(images)} images, but {len(pictures)} pictures were given"
-        )
-    panels = [_dimmed(picture, image, processor) for picture, image in zip(pictures, images, strict=True)]
-    return panels[0] if len(panels) == 1 else _side_by_side(panels)
+        raise InputError(f"the request has {len(images)} images, but {len(pictures)} pictures were given")
+    return list(zip(pictures, images, strict=True))
 
 
-def _dimmed(picture: Image.Image, image: ImageReport, processor: Any) -> Image.Image:
+def _painted(
+    picture: Image.Image, image: ImageReport, processor: Any, values: Tensor, combine: np.ufunc
+) -> np.ndarray:
+    """For each pixel, the values of the tokens that cover it, combined."""
     left, top, right, bottom = image._view(processor, *picture.size, image.frame is not None)
-    kept = list(image.kept_indices)
     scale, origin = torch.tensor([right - left, bottom - top] * 2), torch.tensor([left, top] * 2)
-    boxes = (image._span.boxes()[kept] * scale + origin).round().clamp(min=0).int().tolist()
-    light = np.full((picture.height, picture.width), DROPPED, dtype=np.uint8)
-    for (x0, y0, x1, y1), in_thumbnail in zip(boxes, image._span.in_thumbnail()[kept].tolist(), strict=True):
-        patch = light[y0:y1, x0:x1]
-        np.maximum(patch, THUMBNAIL_ONLY if in_thumbnail else KEPT, out=patch)
-    return Image.composite(picture.convert("RGB"), Image.new("RGB", picture.size), Image.fromarray(light))
+    boxes = (image._span.boxes() * scale + origin).round().clamp(min=0).int().tolist()
+    painted = np.zeros((picture.height, picture.width), dtype=np.float32)
+    for (x0, y0, x1, y1), value in zip(boxes, values.tolist(), strict=True):
+        if value:
+            patch = painted[y0:y1, x0:x1]
+            combine(patch, value, out=patch)
+    return painted
 
 
-def _side_by_side(panels: list[Image.Image]) -> Image.Image:
+def side_by_side(panels: list[Image.Image]) -> Image.Image:
+    if len(panels) == 1:
+        return panels[0]
     height = min(MAX_SHEET_HEIGHT, max(panel.height for panel in panels))
     for panel in panels:
         panel.thumbnail((panel.width, height))

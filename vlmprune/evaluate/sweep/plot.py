@@ -7,9 +7,8 @@ from typing import Any
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-# Told apart with any colour vision; markers differ as well, for print.
-COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9")
-MARKERS = "osD^vP"
+from vlmprune.viz.plots import COLOURS, MARKERS
+
 BASELINE_MARKERS = {"unpruned": "*", "random": "x", "resize": "+", "no image": "."}
 PANELS = (
     ("tokens", "image_tokens_layer_average", "Token methods", "Image tokens, averaged over layers"),

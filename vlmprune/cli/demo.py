@@ -1,0 +1,34 @@
+"""`vlmprune demo`"""
+
+import argparse
+import os
+from importlib.util import find_spec
+from typing import Any
+
+from vlmprune.cli.arguments import add_model_arguments, positive
+from vlmprune.cli.request import ChosenModel
+from vlmprune.errors import OptionError, VLMPruneError
+
+
+def add_parser(commands: Any) -> None:
+    summary = "compare budgets and methods in a browser"
+    parser = commands.add_parser("demo", help=summary, description=summary)
+    parser.add_argument("--port", type=positive, metavar="N", help="default: the first free one from 7860")
+    parser.add_argument(
+        "--host", default="127.0.0.1", help="the address to listen on (default: this machine only)"
+    )
+    add_model_arguments(parser)
+    parser.set_defaults(main=main)
+
+
+def main(arguments: argparse.Namespace) -> None:
+    if arguments.port is not None and arguments.port > 65535:
+        raise OptionError(f"--port must be 65535 at most, not {arguments.port}")
+    if find_spec("gradio") is None or find_spec("matplotlib") is None:
+        raise VLMPruneError('the demo needs the demo extra: in the checkout, run pip install ".[demo]"')
+    os.environ["GRADIO_ANALYTICS_ENABLED"] = "False"  # read as gradio is imported
+    chosen = ChosenModel(arguments)
+    from vlmprune.demo.app import serve
+    from vlmprune.demo.studio import Studio
+
+    serve(Studio(chosen.load(), chosen.checkpoint), arguments.host, arguments.port)

@@ -1,0 +1,85 @@
+"""`vlmprune inspect`"""
+
+import argparse
+import json
+import sys
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+from vlmprune.cli.arguments import add_model_arguments, add_request_arguments, positive
+from vlmprune.cli.output import printable, table
+from vlmprune.cli.request import ChosenModel, check_prompt, open_visuals
+from vlmprune.errors import InputError, OptionError
+from vlmprune.options import amount, parse_value, whole_number
+
+DEFAULT_LAYER = 2  # the one that FastV reads at k=3
+
+
+def add_parser(commands: Any) -> None:
+    summary = "show where the unpruned model looks, layer by layer"
+    parser = commands.add_parser("inspect", help=summary, description=summary)
+    add = parser.add_argument
+    add_request_arguments(parser)
+    add(
+        "--budget",
+        type=parse_value,
+        default=0.2,
+        metavar="B",
+        help="SnapKV's, for its hit rate (default: 0.2)",
+    )
+    add("--max-new-tokens", type=positive, metavar="N", default=32, help="default: %(default)s")
+    add("--out", type=Path, metavar="DIR", help="draw the plots into this folder")
+    add(
+        "--layer",
+        type=parse_value,
+        metavar="N",
+        help=f"whose attention to draw on the picture (default: {DEFAULT_LAYER})",
+    )
+    add("--json", action="store_true", help="print one JSON object")
+    add_model_arguments(parser)
+    parser.set_defaults(main=main)
+
+
+def main(arguments: argparse.Namespace) -> None:
+    check_prompt(arguments.prompt)
+    budget = amount("budget", arguments.budget)
+    if arguments.out is not None:
+        import_module("vlmprune.viz.plots")  # now, rather than after the model has run
+    elif arguments.layer is not None:
+        raise OptionError("--layer is drawn on the picture, so it needs --out")
+    visuals = open_visuals(arguments.images, arguments.frames)
+    chosen = ChosenModel(arguments, visuals=visuals)
+    last = chosen.checkpoint.config.text_config.num_hidden_layers - 1
+    layer = min(DEFAULT_LAYER, last) if arguments.layer is None else whole_number("layer", arguments.layer)
+    if layer > last:
+        raise OptionError(f"layer must be from 0 to {last}, not {layer}")
+
+    from vlmprune.encoding import encode, replaying, visuals_of
+    from vlmprune.inspection import inspect
+
+    inputs, model = chosen.inputs(visuals, arguments.prompt), chosen.load()
+    with replaying(
+        model, [(x, encode(model, x)) for x in visuals_of(chosen.checkpoint.family(model), inputs)]
+    ):
+        found = inspect(model, budget=budget, max_new_tokens=arguments.max_new_tokens, **inputs)
+    if arguments.json:
+        print(json.dumps(found.to_dict()))
+    else:
+        figures = enumerate(zip(found.image_share, found.hit_rate, strict=True))
+        rows = [
+            [str(i), f"{share:.1%}", "-" if hits is None else f"{hits:.0%}"] for i, (share, hits) in figures
+        ]
+        print(table([["layer", "image attention", f"SnapKV hit rate ({found.budget} entries)"], *rows]))
+        print(f"\nImages are {found.image_token_share:.0%} of the tokens. Set k where attention falls off.")
+    if (folder := arguments.out) is None:
+        return
+    heat = found.attention_map(chosen.seen_pictures(visuals), chosen.checkpoint.processor, layer)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        found.plot_image_share().savefig(folder / "image-share.png")
+        found.plot_hit_rate().savefig(folder / "hit-rate.png")
+        heat.save(folder / f"attention-layer-{layer}.png")
+    except OSError as error:
+        raise InputError(f"cannot write in {folder}: {error.strerror}") from None
+    print(printable(f"plots saved in {folder}"), file=sys.stderr)

@@ -1,0 +1,1 @@
+"""The Gradio demo. Needs the `demo` extra."""

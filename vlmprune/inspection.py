@@ -1,0 +1,130 @@
+"""Where an unpruned model looks, and what a cache method keeps of that."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import torch
+from PIL import Image
+from torch import Tensor
+
+from vlmprune.api import pruned
+from vlmprune.engine.compat import CACHE_KEYWORD
+from vlmprune.errors import InputError, OptionError
+from vlmprune.methods import CacheMethod, SnapKV
+from vlmprune.methods.cache.base import Entries
+from vlmprune.options import Amount, whole_number
+from vlmprune.report import ImageReport
+from vlmprune.viz.overlay import heat_map
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+INSPECTION_VERSION = 1
+STRONG_ATTENTION = 0.01
+
+
+@dataclass(frozen=True)
+class Inspection:
+    """docs/demo.md defines each figure. Tuples are by layer."""
+
+    image_share: tuple[float, ...]
+    image_token_share: float
+    hit_rate: tuple[float | None, ...]
+    budget: int
+    _attention: Tensor = field(repr=False)  # [layers, prompt tokens]
+    _images: tuple[ImageReport, ...] = field(repr=False)
+
+    def to_dict(self) -> dict[str, Any]:
+        figures = {name: value for name, value in vars(self).items() if not name.startswith("_")}
+        return {"version": INSPECTION_VERSION, **figures}
+
+    def attention_map(
+        self, pictures: Image.Image | Sequence[Image.Image], processor: Any, layer: int
+    ) -> Image.Image:
+        """The pictures, coloured by what the prompt's last token gave each place in this layer."""
+        if whole_number("layer", layer) >= len(self._attention):
+            raise OptionError(f"layer must be from 0 to {len(self._attention) - 1}, not {layer}")
+        return heat_map(pictures, self._images, processor, self._attention[layer])
+
+    def plot_image_share(self) -> Figure:
+        from vlmprune.viz.plots import image_share_plot
+
+        return image_share_plot(self.image_share, self.image_token_share)
+
+    def plot_hit_rate(self) -> Figure:
+        from vlmprune.viz.plots import hit_rate_plot
+
+        return hit_rate_plot(self.hit_rate, self.budget)
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Probe(CacheMethod):
+    """Evicts nothing, and notes the attention of each call's last token."""
+
+    budget: Amount = 2**31 - 1
+    heads: list[tuple[Tensor, Tensor]] = field(default_factory=list, init=False, compare=False)
+    """Positions and attention, by call, then layer, then KV head."""
+
+    def observers(self, budget: int, is_prompt: bool) -> int:
+        return 1
+
+    def rescore(self, entries: Entries, received: Tensor) -> Tensor:
+        self.heads.extend(
+            zip(entries.index[0].to("cpu", torch.long), received[0].to("cpu", copy=True), strict=True)
+        )
+        return received
+
+    def priority(self, entries: Entries) -> Tensor:
+        return entries.scores
+
+
+def inspect(model: Any, *, budget: Amount = 0.2, max_new_tokens: int = 32, **inputs: Any) -> Inspection:
+    """`inputs` is the processor's output for one prompt. It is run twice; the model keeps its plan."""
+    ids = inputs.get("input_ids")
+    if ids is None or len(ids) != 1:
+        raise InputError("inspect takes the processor's output for one prompt, with its input_ids")
+    if budget == 1.0:
+        raise OptionError("budget=1.0 keeps everything, so there is no hit rate to find")
+    tokens, probe = whole_number("max_new_tokens", max_new_tokens, least=2), _Probe()
+
+    def run(method: CacheMethod, **settings: Any) -> Any:
+        with pruned(model, method):
+            output = model.generate(
+                **inputs, **settings, do_sample=False, num_beams=1, return_dict_in_generate=True
+            )
+        return output[CACHE_KEYWORD]
+
+    selected = run(SnapKV(budget=budget), max_new_tokens=1)
+    (row,), length = selected.report.rows, selected.history.rows[0].length
+    if not row.images:
+        raise InputError("this prompt holds no image to inspect")
+    run(probe, max_new_tokens=tokens, min_new_tokens=2)
+
+    attention = torch.zeros(len(probe.heads), length)
+    for given, (positions, received) in zip(attention, probe.heads, strict=True):
+        in_prompt = (positions >= 0) & (positions < length)
+        given[positions[in_prompt]] = received[in_prompt]
+    attention = attention.view(-1, len(selected.layers), selected.layers[0].keys.shape[1], length)
+    is_image = torch.zeros(length, dtype=torch.bool)
+    is_image[[position for image in row.images for position in image.kept_positions]] = True
+    of_prompt = attention[0].mean(dim=1)
+    return Inspection(
+        image_share=tuple(of_prompt[:, is_image].sum(dim=1).tolist()),
+        image_token_share=float(is_image.float().mean()),
+        hit_rate=tuple(
+            _hit_rate(attention[1:, i], x.positions[0].cpu()) for i, x in enumerate(selected.layers)
+        ),
+        budget=row.budget,
+        _attention=of_prompt,
+        _images=row.images,
+    )
+
+
+def _hit_rate(attention: Tensor, kept: Tensor) -> float | None:
+    """`attention` is [answer tokens, heads, prompt tokens], and `kept` [heads, entries]."""
+    strong = attention >= STRONG_ATTENTION
+    is_kept = torch.zeros_like(strong[0]).scatter_(1, kept, True)
+    return float((strong & is_kept).sum() / strong.sum()) if strong.any() else None
