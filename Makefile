@@ -2,9 +2,12 @@
 PYTHON ?= python3
 BIN := .venv/bin
 OLDEST := .venv/transformers-5.17
+KVPRESS := .venv/kvpress/bin/python
+SITE := import sysconfig; print(sysconfig.get_path('purelib'))
+BENCH := $(BIN)/vlmprune bench --methods fastv,lookm,h2o,snapkv,window
 PYTEST := $(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadgroup
 
-.PHONY: run test lint test-newest test-oldest browser
+.PHONY: run test lint test-newest test-oldest browser gpu
 
 run: .venv/.run
 	$(BIN)/vlmprune run --compare $(ARGS)
@@ -23,6 +26,20 @@ test-newest: .venv/.dev browser
 test-oldest: .venv/.dev $(OLDEST)/.done
 	PYTHONPATH=$(OLDEST) $(BIN)/python -c "import transformers as t; assert t.__version__.startswith('5.17.')"
 	PYTHONPATH=$(OLDEST) $(PYTEST) tests/conformance
+
+# The CUDA tests, and the benchmark at true 7B size.
+gpu: .venv/.dev $(KVPRESS)
+	$(BIN)/python -c "import torch; assert torch.cuda.is_available(), 'there is no CUDA GPU'"
+	$(BIN)/pytest -q -rs tests/test_cuda.py
+	for shape in llava-1.5-7b llava-next-7b onevision-7b; do \
+		$(BENCH) --shape $$shape --kvpress $(KVPRESS) && $(BENCH) --shape $$shape --batch 4 || exit; \
+	done
+
+# kvpress needs an older transformers. Its environment borrows torch from ours.
+$(KVPRESS): | .venv/.run
+	$(PYTHON) -m venv --without-pip .venv/kvpress
+	$(BIN)/python -c "$(SITE)" > "$$($@ -c "$(SITE)")/borrowed.pth"
+	$@ -m pip install kvpress==0.5.5
 
 # For the demo's tests: the system's Chromium, or else Playwright's own.
 browser: .venv/.dev

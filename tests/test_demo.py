@@ -139,7 +139,7 @@ def test_bad_input_gets_a_message_and_the_other_views_still_work(page, folder):
     refused("Add a picture")
     (folder / "heavy.png").write_bytes(bytes(51 * 2**20))
     page.locator("#pictures input[type=file]").set_input_files(folder / "heavy.png")
-    expect(page.get_by_text("exceeds maximum allowed size").first).to_be_visible()
+    expect(page.get_by_text("exceed the maximum allowed size").first).to_be_visible()
 
     press(page, "Two pictures")
     expect(page.get_by_label("Question")).to_have_value("What does each picture show?")

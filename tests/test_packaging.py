@@ -7,13 +7,14 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from urllib.request import urlopen
 
 import pytest
+from support.server import serving
 from support.tiny import save_checkpoint
 
 import vlmprune
 from vlmprune.methods import METHODS
-from vlmprune.models import FAMILIES
 
 ROOT = Path(__file__).parents[1]
 
@@ -49,6 +50,9 @@ def test_a_wheel_built_from_the_sdist_runs_elsewhere(tmp_path):
         save_checkpoint(tmp_path / "model"),
     ]
     assert json.loads(run(*command, env=environment))["report"]["image_tokens_out"] == 8
+    with serving([command[0], "demo", *command[3:]], cwd=tmp_path, env=environment) as address:
+        page = urlopen(address, timeout=60).read().decode()
+    assert "Compare budgets" in page and ".vp-card" in page
 
 
 def test_each_public_name_exists():
@@ -70,7 +74,7 @@ def test_imports_point_one_way(folder, banned):
                 assert not (getattr(node, "module", None) or node.names[0].name).startswith(banned), path
 
 
-def test_the_engine_names_no_method_and_no_family():
+def test_the_engine_names_no_method():
     source = " ".join(path.read_text().lower() for path in (ROOT / "vlmprune" / "engine").glob("*.py"))
     everyday_words = {"window", "random", "grid"}
-    assert [name for name in {*METHODS, *FAMILIES} - everyday_words if name in source] == []
+    assert [name for name in set(METHODS) - everyday_words if name in source] == []

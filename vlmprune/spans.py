@@ -8,7 +8,6 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass, replace
-from enum import IntEnum
 from typing import Any
 
 import torch
@@ -20,10 +19,10 @@ View = Callable[[Any, int, int, bool], Box]
 """What a model sees of a picture, from the processor, the width, the height and whether it is a frame."""
 
 
-class Kind(IntEnum):
-    TEXT = 0
-    IMAGE = 1
-    ANSWER = 2
+class Kind:
+    """Not an enum: under torch.compile, a tensor compared with one is simply False."""
+
+    TEXT, IMAGE, ANSWER = range(3)
 
 
 @dataclass(frozen=True)

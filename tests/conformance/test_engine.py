@@ -7,9 +7,10 @@ from support.zoo import FAMILIES, LAYERS
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.masking_utils import flash_attention_mask
 
-from vlmprune import Random, last_report, prune, unprune
+from vlmprune import FastV, Random, last_report, prune, unprune
 from vlmprune.bench.measure import peak_bytes
 from vlmprune.engine.attention import Attention, step_logits, step_received
+from vlmprune.engine.masks import build_mask
 
 CPU = torch.device("cpu")
 
@@ -27,7 +28,8 @@ def test_each_layer_runs_once_on_sdpa_and_later_ones_on_fewer_tokens(variant, mo
         return sdpa(query, *args, **kwargs)
 
     monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", spy)
-    cache = model(**batch(request))[CACHE]
+    with torch.enable_grad():  # which rules out the shortcuts
+        cache = model(**batch(request))[CACHE]
     lengths = [len(request)] * 3 + [len(request) - 8]
     assert (
         calls
@@ -142,3 +144,42 @@ def test_flops_follow_the_stated_formula():
     report = last_report(model)
     assert (report.stock_flops, report.flops) == (4 * layer(23), layer(23) + 3 * layer(11))
     assert report.image_tokens_layer_average == (16 + 3 * 4) / 4
+
+
+@pytest.mark.parametrize("variant", ["llava", "qwen3-vl", "gemma3"])
+@pytest.mark.parametrize("plan", [{"method": "fastv", "k": 2}, {"method": "fastv+h2o", "k": 3, "budget": 12}])
+def test_shortcuts_skip_what_nothing_reads_and_change_no_logit(variant, plan):
+    model, widths = prune(tiny_model(variant), **plan), []
+    inputs = batch(prompt(variant, 3, "image", "image", 4), prompt(variant, 2, "image", 2))
+    for layer in decoder_of(model).layers:
+        layer.mlp.up_proj.register_forward_pre_hook(lambda module, args: widths.append(args[0].shape[1]))
+    with torch.enable_grad():
+        expected = model(**inputs).logits[:, -1]
+    full, reduced, k = widths[0], widths[-1], plan["k"]
+    widths.clear()
+    assert_close(model(**inputs, logits_to_keep=1).logits[:, -1], expected)
+    assert widths == [full] * (k - 1) + [reduced] * (LAYERS - k) + [1]
+    assert not any(module._forward_hooks for module in decoder_of(model).layers[-1].modules())
+
+
+def test_a_subclass_that_reads_the_hidden_states_gets_them():
+    class Strongest(FastV):
+        def score(self, tokens):
+            seen.append(tokens.hidden)
+            return tokens.hidden.norm(dim=1)
+
+    model, inputs, seen = tiny_model(), batch(prompt("llava", 3, "image", 4)), []
+    expected = model(**inputs, output_hidden_states=True).hidden_states[3][0, 3:19]
+    generate(prune(model, Strongest()), inputs)
+    assert_close(seen[0], expected)
+
+
+def test_a_padded_prompt_builds_one_mask_for_each_side_of_the_cut(monkeypatch):
+    built = []
+    monkeypatch.setattr(
+        "vlmprune.engine.visibility.build_mask", lambda *args: built.append(1) or build_mask(*args)
+    )
+    prune(tiny_model(), "fastv+snapkv", k=2, budget=12)(
+        **batch(prompt("llava", 3, "image", 4), prompt("llava", 5))
+    )
+    assert len(built) == 2

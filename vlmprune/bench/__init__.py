@@ -1,1 +1,1 @@
-"""Speed and memory against the stock model, on a random-weight LLaVA."""
+"""Speed and memory against the stock model."""

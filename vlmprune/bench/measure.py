@@ -1,45 +1,61 @@
-"""Paired timings, and peak memory."""
+"""Measuring on a machine whose speed drifts."""
 
 import gc
+import random
 from collections.abc import Callable, Mapping, Sequence
 from itertools import accumulate
+from typing import TypeVar
 
 import numpy as np
 import torch
 from torch.profiler import ProfilerActivity, profile
 
-
-def interleaved(trials: Mapping[str, Callable[[], float]], rounds: int) -> dict[str, list[float]]:
-    """Each trial's seconds in each round. The order is shuffled, and a first round warms up."""
-    order, generator = list(trials), np.random.default_rng(0)
-    seconds: dict[str, list[float]] = {name: [] for name in trials}
-    for _ in range(rounds + 1):
-        generator.shuffle(order)
-        for name in order:
-            gc.collect()
-            seconds[name].append(trials[name]())
-    return {name: values[1:] for name, values in seconds.items()}
+Result = TypeVar("Result")
+Spread = dict[str, float]
 
 
-def median_with_interval(values: Sequence[float]) -> str:
-    """With its 95% bootstrap interval."""
+def interleaved(
+    trials: Mapping[str, Callable[[], Result]], rounds: int, tick: Callable[[], object]
+) -> dict[str, list[Result]]:
+    """Each round runs every trial once, in a new order."""
+    order, generator = list(trials), random.Random(0)
+    results: dict[str, list[Result]] = {name: [] for name in trials}
+    gc.collect()
+    gc.freeze()  # a full collection takes longer than a short trial
+    try:
+        for _ in range(rounds):
+            generator.shuffle(order)
+            for name in order:
+                gc.collect()
+                results[name].append(trials[name]())
+                tick()
+    finally:
+        gc.unfreeze()
+    return results
+
+
+def spread(values: Sequence[float]) -> Spread:
+    """The median, with its 95% bootstrap interval."""
     medians = np.median(np.random.default_rng(0).choice(values, (2000, len(values))), axis=1)
     low, high = np.quantile(medians, [0.025, 0.975])
-    return f"{np.median(values):.2f} ({low:.2f} to {high:.2f})"
+    return {"median": float(np.median(values)), "low": float(low), "high": float(high)}
 
 
-def paired_ratio(numerators: Sequence[float], denominators: Sequence[float]) -> str:
-    return median_with_interval([a / b for a, b in zip(numerators, denominators, strict=True)])
+def paired_ratio(numerators: Sequence[float], denominators: Sequence[float]) -> Spread:
+    return spread([a / b for a, b in zip(numerators, denominators, strict=True)])
 
 
-def peak_bytes(work: Callable[[], object], device: torch.device) -> int:
-    """The most tensor memory that `work` holds at once, beyond what was held before it."""
+def peak_bytes(work: Callable[[], object], device: torch.device) -> int | None:
+    """The most tensor memory that `work` holds at once, beyond what was held before; None where unknown."""
     gc.collect()
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats(device)
         before = torch.cuda.memory_allocated(device)
         work()
         return torch.cuda.max_memory_allocated(device) - before
+    if device.type != "cpu":
+        work()
+        return None
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as recording:
         work()
         gc.collect()

@@ -1,5 +1,6 @@
 """The attention that keys receive, computed from the queries and keys of a layer's own call."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -22,17 +23,34 @@ class Attention:
     scale: float
     sight: Sight | None = None  # where set, it says what is visible, by each slot's `index`
     index: Tensor | None = None
+    _known: tuple[Tensor, Tensor] | None = None
 
     def row(self, i: int) -> "Attention":
         present = None if self.present is None else self.present[i : i + 1]
         index, sight = None if self.index is None else self.index[i : i + 1], self.sight and self.sight.row(i)
         return Attention(self.queries[i : i + 1], self.keys[i : i + 1], present, self.scale, sight, index)
 
+    def attend(self, values: Tensor, wanted: Tensor) -> Tensor:
+        """The layer's output, [batch, new, heads, dim], made on the way to `received(wanted)`."""
+        batch, heads, new, _ = self.queries.shape
+        output = values.new_zeros(batch, new, heads, values.shape[3])
+
+        def weigh(block: Tensor, start: int, stop: int) -> None:
+            weighed = block @ values[:, :, : block.shape[3]]
+            output[:, start:stop] = weighed.view(batch, heads, stop - start, -1).transpose(1, 2)
+
+        self._known = wanted, self._received(wanted, weigh)
+        return output
+
     def received(self, wanted: Tensor) -> Tensor:
         """[batch, kv_heads, slots] in float32: summed over the `wanted` queries, averaged over each group.
 
         `wanted` is [batch, new] on the CPU, and marks at least one query.
         """
+        is_known = self._known is not None and torch.equal(self._known[0], wanted)
+        return self._known[1] if self._known is not None and is_known else self._received(wanted)
+
+    def _received(self, wanted: Tensor, use: Callable[[Tensor, int, int], None] | None = None) -> Tensor:
         device = self.keys.device
         batch, heads, _, _ = self.queries.shape
         keys = self.keys.detach().float().mT
@@ -47,6 +65,8 @@ class Attention:
             block = self._probabilities(keys, start, stop)
             block_weights = weights[:, None, None, start:stop].repeat(1, 1, 1, group)
             total[..., : block.shape[3]] += _product(block_weights, block)[:, :, 0]
+            if use is not None:
+                use(block, start, stop)
         return total
 
     def _probabilities(self, keys: Tensor, start: int, stop: int) -> Tensor:

@@ -10,17 +10,21 @@ from typing import Any
 import torch
 from torch import Tensor
 from transformers.cache_utils import DynamicCache
+from transformers.modeling_outputs import BaseModelOutputWithPast
 
 from vlmprune.engine.accounting import Tally, report_call
 from vlmprune.engine.cache import PrunedCache, history_of
 from vlmprune.engine.compat import CACHE_KEYWORD, given_cache
+from vlmprune.engine.compiled import run_compiled
 from vlmprune.engine.feed import Feed
 from vlmprune.engine.history import Row
 from vlmprune.engine.layout import detect_spans
 from vlmprune.engine.masks import MaskFormat, mask_format
 from vlmprune.engine.request import Request
 from vlmprune.engine.selection import choose_survivors, rows_to_prune
+from vlmprune.engine.shortcuts import allows_shortcuts, taking_shortcuts
 from vlmprune.engine.step import Step
+from vlmprune.engine.stopwatch import selecting
 from vlmprune.engine.tap import STEP_KEYWORD
 from vlmprune.errors import UnsupportedError
 from vlmprune.models import Family
@@ -50,6 +54,8 @@ class Call:
         self.spans = detect_spans(family, outer, known, request, self.embeds.shape[:2])
         self.sees_ahead = any(self.spans.images) and family.images_see_ahead(outer)
         self.late_features = family.take_late_features(inputs)
+        keep = outer.get("logits_to_keep")
+        self.wants_last_logits = isinstance(keep, int) and keep == 1
         self.kinds = self.spans.kinds()
         self.has_prompt = bool(self.spans.prompt.any())
         self.earlier = list(known.rows) or self._first_rows()
@@ -129,6 +135,9 @@ class Call:
         if reads_gaps and unmasked and position_ids is not None and (position_ids.diff() != 1).any():
             raise UnsupportedError("packed sequences are not supported: give each its own row of the batch")
 
+    def allows_shortcuts(self) -> bool:
+        return allows_shortcuts(self.decoder, self.inputs)
+
     def choose(self, hidden: Tensor, attention: dict[int, Tensor]) -> None:
         """Settle which tokens pass the cut."""
         assert self.plan.tokens is not None
@@ -162,7 +171,8 @@ class Call:
             if self.family.spatial_positions and any(self.spans.images):
                 self.history.record_shifts(self.spans, self.inputs["position_ids"])
             if self.prunes and self.cut == 0:
-                self.choose(self.embeds, {})
+                with selecting(self.embeds.device):
+                    self.choose(self.embeds, {})
             output = None
             for columns, present, is_prompt in self.parts:
                 step = Step(self, columns, present, is_prompt)
@@ -185,15 +195,19 @@ class Call:
         embeds = self.embeds[:, step.columns]
         own = {
             "inputs_embeds": embeds,
-            "position_ids": step.position_ids,
+            "position_ids": step.placement.position_ids,
             # Each layer gets a mask of its own later. Any 4-D tensor stops the decoder from building one.
             "attention_mask": embeds.new_empty(0, 0, 0, 0),
             "use_cache": self.cache is not None,
             "return_dict": True,
-            CACHE_KEYWORD: self.cache,
-            STEP_KEYWORD: step,
         }
-        output = forward(**{**self.inputs, **own})
+        compiled = self.request.compiled_step
+        if compiled and step.decoding and step.decoding.is_steady and self.allows_shortcuts():
+            own["position_ids"] = own["position_ids"].clone(memory_format=torch.contiguous_format)
+            hidden = run_compiled(compiled, forward, own, step.decoding, self.masks)
+            return BaseModelOutputWithPast(last_hidden_state=hidden, **{CACHE_KEYWORD: self.cache})
+        with taking_shortcuts(step) if step.is_hurried else nullcontext():
+            output = forward(**{**self.inputs, **own, CACHE_KEYWORD: self.cache, STEP_KEYWORD: step})
         if step.decoding is not None:
             step.decoding.finish()
 

@@ -46,6 +46,13 @@ class Decoding:
             self.groups = [_stack(list(group)) for _, group in groupby(layers, self._layout)]
         else:
             self.groups = [list(group) for _, group in groupby(layers, lambda layer: layer.slots)]
+        # Once every row of every layer is at its budget, no shape changes again.
+        self.is_steady = self.evicts and all(
+            (slots := group[0].slots)
+            and group[0].has_spare
+            and list(slots.counts) == self.history.budgets(group[0].number)
+            for group in self.groups
+        )
         for group in self.groups:
             _admit(group, feed(group[0].number).slots)
 
@@ -120,19 +127,24 @@ def _replace_one(group: list[PrunedLayer], slots: Slots, priority: Tensor, count
     frees_last = max(counts) == last
     vacates: Tensor | bool = True
     if not slots.has_filler and min(counts) == max(counts):
-        destination = _lowest(priority, slots)
+        destination = lowest(priority, slots.index)
     else:
         filler = slots.index < 0
         over = [before > after for before, after in zip(slots.counts, counts, strict=True)]
-        evicts = torch.tensor(over, device=filler.device)[:, None, None]
+        evicts = torch.tensor(over).to(filler.device, non_blocking=True)[:, None, None]
         # A row within its budget evicts nothing: its token stays, or moves into filler if the slot must go.
         otherwise = filler.byte().argmax(dim=2, keepdim=True) if frees_last else last
-        destination = torch.where(evicts, _lowest(priority.masked_fill(filler, math.inf), slots), otherwise)
+        destination = torch.where(
+            evicts, lowest(priority.masked_fill(filler, math.inf), slots.index), otherwise
+        )
         vacates = frees_last or evicts
 
     for tensor in slots.tensors():
         tensor.scatter_(2, destination, tensor[:, :, last:].clone())
-    slots.index[:, :, last:].masked_fill_(torch.as_tensor(vacates, device=destination.device), -1)
+    if isinstance(vacates, Tensor):
+        slots.index[:, :, last:].masked_fill_(vacates, -1)
+    else:
+        slots.index[:, :, last:] = -1
     slots.counts = counts
     by_layer = (
         destination[..., None].expand(-1, -1, -1, group[0].buffers[0].shape[3]).chunk(len(group), dim=1)
@@ -141,7 +153,7 @@ def _replace_one(group: list[PrunedLayer], slots: Slots, priority: Tensor, count
         layer.move_newest(slot, frees_last)
 
 
-def _lowest(priority: Tensor, slots: Slots) -> Tensor:
+def lowest(priority: Tensor, index: Tensor) -> Tensor:
     """[batch, heads, 1]: the slot of least priority; of equals, the later token's."""
     is_lowest = priority == priority.amin(dim=2, keepdim=True)
-    return torch.where(is_lowest, slots.index, -1).argmax(dim=2, keepdim=True)
+    return torch.where(is_lowest, index, -1).argmax(dim=2, keepdim=True)

@@ -13,7 +13,7 @@ from vlmprune.engine.feed import Feed
 from vlmprune.engine.layer import PrunedLayer
 from vlmprune.engine.slots import Slots
 from vlmprune.methods import CacheMethod
-from vlmprune.methods.cache.base import Entries
+from vlmprune.methods.cache.base import ALL_QUERIES, Entries
 from vlmprune.spans import Kind
 
 EXPIRED = torch.finfo(torch.float32).min  # the priority of an entry that has left its sliding window
@@ -27,6 +27,9 @@ class Evictor:
     is_prompt: bool
     full: Feed  # the pass's tokens, before the token stage
     end: int  # columns seen once this pass is over
+
+    def scores_every_query(self) -> bool:
+        return self.method.observers(0, self.is_prompt) == ALL_QUERIES
 
     def bound(self, layer: PrunedLayer, feed: Feed, attention: Attention) -> None:
         slots = layer.slots

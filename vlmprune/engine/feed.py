@@ -22,8 +22,9 @@ class Feed:
         cls, present: Tensor, index: Tensor, kinds: Tensor, given: list[int], device: torch.device
     ) -> Feed:
         counts = tuple(present.sum(dim=1).tolist())
-        index = index.masked_fill(~present, -1).to(device, torch.int32)
-        return cls(present, Slots(index[:, None], kinds.to(device, copy=True)[:, None], counts), given)
+        index = index.masked_fill(~present, -1).to(device, torch.int32, non_blocking=True)
+        kinds = kinds.to(device, non_blocking=True, copy=True)
+        return cls(present, Slots(index[:, None], kinds[:, None], counts), given)
 
     def shortened(self) -> Feed:
         """The same tokens in as few columns as the fullest row needs, behind any filler."""
@@ -46,5 +47,10 @@ class Feed:
             return hidden
         if self.slots.has_filler:
             hidden = hidden.masked_fill(~self.present.to(hidden.device)[..., None], 0)
+        return self.spread(hidden, width)
+
+    def spread(self, hidden: Tensor, width: int) -> Tensor:
+        """As `scatter`, but filler too goes back to its column."""
+        assert self.columns is not None
         columns = self.columns.to(hidden.device)[..., None].expand_as(hidden)
         return hidden.new_zeros(len(hidden), width, hidden.shape[2]).scatter_(1, columns, hidden)

@@ -11,8 +11,10 @@ from torch import Tensor
 
 from vlmprune.engine.cache import history_of
 from vlmprune.engine.compat import given_cache
+from vlmprune.engine.compiled import check_compilable, compiled_step
 from vlmprune.engine.history import History
 from vlmprune.engine.layout import locate_images, real_tokens
+from vlmprune.engine.masks import mask_format
 from vlmprune.engine.positions import spatial_positions
 from vlmprune.engine.request import Request
 from vlmprune.errors import InputError, UnsupportedError
@@ -54,6 +56,11 @@ def prepare_generation(
     ids = inputs.get("input_ids") if inputs.get("inputs") is None else inputs["inputs"]
     if ids is not None:
         _read_prompt(request, family, history, inputs, ids)
+
+    if (compile_config := setting("compile_config")) is not None and not setting("disable_compile"):
+        check_compilable(plan, history.windows, mask_format(decoder.config._attn_implementation))
+        request.compiled_step = compiled_step(compile_config)
+        inputs.pop("compile_config", None)  # or generate would warn that it cannot compile this cache
 
     if (chunk_size := setting("prefill_chunk_size")) is not None:
         # Chunked in the decoder instead, where the whole prompt is known. 5.17's own loses the images.

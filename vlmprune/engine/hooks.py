@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -10,6 +11,7 @@ from functools import partial, update_wrapper
 from inspect import Parameter, signature
 from typing import Any
 
+import torch
 from torch import nn
 
 from vlmprune.engine import tap
@@ -21,7 +23,7 @@ from vlmprune.engine.layout import real_tokens
 from vlmprune.engine.positions import spatial_positions
 from vlmprune.engine.reports import report_log
 from vlmprune.engine.request import Request
-from vlmprune.errors import UnsupportedError
+from vlmprune.errors import UnsupportedError, VLMPruneWarning
 from vlmprune.models import Family
 from vlmprune.plan import Plan, plan_for_call
 
@@ -174,7 +176,19 @@ class Engine:
 def _by_keyword(
     handler: Callable[..., Any], original: Callable[..., Any], names: list[str], /, *args: Any, **kwargs: Any
 ) -> Any:
-    return handler(original, dict(**dict(zip(names[: len(args)], args, strict=True)), **kwargs))
+    inputs = dict(**dict(zip(names[: len(args)], args, strict=True)), **kwargs)
+    if torch.compiler.is_compiling():
+        return _uncompiled(handler, original, inputs)
+    return handler(original, inputs)
+
+
+@torch.compiler.disable
+def _uncompiled(handler: Callable[..., Any], original: Callable[..., Any], inputs: dict[str, Any]) -> Any:
+    message = (
+        "a pruned forward is not compiled as a whole: pass compile_config= to generate, to compile decoding"
+    )
+    warnings.warn(message, VLMPruneWarning, stacklevel=2)
+    return handler(original, inputs)
 
 
 def _enter_layer(number: int, layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -29,12 +29,14 @@ def detect_spans(
         raise UnsupportedError(
             f"the decoder got {width} tokens for {ids.shape[1]} ids, so images cannot be found"
         )
-    real = real_tokens(inputs.get("attention_mask"), history, batch, width)
+    # What generate feeds after the prompt is never padding, and reading the mask would wait for the device.
+    is_answer = prompt_end is not None and history.columns >= prompt_end
+    real = real_tokens(None if is_answer else inputs.get("attention_mask"), history, batch, width)
     positions = number_tokens(real, [row.length for row in history.rows] or [0] * batch)
 
     if request.images is None:
         images = locate_images(family, inputs["input_ids"], real, inputs, history)
-    elif prompt_end is not None and history.columns < prompt_end:
+    elif not is_answer:
         images = tuple(row for row in request.images for _ in range(batch // len(request.images)))  # beams
     else:
         images = ((),) * batch

@@ -42,17 +42,17 @@ def build_mask(slots: Slots, queries: int, form: MaskFormat, like: Tensor) -> Te
     if queries > 1:
         causal = torch.ones(queries, slots.width, dtype=torch.bool, device=like.device)
         visible = visible & causal.tril_(slots.width - queries)
-    return _in_format(visible, form, like)
+    return in_format(visible, form, like)
 
 
 def build_sight_mask(sight: Sight, index: Tensor, form: MaskFormat, query: Tensor) -> Tensor:
     visible = sight.visible(index.to(query.device))
     if visible.shape[1] > 1:
         visible = visible.repeat_interleave(query.shape[1] // visible.shape[1], dim=1)
-    return _in_format(visible, form, query)
+    return in_format(visible, form, query)
 
 
-def _in_format(visible: Tensor, form: MaskFormat, like: Tensor) -> Tensor:
+def in_format(visible: Tensor, form: MaskFormat, like: Tensor) -> Tensor:
     if form is not MaskFormat.ADDITIVE:
         return visible
     return torch.where(visible, like.new_zeros(()), torch.finfo(like.dtype).min)

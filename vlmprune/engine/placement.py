@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 
 from vlmprune.engine.feed import Feed
+from vlmprune.engine.slots import Slots
+from vlmprune.engine.tap import modelling_function
 
 if TYPE_CHECKING:
     from vlmprune.engine.call import Call
@@ -48,3 +50,18 @@ class Placement:
             "position_ids": None if given is None else feed.gather(given),
             "position_embeddings": tuple(feed.gather(part) for part in inputs["position_embeddings"]),
         }
+
+    def rotated_by_place(
+        self, module: Any, query: Tensor, key: Tensor, slots: Slots
+    ) -> tuple[Tensor, Tensor]:
+        """Rotated by each entry's place in the cache, for a method that stores its keys unrotated."""
+        index = slots.index[:, 0]
+        places = index.argsort(dim=1).argsort(dim=1) - (index < 0).sum(dim=1, keepdim=True)
+        rotation = self.call.family.rotation(self.call.decoder, module.layer_idx, key, places.clamp_(min=0))
+        cos, sin = (part.to(key.device) for part in rotation)
+        rotate = modelling_function(module, "apply_rotary_pos_emb")
+        new = query.shape[2]
+        # It rotates a query and a key of one length together, so each goes with an empty partner.
+        return rotate(query, query[:, :0], cos[:, -new:], sin[:, -new:])[0], rotate(
+            key[:, :0], key, cos, sin
+        )[1]

@@ -22,6 +22,7 @@ class Request:
     prompts: int | None = None  # rows before beams or samples repeat them
     images: tuple[tuple[ImageSpan, ...], ...] | None = None  # by prompt; found before generate encodes them
     chunk_size: int | None = None
+    compiled_step: Callable[..., Tensor] | None = None
     started: bool = False
     cache: Any = None
     report: Report | None = None

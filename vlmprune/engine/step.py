@@ -13,12 +13,14 @@ from vlmprune.engine.decoding import Decoding
 from vlmprune.engine.eviction import Evictor
 from vlmprune.engine.feed import Feed
 from vlmprune.engine.layer import PrunedLayer
-from vlmprune.engine.masks import MaskFormat, build_mask, build_sight_mask
+from vlmprune.engine.masks import MaskFormat
 from vlmprune.engine.placement import Placement
 from vlmprune.engine.selection import prompt_attention
-from vlmprune.engine.sight import Sight, ends_of_images
+from vlmprune.engine.sight import Sight
 from vlmprune.engine.slots import Slots
-from vlmprune.engine.tap import modelling_function
+from vlmprune.engine.stopwatch import selecting
+from vlmprune.engine.visibility import Visibility
+from vlmprune.methods import CacheMethod
 
 if TYPE_CHECKING:
     from vlmprune.engine.call import Call
@@ -35,27 +37,39 @@ class Step:
         self._reduced: Feed | None = None
         self._image_attention: dict[int, Tensor] = {}
         self.placement = Placement(call, columns, self.full)
-        self.position_ids = self.placement.position_ids
+        self.visibility = Visibility(call, columns, self.full)
         # Layers mostly share their slots, so each of these is worked out once for each kind of layer.
         self._joined: dict[tuple[Slots, Feed], Slots] = {}
         self._slid: dict[Slots, tuple[Tensor, Slots]] = {}
-        self._sights: dict[tuple[Feed, int | None], Sight | None] = {}
-        self._masks: dict[int | None, tuple[object, Tensor | None]] = {}
         bound = call.plan.bound
         self.renumbers = bound is not None and bound.renumbers
         self.evictor: Evictor | None = None
         self.decoding: Decoding | None = None
-        if bound is None or call.cache is None:
-            return
-        is_one_token = present.shape[1] == 1 and not self.full.slots.has_filler
+        if bound is not None and call.cache is not None:
+            self._start_bounding(bound, call.cache.layers, is_prompt)
+
+        # A request that loses nothing takes no shortcut, and so stays identical to stock, rounding included.
+        self.is_hurried = is_prompt and (call.prunes or self._will_evict()) and call.allows_shortcuts()
+        method = call.plan.tokens
+        self.chooses_early = (
+            self.is_hurried and call.kept is None and method is not None and method.ignores_hidden
+        )
+        self.wants_last_only = self.is_hurried and call.wants_last_logits
+
+    def _start_bounding(self, bound: CacheMethod, layers: list[PrunedLayer], is_prompt: bool) -> None:
+        is_one_token = self.present.shape[1] == 1 and not self.full.slots.has_filler
         # Decoding writes in place, which a backward pass could not follow.
-        if is_one_token and not is_prompt and call.cache.layers[0].buffers and not torch.is_grad_enabled():
-            self.decoding = Decoding(bound, call.cache.layers, self.feed, self.sight)
+        if is_one_token and not is_prompt and layers[0].buffers and not torch.is_grad_enabled():
+            self.decoding = Decoding(bound, layers, self.feed, self.sight)
             return
-        for layer in call.cache.layers:
+        for layer in layers:
             layer.separate()
         if is_prompt or bound.decode == "bounded":
-            self.evictor = Evictor(bound, is_prompt, self.full, call.first_column + columns.stop)
+            self.evictor = Evictor(bound, is_prompt, self.full, self.call.first_column + self.columns.stop)
+
+    def _will_evict(self) -> bool:
+        rows = zip(self.full.given, self.call.history.rows, strict=True)
+        return self.evictor is not None and any(given > min(row.layer_budgets) for given, row in rows)
 
     def feed(self, layer: int) -> Feed:
         if layer < self.call.cut:
@@ -65,23 +79,7 @@ class Step:
         return self._reduced
 
     def sight(self, layer: int) -> Sight | None:
-        """None where each query simply sees all before it."""
-        call, feed, window = self.call, self.feed(layer), self.call.history.windows[layer]
-        window = window if window is not None and max(self.full.given) > window else None
-        if window is None and not call.sees_ahead:
-            return None
-        if (feed, window) not in self._sights:
-            newest = feed.slots.index[:, 0].long()
-            oldest = torch.zeros_like(newest)
-            if window is not None:
-                positions = feed.gather(call.spans.positions[:, self.columns])
-                oldest = call.history.oldest_visible(layer, positions).to(newest.device)
-            if call.sees_ahead:
-                is_image = call.spans.image[:, self.columns].to(newest.device)
-                index = feed.scatter(newest[..., None] + 1, is_image.shape[1])[..., 0] - 1
-                newest = feed.gather(ends_of_images(index, is_image))
-            self._sights[feed, window] = Sight(oldest, newest)
-        return self._sights[feed, window]
+        return self.visibility.sight(layer, self.feed(layer))
 
     def enter_layer(self, number: int, hidden: Tensor, inputs: dict[str, Any]) -> Tensor:
         """The layer's hidden states. Its other `inputs` are changed in place."""
@@ -89,7 +87,8 @@ class Step:
         if 0 < number <= len(call.late_features):
             hidden = self._with_late_features(number - 1, hidden)
         if number == call.cut and call.kept is None:
-            call.choose(hidden, self._image_attention)
+            with selecting(hidden.device):
+                call.choose(hidden, self._image_attention)
         if number == call.cut:
             hidden = self.feed(number).gather(hidden)
         if number >= call.cut:
@@ -124,27 +123,63 @@ class Step:
         layer = None if call.cache is None else call.cache.layers[number]
         slots = feed.slots if layer is None else self._store(layer, feed)
         if self.renumbers:
-            query, key = self._rotate_by_place(module, query, key, slots)
+            query, key = self.placement.rotated_by_place(module, query, key, slots)
         index, sight = slots.index if layer is None else layer.own_index(slots), self.sight(number)
-        # FlashAttention takes no mask but padding, so SDPA stands in where more is needed.
-        needs_sdpa = sight is not None and call.masks is MaskFormat.PADDING_ONLY
-        output = backend(needs_sdpa)(query, key, value, self._mask(number, slots, index, query))
+        scores_images = number == call.cut - 1 and call.kept is None
+        last_only = self.wants_last_only and number == call.depth - 1
+
+        def run_backend() -> Any:
+            # FlashAttention takes no mask but padding, so SDPA stands in where more is needed.
+            attend = backend(sight is not None and call.masks is MaskFormat.PADDING_ONLY)
+            mask = self.visibility.mask(number, feed, slots, index, query)
+            if not last_only:
+                return attend(query, key, value, mask)
+            output, _ = attend(
+                query[:, :, -1:], key, value, mask if mask is None or mask.ndim == 2 else mask[:, :, -1:]
+            )
+            return output.expand(-1, query.shape[2], -1, -1), None
 
         if self.decoding is not None:
+            output = run_backend()
             self.decoding.observe(query, key, scale)
             return output
-        scores_images = number == call.cut - 1 and call.kept is None
+        attention = None
         if scores_images or self.evictor is not None:
             present = slots.present().to(key.device) if slots.has_filler else None
             attention = Attention(query, key, present, scale, sight, index)
-            if scores_images and call.plan.tokens is not None:
-                self._image_attention = prompt_attention(call.plan.tokens, call.spans, attention)
-            if self.evictor is not None and layer is not None:
-                self.evictor.bound(layer, feed, attention)
-                return output
-        if layer is not None and call.history.windows[number] is not None:
+        if attention is not None and not last_only and self._attends_while_scoring(query):
+            output = attention.attend(value, feed.present), None
+        else:
+            output = run_backend()
+
+        if attention is not None:
+            with selecting(key.device):
+                self._select(attention, layer, feed, scores_images)
+        if self.evictor is None and layer is not None and call.history.windows[number] is not None:
             self._slide(layer, slots)
         return output
+
+    def _attends_while_scoring(self, query: Tensor) -> bool:
+        """Where every query scores, the probabilities are made anyway. On a GPU the backend's kernel wins."""
+        if not self.is_hurried or self.evictor is None or not self.evictor.scores_every_query():
+            return False
+        is_plain = (
+            query.device.type == "cpu"
+            and query.dtype == torch.float32
+            and not torch.is_autocast_enabled("cpu")
+        )
+        return is_plain and self.call.masks is MaskFormat.BOOLEAN
+
+    def _select(
+        self, attention: Attention, layer: PrunedLayer | None, feed: Feed, scores_images: bool
+    ) -> None:
+        call = self.call
+        if scores_images and call.plan.tokens is not None:
+            self._image_attention = prompt_attention(call.plan.tokens, call.spans, attention)
+            if self.chooses_early:
+                call.choose(attention.keys.new_empty(*call.embeds.shape[:2], 0), self._image_attention)
+        if self.evictor is not None and layer is not None:
+            self.evictor.bound(layer, feed, attention)
 
     def _slide(self, layer: PrunedLayer, slots: Slots) -> None:
         history = layer.history
@@ -171,30 +206,3 @@ class Step:
                 self._joined[stored, feed] = stored.followed_by(feed.slots)
             layer.slots = self._joined[stored, feed]
         return layer.slots
-
-    def _mask(self, number: int, slots: Slots, index: Tensor, query: Tensor) -> Tensor | None:
-        form, sight, window = self.call.masks, self.sight(number), self.call.history.windows[number]
-        if sight is not None and index.shape[1] > 1:  # each head holds tokens of its own
-            return build_sight_mask(sight, index, form, query)
-        made_for = (slots, query.device)
-        if window not in self._masks or self._masks[window][0] != made_for:
-            self._masks.pop(window, None)  # freed before its successor is built
-            if sight is None:
-                self._masks[window] = made_for, build_mask(slots, query.shape[2], form, query)
-            else:
-                self._masks[window] = made_for, build_sight_mask(sight, index, form, query)
-        return self._masks[window][1]
-
-    def _rotate_by_place(
-        self, module: Any, query: Tensor, key: Tensor, slots: Slots
-    ) -> tuple[Tensor, Tensor]:
-        index = slots.index[:, 0]
-        places = index.argsort(dim=1).argsort(dim=1) - (index < 0).sum(dim=1, keepdim=True)
-        rotation = self.call.family.rotation(self.call.decoder, module.layer_idx, key, places.clamp_(min=0))
-        cos, sin = (part.to(key.device) for part in rotation)
-        rotate = modelling_function(module, "apply_rotary_pos_emb")
-        new = query.shape[2]
-        # It rotates a query and a key of one length together, so each goes with an empty partner.
-        return rotate(query, query[:, :0], cos[:, -new:], sin[:, -new:])[0], rotate(
-            key[:, :0], key, cos, sin
-        )[1]

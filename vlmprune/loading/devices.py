@@ -1,8 +1,16 @@
 """Choosing a device and a dtype."""
 
+import platform
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
 import torch
 
-from vlmprune.errors import OptionError, first_line
+from vlmprune import __version__
+from vlmprune.errors import InputError, OptionError, first_line
 
 DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
 
@@ -27,3 +35,30 @@ def pick_dtype(name: str, device: torch.device) -> torch.dtype:
         return torch.float32  # most CPUs emulate 16 bits, several times slower
     is_native = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
     return torch.bfloat16 if is_native else torch.float16
+
+
+def describe_machine(device: torch.device, dtype: torch.dtype) -> dict[str, Any]:
+    hardware = (
+        torch.cuda.get_device_name(device) if device.type == "cuda" else platform.processor() or device.type
+    )
+    with suppress(OSError, StopIteration):  # only Linux names its CPU there
+        if device.type == "cpu":
+            lines = Path("/proc/cpuinfo").read_text().splitlines()
+            hardware = next(line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
+    return {
+        "hardware": hardware,
+        "dtype": str(dtype).removeprefix("torch."),
+        "threads": torch.get_num_threads(),
+        "vlmprune": __version__,
+        **{package: version(package) for package in ("torch", "transformers")},
+    }
+
+
+@contextmanager
+def memory_errors() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if not isinstance(error, torch.OutOfMemoryError) and "can't allocate memory" not in str(error):
+            raise
+        raise InputError(f"this model and request do not fit in memory: {first_line(error)}") from None

@@ -2,20 +2,17 @@
 
 from __future__ import annotations
 
-import platform
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from importlib.metadata import version
 from itertools import groupby
 from pathlib import Path
 from typing import Any
 
-import torch
 from accelerate.utils import gather_object
 from filelock import FileLock, Timeout
 from tqdm import tqdm
 
-from vlmprune import __version__
 from vlmprune.chat import pictures_in
 from vlmprune.errors import InputError, OptionError, VLMPruneError
 from vlmprune.evaluate.processes import join_processes
@@ -31,6 +28,7 @@ from vlmprune.evaluate.sweep.summary import summarise
 from vlmprune.evaluate.sweep.trial import Bench, Trial, picture_key
 from vlmprune.evaluate.tasks.catalogue import Catalogue
 from vlmprune.loading import Checkpoint, pick_dtype
+from vlmprune.loading.devices import describe_machine
 
 
 def run_sweep(
@@ -72,7 +70,11 @@ def run_sweep(
         results = {
             "version": RESULTS_VERSION,
             "config": sweep.to_config(folder),
-            "environment": _environment(device, dtype, processes),
+            "environment": {
+                **describe_machine(device, dtype),
+                "processes": processes,
+                "lmms_eval": version("lmms_eval"),
+            },
             **summarise(tasks, answered, arms, folder),
         }
         if "resize" in sweep.controls and not checkpoint.family.resizable:
@@ -143,21 +145,3 @@ def _answer(bench: Bench, task: Loaded, doc_id: int, arms: Sequence[Arm], frames
     except VLMPruneError as error:
         raise type(error)(f"task {task.name}, item {doc_id}: {error}") from error
     return document
-
-
-def _environment(device: torch.device, dtype: torch.dtype, processes: int) -> dict[str, Any]:
-    hardware = (
-        torch.cuda.get_device_name(device) if device.type == "cuda" else platform.processor() or device.type
-    )
-    with suppress(OSError, StopIteration):  # only Linux names its CPU there
-        if device.type == "cpu":
-            lines = Path("/proc/cpuinfo").read_text().splitlines()
-            hardware = next(line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
-    return {
-        "hardware": hardware,
-        "dtype": str(dtype).removeprefix("torch."),
-        "processes": processes,
-        "threads": torch.get_num_threads(),
-        "vlmprune": __version__,
-        **{package: version(package) for package in ("torch", "transformers", "lmms_eval")},
-    }

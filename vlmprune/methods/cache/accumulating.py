@@ -1,7 +1,6 @@
 """What H2O and LOOK-M share: a recent window, and scores that sum all the attention received."""
 
 from dataclasses import dataclass
-from fractions import Fraction
 
 from torch import Tensor
 
@@ -24,7 +23,7 @@ class AccumulatingMethod(CacheMethod):
     def recent_entries(self, budget: int) -> int:
         if isinstance(self.recent, int):
             return self.recent
-        return budget // 2 if self.recent == 0.5 else int(Fraction(str(self.recent)) * budget)
+        return int(float(self.recent) * budget + 1e-9)  # 0.29 of 100 is 29, not 28.999...
 
     def fixed_parts(self) -> tuple[int, str]:
         if isinstance(self.recent, int) and self.recent:

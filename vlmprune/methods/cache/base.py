@@ -32,7 +32,9 @@ class Entries:
         """Values that broadcast against the entries; a plain int where rows agree, which is faster."""
         if min(values) == max(values):
             return values[0]
-        return torch.tensor(values, dtype=self.index.dtype, device=self.index.device)[:, None, None]
+        return torch.tensor(values, dtype=self.index.dtype).to(self.index.device, non_blocking=True)[
+            :, None, None
+        ]
 
     def newest(self, count_for: Callable[[int], int]) -> Tensor:
         """Marks the newest `count_for(budget)` entries of each row."""

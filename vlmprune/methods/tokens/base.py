@@ -1,7 +1,9 @@
 """The interface of a token method."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import TypeVar
 
 from torch import Tensor
 
@@ -35,6 +37,15 @@ class ImageTokens:
         return len(self.hidden)
 
 
+Score = TypeVar("Score", bound=Callable[..., Tensor])
+
+
+def ignoring_hidden(score: Score) -> Score:
+    """Promise that a `score` never reads `hidden`, which lets layer k-1 skip the dropped tokens."""
+    vars(score)["ignores_hidden"] = True
+    return score
+
+
 @dataclass(frozen=True, kw_only=True)
 class TokenMethod(Method, ABC):
     """Drops image tokens before layer `k`. A subclass supplies `score`."""
@@ -55,6 +66,11 @@ class TokenMethod(Method, ABC):
     @abstractmethod
     def score(self, tokens: ImageTokens) -> Tensor:
         """[N] scores. The highest survive; of equals, the earlier."""
+
+    @property
+    def ignores_hidden(self) -> bool:
+        """Marked on `score` itself, so that a subclass with its own does not inherit the promise."""
+        return getattr(self.score, "ignores_hidden", False)
 
     def scoring_queries(self, is_image: Tensor) -> slice:
         """Which of a prompt's tokens `ImageTokens.attention` is averaged over."""

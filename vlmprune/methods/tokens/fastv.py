@@ -7,7 +7,7 @@ from torch import Tensor
 
 from vlmprune.errors import OptionError
 from vlmprune.methods.base import option
-from vlmprune.methods.tokens.base import K_HELP, KEEP_HELP, ImageTokens, TokenMethod
+from vlmprune.methods.tokens.base import K_HELP, KEEP_HELP, ImageTokens, TokenMethod, ignoring_hidden
 from vlmprune.methods.tokens.random import Random
 from vlmprune.options import Amount, choice, fraction_below_one
 
@@ -41,6 +41,7 @@ class FastV(TokenMethod):
             return slice(after_images, None)
         return slice(-1, None)
 
+    @ignoring_hidden
     def score(self, tokens: ImageTokens) -> Tensor:
         # No layer has attended at k=0, where the paper drops at random.
         return Random().score(tokens) if tokens.attention is None else tokens.attention

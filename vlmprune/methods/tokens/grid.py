@@ -5,13 +5,14 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from vlmprune.methods.tokens.base import ImageTokens, TokenMethod
+from vlmprune.methods.tokens.base import ImageTokens, TokenMethod, ignoring_hidden
 
 
 @dataclass(frozen=True, kw_only=True)
 class Grid(TokenMethod):
     """Keep tokens evenly spaced over each picture: a control that looks at nothing."""
 
+    @ignoring_hidden
     def score(self, tokens: ImageTokens) -> Tensor:
         order = _dither_order(tokens.cells)
         grids = tokens.image * 2 + tokens.thumbnail

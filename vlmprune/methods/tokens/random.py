@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from vlmprune.methods.base import option
-from vlmprune.methods.tokens.base import ImageTokens, TokenMethod
+from vlmprune.methods.tokens.base import ImageTokens, TokenMethod, ignoring_hidden
 from vlmprune.options import whole_number
 
 
@@ -20,6 +20,7 @@ class Random(TokenMethod):
         super().__post_init__()
         self._normalise(seed=whole_number("seed", self.seed))
 
+    @ignoring_hidden
     def score(self, tokens: ImageTokens) -> Tensor:
         # A generator of its own: sampling is undisturbed, and the choice is the same on every device.
         return torch.randperm(len(tokens), generator=torch.Generator().manual_seed(self.seed))

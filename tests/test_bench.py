@@ -1,0 +1,113 @@
+"""`vlmprune bench`: what it counts and says. No test here compares times."""
+
+import json
+
+import pytest
+import torch
+from support.tiny import save_checkpoint
+
+from vlmprune.bench.describe import advice
+from vlmprune.bench.measure import interleaved, paired_ratio, peak_bytes
+from vlmprune.bench.shapes import SHAPES
+from vlmprune.cli import main
+
+SMALL = ["--width", "64", "--layers", "4", "--rounds", "1"]
+
+
+def bench(capsys, *flags):
+    assert main(["bench", *flags, "--json"]) == 0
+    results = json.loads(capsys.readouterr().out)
+    return results, {arm["name"]: arm for arm in results["arms"]}
+
+
+@pytest.mark.parametrize(
+    ("name", "billions", "image_tokens"),
+    [("llava-1.5", 7.06, 576), ("llava-next", 7.06, 2928), ("onevision", 8.03, 10_950)],
+)
+def test_shapes_have_the_true_sizes(name, billions, image_tokens):
+    model = SHAPES[f"{name}-7b"].model(torch.device("meta"), torch.float16)
+    assert model.num_parameters() / 1e9 == pytest.approx(billions, abs=0.01)
+    shape = SHAPES[f"{name}-cpu"].narrowed(64)
+    small = shape.model(torch.device("cpu"), torch.float32)
+    request = shape.request(small, 4)
+    assert (request["input_ids"][0] == 1).sum() == image_tokens
+    assert len(request["attention_mask"].sum(dim=1).unique()) == 4
+    pixels = {key: value for key, value in request.items() if key not in ("input_ids", "attention_mask")}
+    assert (
+        sum(map(len, small.model.get_image_features(**pixels).pooler_output))
+        == (request["input_ids"] == 1).sum()
+    )
+
+
+def test_counts_and_limits_on_a_ragged_batch(capsys):
+    results, arms = bench(
+        capsys, "--shape", "llava-1.5-cpu", *SMALL, "--batch", "2", "--methods", "fastv,h2o", "--k", "1"
+    )
+    assert list(arms) == ["stock", "stock again", "fastv", "fastv, published recipe", "h2o"]
+    assert results["request"] == {"tokens": [620, 664], "image_tokens": 1152}
+    per_entry = 2 * 2 * 64 * 4
+    assert arms["stock"]["cache_bytes"] == 4 * 664 * per_entry
+    assert arms["fastv"]["key_value_bytes"] == (664 + 3 * 376) * per_entry
+    assert arms["h2o"]["key_value_bytes"] == 4 * 132 * per_entry < arms["h2o"]["cache_bytes"]
+    assert arms["stock"]["peak_bytes"] == arms["stock again"]["peak_bytes"] > arms["fastv"]["peak_bytes"]
+    assert (
+        arms["stock"]["seconds"]["selection"]["median"] == 0 < arms["fastv"]["seconds"]["selection"]["median"]
+    )
+    assert [name for name, arm in arms.items() if arm["growing_of_limit"]] == ["h2o"]
+
+
+@pytest.mark.parametrize("variant", ["idefics3", "qwen3-vl", "gemma3"])
+def test_any_model_by_name(variant, tmp_path, capsys):
+    flags = ["--model", save_checkpoint(tmp_path, variant), "--rounds", "1", "--batch", "2"]
+    assert main(["bench", *flags, "--methods", "fastv+window", "--keep", "1.0", "--budget", "999"]) == 0
+    assert "It removed nothing: keep=1.0" in capsys.readouterr().out
+
+
+def test_pairing_cancels_a_drift_that_medians_alone_would_not():
+    clock = iter(range(100, 200))
+    seconds = interleaved({"a": lambda: next(clock), "b": lambda: 2 * next(clock)}, 40, lambda: None)
+    ratio = paired_ratio(seconds["b"], seconds["a"])
+    assert 1.98 < ratio["low"] < 2 < ratio["high"] < 2.02
+
+
+def test_the_peak_is_of_what_is_held_at_once():
+    assert (
+        peak_bytes(lambda: [torch.zeros(n).numel() for n in (1000, 3000, 2000)], torch.device("cpu"))
+        == 12_000
+    )
+
+
+@pytest.mark.parametrize(
+    ("stock", "pruned", "again", "expected"),
+    [
+        ((9, 1, 0), (9, 0.5, 0), 1.0, ["encoder dominates", "1.11x at most", "1.05x", "no help"]),
+        ((1, 9, 0), (1, 4, 0), 1.2, ["Prefill dominates", "2.00x", "differs from itself by 20%"]),
+        ((0, 1, 0.9), (0, 1, 0.9), 1.0, ["decoding 90%", "Decoding dominates"]),
+    ],
+)
+def test_advice(stock, pruned, again, expected):
+    def arm(seconds):
+        stages = {x: {"median": s} for x, s in zip(("encoder", "prefill", "per_token"), seconds, strict=True)}
+        ratios = {x: {"median": again} for x in ("first_token", "per_token")}
+        return {"name": "fastv", "seconds": stages, "speed_up": ratios, "cache_bytes": 1, "reason": None}
+
+    said = " ".join(advice({"arms": [arm(stock), arm(stock), arm(pruned)]}, 11))
+    assert [words for words in expected if words not in said] == []
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--shape", "llava-15-cpu"], "did you mean 'llava-1.5-cpu'"),
+        (["--layers", "4"], "changes a --shape"),
+        (["--shape", "llava-1.5-cpu", "a.png"], "brings its own"),
+        (["--shape", "llava-1.5-cpu", "--width", "100"], "multiple of 64"),
+        (["--methods", "fastv", "--budget", "0.5"], "belongs to lookm"),
+        (["--methods", "fastv", "--compile"], "for cache methods"),
+        (["--kvpress", "no-such-python"], "cannot run"),
+        (["--batch", "99999"], "at most"),
+    ],
+)
+def test_bad_input(flags, message, capsys):
+    assert main(["bench", *flags]) == 2
+    assert message in capsys.readouterr().err

@@ -1,0 +1,114 @@
+"""Running every arm in turn, and the figures that come of it."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from tqdm import tqdm
+
+from vlmprune.bench.arms import Arm
+from vlmprune.bench.measure import interleaved, paired_ratio, peak_bytes, spread
+from vlmprune.plan import Plan
+
+BENCH_VERSION = 1
+STOCK, AGAIN, RECIPE = "stock", "stock again", "fastv, published recipe"
+DECODE_TOKENS, DECODE_ROUNDS_PER_ROUND = 8, 5
+STAGES = ("encoder", "prefill", "first_token", "selection")
+MOST_EAGER_BYTES = 2**33
+
+
+def run_bench(
+    model: Any, request: Mapping[str, Any], plans: Sequence[Plan], rounds: int, settings: Mapping[str, Any]
+) -> dict[str, Any]:
+    """`settings` are for `generate` under a cache method."""
+    arms = {STOCK: Arm(model, request), AGAIN: Arm(model, request)}
+    notes = []
+    for plan in plans:
+        name = "+".join(method.name for method in plan.methods)
+        arms[name] = Arm(model, request, plan, settings=settings if plan.bound else {})
+        if name == "fastv" and (obstacle := too_large_for_eager(model, request)):
+            notes.append(obstacle)
+        elif name == "fastv":
+            arms[RECIPE] = Arm(model, request, plan, backend="eager")
+    chunking = {"prefill_chunk_size": settings.get("prefill_chunk_size")}
+    growing = {
+        name: Arm(model, request, replace(plan, cache=replace(plan.bound, decode="grow")), settings=chunking)
+        for name, arm in arms.items()
+        if (plan := arm.plan) and plan.bound and plan.bound.decode == "bounded"
+    }
+
+    with tqdm(total=len(arms) * (rounds + 1), desc="prompts", leave=False, disable=None) as progress:
+        peaks = {}
+        for name, arm in arms.items():  # also the warm-up
+            peaks[name] = peak_bytes(arm.prepare, model.device)
+            progress.update()
+        prefills = interleaved({name: arm.prefill for name, arm in arms.items()}, rounds, progress.update)
+    decodes, limits = _time_decoding(arms, growing, rounds * DECODE_ROUNDS_PER_ROUND)
+
+    def stage(name: str, which: str) -> list[float]:
+        return [run[which] for run in prefills[name]]
+
+    results = []
+    for name, arm in arms.items():
+        limit = decodes[limits[name]] if name in limits else None
+        results.append(
+            {
+                "name": name,
+                "plan": arm.plan and str(arm.plan),
+                "seconds": {
+                    **{x: spread(stage(name, x)) for x in STAGES},
+                    "per_token": spread(decodes[name]),
+                },
+                "speed_up": {
+                    **{x: paired_ratio(stage(STOCK, x), stage(name, x)) for x in STAGES[:3]},
+                    "per_token": paired_ratio(decodes[STOCK], decodes[name]),
+                },
+                "flop_ratio": arm.report.flop_ratio if arm.report else 1.0,
+                "decoding_of_limit": limit and paired_ratio(limit, decodes[name]),
+                "growing_of_limit": paired_ratio(limit, decodes[f"{name} grow"])
+                if limit and name in growing
+                else None,
+                "peak_bytes": peaks[name],
+                "cache_bytes": arm.cache_bytes(),
+                "key_value_bytes": sum(x.keys.nbytes + x.values.nbytes for x in arm.cache.layers),
+                "reason": arm.report and arm.report.reason,
+            }
+        )
+    reports = [arm.report for arm in arms.values() if arm.report]
+    described = {
+        "tokens": request["attention_mask"].sum(dim=1).tolist(),
+        "image_tokens": reports[0].image_tokens_in,
+    }
+    return {"version": BENCH_VERSION, "request": described, "rounds": rounds, "arms": results, "notes": notes}
+
+
+def _time_decoding(
+    arms: Mapping[str, Arm], growing: Mapping[str, Arm], rounds: int
+) -> tuple[dict[str, list[float]], dict[str, str]]:
+    """The seconds a token of each trial, and the name of each pruned arm's limit among them."""
+    extra = {f"{name} grow": arm for name, arm in growing.items()}
+    limits = {}
+    for name, arm in arms.items():
+        if arm.plan is not None and name != RECIPE:
+            short = arm.as_short()
+            limits[name] = f"text of {short.request['attention_mask'].sum(dim=1).tolist()}"
+            extra.setdefault(limits[name], short)
+    for arm in extra.values():
+        arm.prepare()
+    trials = {name: partial(arm.decode, DECODE_TOKENS) for name, arm in {**arms, **extra}.items()}
+    with tqdm(total=len(trials) * (rounds + 1), desc="decoding", leave=False, disable=None) as progress:
+        seconds = interleaved(trials, rounds + 1, progress.update)
+    return {name: values[1:] for name, values in seconds.items()}, limits
+
+
+def too_large_for_eager(model: Any, request: Mapping[str, Any]) -> str | None:
+    batch, tokens = request["input_ids"].shape
+    needed = 3 * 4 * batch * model.config.text_config.num_attention_heads * tokens**2
+    free = torch.cuda.mem_get_info(model.device)[0] if model.device.type == "cuda" else MOST_EAGER_BYTES
+    if needed <= free:
+        return None
+    return (
+        f"The published recipe was not run: its attention would take {needed / 2**30:.0f} GiB in each layer."
+    )

@@ -1,0 +1,160 @@
+"""`vlmprune bench`"""
+
+import argparse
+import json
+import os
+from typing import Any
+
+from vlmprune.bench.shapes import SHAPES, shape_named
+from vlmprune.chat import Turn, chat_inputs
+from vlmprune.cli.arguments import (
+    DEFAULT_MODEL,
+    add_model_arguments,
+    add_option_arguments,
+    add_request_arguments,
+    options_from,
+    positive,
+)
+from vlmprune.cli.output import printable, quiet_libraries, table
+from vlmprune.cli.request import ChosenModel, check_prompt, open_visuals
+from vlmprune.errors import InputError, OptionError
+from vlmprune.plan import Plan, make_plan, takes_option
+
+SHAPE_FLAGS, MODEL_FLAGS = ("width", "layers", "pictures"), ("images", "frames", "longest_edge", "device_map")
+MOST = {"batch": 1024, "rounds": 10_000, "width": 16_384, "layers": 256, "pictures": 1024}
+
+
+def add_parser(commands: Any) -> None:
+    summary = "measure speed and memory against the stock model"
+    parser = commands.add_parser("bench", help=summary, description=summary)
+    add = parser.add_argument
+    add_request_arguments(parser)
+    add("--methods", "--method", default="fastv,lookm,snapkv", metavar="M,M", help="default: %(default)s")
+    add("--batch", type=positive, default=1, metavar="N", help="rows, of different lengths (default: 1)")
+    add(
+        "--rounds",
+        type=positive,
+        default=5,
+        metavar="N",
+        help="timed runs of each, after a warm-up (default: 5)",
+    )
+    add(
+        "--answer-tokens",
+        type=positive,
+        default=32,
+        metavar="N",
+        help="what the advice assumes (default: 32)",
+    )
+    add("--chunk-size", type=positive, metavar="N", help="prefill in chunks, under cache methods")
+    add("--compile", action="store_true", help="compile decoding, under cache methods")
+    add("--kvpress", metavar="PYTHON", help="also time kvpress, with the interpreter of its own environment")
+    add("--json", action="store_true", help="print one JSON object")
+    add_model_arguments(parser)
+    shapes = parser.add_argument_group("random weights, instead of --model")
+    shapes.add_argument("--shape", metavar="NAME", help=", ".join(SHAPES))
+    for flag, meaning in zip(
+        SHAPE_FLAGS, ("the decoder's width", "its depth", "in the longest row"), strict=True
+    ):
+        shapes.add_argument(f"--{flag}", type=positive, metavar="N", help=meaning)
+    add_option_arguments(parser)
+    parser.set_defaults(main=main)
+
+
+def main(arguments: argparse.Namespace) -> None:
+    plans = _plans(arguments)
+    _check_flags(arguments, plans)
+    quiet_libraries()
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the memory profiler announces each start and stop
+    from transformers import CompileConfig
+
+    from vlmprune.bench.describe import advice, tables
+    from vlmprune.bench.kvpress import check_kvpress, run_kvpress
+    from vlmprune.bench.run import run_bench, too_large_for_eager
+    from vlmprune.loading.devices import describe_machine, memory_errors
+
+    if arguments.kvpress:
+        check_kvpress(arguments.kvpress)
+    settings = {
+        "prefill_chunk_size": arguments.chunk_size,
+        "compile_config": CompileConfig() if arguments.compile else None,
+    }
+    with memory_errors():
+        model, request = (
+            _from_shape(arguments, plans) if arguments.shape else _from_checkpoint(arguments, plans)
+        )
+        results = run_bench(model, request, plans, arguments.rounds, {k: v for k, v in settings.items() if v})
+    text = model.config.text_config
+    results["model"] = (
+        f"{arguments.shape or arguments.model}, {text.num_hidden_layers} layers of width {text.hidden_size}"
+    )
+    results["environment"] = describe_machine(model.device, model.dtype)
+    if arguments.kvpress:
+        (tokens,), bound = results["request"]["tokens"], next(plan.bound for plan in plans if plan.bound)
+        share, eager = min(1, bound.budget_for(tokens) / tokens), not too_large_for_eager(model, request)
+        results["kvpress"] = run_kvpress(arguments.kvpress, model, tokens, share, arguments.rounds, eager)
+    results["advice"] = list(advice(results, arguments.answer_tokens))
+    if arguments.json:
+        print(json.dumps(results))
+        return
+    lengths = "+".join(f"{count:,}" for count in results["request"]["tokens"])
+    head = [
+        f"{results['model']}; {lengths} tokens, {results['request']['image_tokens']:,} of them images",
+        ", ".join(f"{name} {value}" for name, value in results["environment"].items()),
+        f"Medians of {arguments.rounds} interleaved rounds, with 95% intervals.",
+    ]
+    parts = ["\n".join(head), *map(table, tables(results)), "\n".join(results["notes"] + results["advice"])]
+    print(printable("\n\n".join(parts)))
+
+
+def _plans(arguments: argparse.Namespace) -> list[Plan]:
+    """Each option goes to every method that has it."""
+    options = options_from(arguments)
+    bare = [make_plan(name, None, {}) for name in dict.fromkeys(arguments.methods.split(","))]
+    for key, value in options.items():
+        if not any(takes_option(plan, key) for plan in bare):
+            make_plan(bare[0].methods, None, {key: value})  # raises, with a suggestion
+    return [
+        make_plan(x.methods, None, {k: v for k, v in options.items() if takes_option(x, k)}) for x in bare
+    ]
+
+
+def _check_flags(arguments: argparse.Namespace, plans: list[Plan]) -> None:
+    for name, most in MOST.items():
+        if (getattr(arguments, name) or 0) > most:
+            raise OptionError(f"--{name} may be {most:,} at most")
+    if arguments.shape and (
+        arguments.model != DEFAULT_MODEL or any(getattr(arguments, x) for x in MODEL_FLAGS)
+    ):
+        raise OptionError(
+            "--shape brings its own model and pictures: leave out --model, IMAGE and their options"
+        )
+    if not arguments.shape and (flag := next((x for x in SHAPE_FLAGS if getattr(arguments, x)), None)):
+        raise OptionError(f"--{flag} changes a --shape, and none was given")
+    for flag in ("chunk_size", "compile", "kvpress"):
+        if getattr(arguments, flag) and not any(plan.bound for plan in plans):
+            raise OptionError(f"--{flag.replace('_', '-')} is for cache methods, and --methods names none")
+    if arguments.kvpress and arguments.batch > 1:
+        raise InputError("kvpress ignores padding, so it cannot be compared on a ragged batch")
+
+
+def _from_shape(arguments: argparse.Namespace, plans: list[Plan]) -> tuple[Any, Any]:
+    from vlmprune.loading import pick_device, pick_dtype
+
+    shape = shape_named(arguments.shape, *(getattr(arguments, flag) for flag in SHAPE_FLAGS))
+    for plan in plans:
+        plan.check(shape.layers, spatial_positions=False)
+    device = pick_device(arguments.device)
+    model = shape.model(device, pick_dtype(arguments.dtype, device))
+    return model, shape.request(model, arguments.batch)
+
+
+def _from_checkpoint(arguments: argparse.Namespace, plans: list[Plan]) -> tuple[Any, Any]:
+    check_prompt(arguments.prompt)
+    visuals = open_visuals(arguments.images, arguments.frames)
+    chosen = ChosenModel(arguments, visuals=visuals)
+    for plan in plans:
+        chosen.checkpoint.check(plan)
+    questions = [" ".join([arguments.prompt] * (1 + row % 4)) for row in range(arguments.batch)]
+    chats = [(Turn("user", (*visuals, question)),) for question in questions]
+    request = chat_inputs(chosen.checkpoint.processor, chosen.checkpoint.config, chats)
+    return chosen.load(), request.to(chosen.device, dtype=chosen.dtype)
