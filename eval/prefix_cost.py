@@ -19,7 +19,10 @@ from vlmprune.evaluate.tasks.metrics import METRICS
 from vlmprune.evaluate.tasks.rows import read_rows
 from vlmprune.loading import Checkpoint
 
-PROMPT = "Answer with as few words as possible. Give a number as digits, with no unit and no full stop.\nQuestion: "
+PROMPT = (
+    "Answer with as few words as possible. Give a number as digits, with no unit and no full stop.\n"
+    "Question: "
+)
 
 
 def main() -> None:

@@ -7,12 +7,15 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
+from support.processors import tiny_processor
 from support.tiny import batch, prompt, save_checkpoint, tiny_model
 from support.zoo import VARIANTS, ZOO, has_video_tokens
 
 import vlmprune
-from vlmprune import Family, VLMPruneError, last_report, prune, register_family
+from vlmprune import Family, VLMPruneError, VLMPruneWarning, last_report, prune, register_family
+from vlmprune.chat import Turn, chat_inputs
 from vlmprune.cli import main
+from vlmprune.loading import Checkpoint
 from vlmprune.models import FAMILIES
 
 ROOT = Path(__file__).parents[1]
@@ -127,3 +130,25 @@ def test_check_catches_a_fault(target, fault, caught, tmp_path, capsys, monkeypa
     status, failed = check(save_checkpoint(tmp_path), capsys)
     assert status == 1
     assert any(caught in x["name"] and "Error" not in x["detail"] for x in failed), failed
+
+
+def test_gemmas_own_cache_setting_runs_and_float16_is_not_chosen_for_it(tmp_path, capsys):
+    settings = Path(save_checkpoint(tmp_path, "gemma3"), "generation_config.json")
+    settings.write_text(json.dumps({**json.loads(settings.read_text()), "cache_implementation": "hybrid"}))
+    assert check(str(tmp_path), capsys) == (0, [])
+    checkpoint = Checkpoint.open(str(tmp_path))
+    assert [checkpoint.dtype_for(x, torch.device("mps")) for x in ("auto", "float16")] == [
+        torch.float32,
+        torch.float16,
+    ]
+
+
+def test_the_context_limit_follows_rope_scaling_and_only_warns_in_an_evaluation():
+    config, processor = tiny_model().config, tiny_processor()
+    config.text_config.max_position_embeddings, chats = 10, [(Turn("user", ("w1 " * 20,)),)]
+    with pytest.raises(VLMPruneError, match="limit is 10"):
+        chat_inputs(processor, config, chats)
+    with pytest.warns(VLMPruneWarning, match="limit is 10"):
+        chat_inputs(processor, config, chats, may_overrun=True)
+    config.text_config.rope_parameters.update(rope_type="linear", factor=2.5)
+    assert chat_inputs(processor, config, chats)["input_ids"].shape == (1, 22)

@@ -5,6 +5,8 @@ import torch
 from PIL import Image
 
 from vlmprune import last_report, open_picture, pruned
+from vlmprune.chat import Turn
+from vlmprune.evaluate.responder import ModelResponder
 from vlmprune.loading import Checkpoint
 from vlmprune.pictures import SAMPLE_PICTURE
 from vlmprune.video import Video
@@ -52,3 +54,13 @@ def test_evs_on_a_video_keeps_what_appears_in_it():
     assert len(first.kept_indices) == 64
     assert len({0, 1, 8, 9} & set(second.kept_indices)) >= 3
     assert any(word in checkpoint.processor.decode(tokens).lower() for word in ("coffee", "espresso"))
+
+
+@pytest.mark.parametrize(("ending", "token"), [("", "ĠYes"), ("\n", "Yes")])
+def test_an_answer_is_tokenised_as_it_would_follow_the_prompt(smolvlm, ending, token):
+    processor = Checkpoint.open(SMOLVLM).processor
+    processor.chat_template += f"{{{{ {ending!r} }}}}"
+    labels = ModelResponder(smolvlm[1], processor).labelled_inputs([(Turn("user", ("Hi",)),)], ["Yes"])[
+        "labels"
+    ]
+    assert processor.tokenizer.convert_ids_to_tokens(labels[labels >= 0].tolist()) == [token]

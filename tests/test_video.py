@@ -5,13 +5,16 @@ import json
 import av
 import numpy as np
 import pytest
+import torch
 from PIL import Image
 from support.tiny import save_checkpoint
 from support.videos import write_video
 
 from vlmprune import VLMPruneError
+from vlmprune.chat import placed
 from vlmprune.cli import main
-from vlmprune.video import open_video
+from vlmprune.loading import Checkpoint
+from vlmprune.video import Video, open_video
 
 
 def numbers(video):
@@ -95,3 +98,22 @@ def test_run_takes_a_video(variant, spans, tmp_path, capsys):
 def test_frames_without_a_video_is_refused(capsys):
     assert main(["run", "--frames", "4"]) == 2
     assert "none was given" in capsys.readouterr().err
+
+
+def clip(frames, size=(64, 64)):
+    return Video((Image.new("RGB", size, "red"),) * frames, tuple(range(frames)), frames, 0.21)
+
+
+@pytest.mark.parametrize("variant", ["onevision", "next-video", "internvl"])
+def test_a_shorter_video_in_the_same_prompt_repeats_its_last_frame(variant, tmp_path):
+    checkpoint = Checkpoint.open(save_checkpoint(tmp_path, variant))
+    short, equal = (checkpoint.inputs([clip(3), clip(n)], "w1")["input_ids"] for n in (2, 3))
+    assert torch.equal(short, equal)
+
+
+@pytest.mark.parametrize("variant", ["qwen2.5-vl", "qwen3-vl"])
+def test_longest_edge_shrinks_qwens_frames(variant, tmp_path):
+    folder = save_checkpoint(tmp_path, variant)
+    inputs = placed(Checkpoint.open(folder, 16).inputs([clip(2)], "w1"), torch.device("cpu"), torch.bfloat16)
+    assert inputs["video_grid_thw"].tolist() == [[1, 4, 4]]
+    assert [name for name, x in inputs.items() if x.dtype == torch.bfloat16] == ["pixel_values_videos"]

@@ -1,14 +1,19 @@
 """Conversations of text, pictures and video, and the model inputs that they make."""
 
+import math
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import torch
 from PIL import Image
 
-from vlmprune.errors import InputError
+from vlmprune.errors import InputError, VLMPruneWarning
 from vlmprune.video import Video
+
+MOST_OVERRUN = 8  # times the context, for a benchmark item that a stock run would answer anyway
 
 Part = str | Image.Image | Video
 
@@ -27,6 +32,17 @@ def pictures_in(chat: Chat) -> list[Image.Image]:
     return [x for turn in _as_pictures(chat) for x in turn.parts if isinstance(x, Image.Image)]
 
 
+def videos_in(chat: Chat) -> list[Video]:
+    return [part for turn in chat for part in turn.parts if isinstance(part, Video)]
+
+
+def with_fewer_frames(chat: Chat, share: float) -> Chat:
+    return tuple(
+        Turn(turn.role, tuple(x.thinned(share) if isinstance(x, Video) else x for x in turn.parts))
+        for turn in chat
+    )
+
+
 def without_pictures(chat: Chat) -> Chat:
     return tuple(
         Turn(turn.role, tuple(x for x in turn.parts if isinstance(x, str)) or ("",)) for turn in chat
@@ -37,7 +53,7 @@ def takes_video(processor: Any) -> bool:
     return getattr(processor, "video_processor", None) is not None
 
 
-def chat_inputs(processor: Any, config: Any, chats: Sequence[Chat]) -> Any:
+def chat_inputs(processor: Any, config: Any, chats: Sequence[Chat], may_overrun: bool = False) -> Any:
     """A left-padded batch that asks for the assistant's turn."""
     _check_text(processor, chats)
     if not takes_video(processor) or _would_lose_pictures(processor, chats):
@@ -56,13 +72,25 @@ def chat_inputs(processor: Any, config: Any, chats: Sequence[Chat]) -> Any:
     except ValueError as error:
         raise InputError(f"the model's processor refuses this input: {error}") from error
     inputs.pop("video_metadata", None)
-    tokens, limit = inputs["input_ids"].shape[1], config.text_config.max_position_embeddings
+    tokens, limit = inputs["input_ids"].shape[1], _context_length(config.text_config)
     if tokens > limit:
-        raise InputError(
-            f"the prompt and its pictures make {tokens:,} tokens, and the model's limit is {limit:,}: "
-            "use fewer or smaller pictures, or less text"
-        )
+        problem = f"the prompt and its pictures make {tokens:,} tokens, and the model's limit is {limit:,}"
+        if not may_overrun or tokens > MOST_OVERRUN * limit:
+            raise InputError(f"{problem}: use fewer or smaller pictures, fewer frames, or less text")
+        warnings.warn(f"{problem}, so its answer may be poor", VLMPruneWarning, stacklevel=2)
     return inputs
+
+
+def placed(inputs: Any, device: torch.device, dtype: torch.dtype) -> Any:
+    """Only pixels take the model's dtype: a video's timing would be rounded."""
+    inputs.update({name: x.to(dtype) for name, x in inputs.items() if name.startswith("pixel_values")})
+    return inputs.to(device)
+
+
+def _context_length(config: Any) -> int:
+    rope = getattr(config, "rope_parameters", None) or {}
+    stretch = rope.get("factor", 1) if rope.get("rope_type") in ("linear", "dynamic") else 1
+    return int(config.max_position_embeddings * stretch)
 
 
 def _would_lose_pictures(processor: Any, chats: Sequence[Chat]) -> bool:
@@ -91,18 +119,22 @@ def _visuals(processor: Any, chats: Sequence[Chat]) -> dict[str, Any]:
     pictures = [[x for x in row if isinstance(x, Image.Image)] for row in parts]
     visuals: dict[str, Any] = {"images": pictures} if any(pictures) else {}
     if videos := [x for row in parts for x in row if isinstance(x, Video)]:
-        # Some encoders take frames in pairs.
-        least = getattr(processor.video_processor, "temporal_patch_size", 1)
-        videos = [video if len(video.frames) >= least else _repeated(video, least) for video in videos]
+        settings = processor.video_processor
+        # Encoders either take frames in pairs, or stack their videos, which must then be equally long.
+        least = getattr(settings, "temporal_patch_size", None) or max(len(video.frames) for video in videos)
+        videos = [video.lengthened(least) for video in videos]
         visuals["videos"] = [
-            np.stack([np.asarray(x.resize(video.frames[0].size)) for x in video.frames]) for video in videos
+            _stacked(video, getattr(settings, "most_frame_pixels", math.inf)) for video in videos
         ]
         visuals |= {"video_metadata": [video.metadata() for video in videos], "do_sample_frames": False}
     return visuals
 
 
-def _repeated(video: Video, times: int) -> Video:
-    return Video(video.frames * times, video.indices * times, video.total_frames, video.fps)
+def _stacked(video: Video, most_pixels: float) -> np.ndarray:
+    width, height = video.frames[0].size
+    scale = min(1, math.sqrt(most_pixels / (width * height)))
+    size = max(1, round(width * scale)), max(1, round(height * scale))
+    return np.stack([np.asarray(frame.resize(size)) for frame in video.frames])
 
 
 def _messages(chat: Chat) -> list[dict[str, Any]]:

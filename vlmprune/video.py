@@ -1,8 +1,8 @@
 """Opening a video file as evenly spaced frames."""
 
 import os
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 from PIL import Image
@@ -28,6 +28,20 @@ class Video:
     total_frames: int
     fps: float
 
+    def _picked(self, numbers: Sequence[int]) -> "Video":
+        return replace(
+            self,
+            frames=tuple(self.frames[i] for i in numbers),
+            indices=tuple(self.indices[i] for i in numbers),
+        )
+
+    def lengthened(self, frames: int) -> "Video":
+        """With its last frame repeated, if it has fewer."""
+        return self._picked([min(i, len(self.frames) - 1) for i in range(max(frames, len(self.frames)))])
+
+    def thinned(self, share: float) -> "Video":
+        return self._picked(_middles(len(self.frames), max(1, round(share * len(self.frames)))))
+
     def metadata(self) -> dict[str, Any]:
         """From which processors write timestamps into the prompt."""
         return {
@@ -36,6 +50,11 @@ class Video:
             "duration": self.total_frames / self.fps,
             "frames_indices": list(self.indices),
         }
+
+
+def _middles(length: int, parts: int) -> list[int]:
+    parts = min(parts, length)
+    return [(2 * i + 1) * length // (2 * parts) for i in range(parts)]
 
 
 def is_video(path: str | os.PathLike[str]) -> bool:
@@ -57,8 +76,7 @@ def open_video(path: str | os.PathLike[str], frames: int = DEFAULT_FRAMES) -> Vi
         with open(os.path.expanduser(name), "rb") as file:
             with av.open(file, "r", options={"format_whitelist": CONTAINERS}) as container:
                 times, fps = _survey(container, name)
-            count = min(wanted, len(times))
-            indices = [(2 * i + 1) * len(times) // (2 * count) for i in range(count)]
+            indices = _middles(len(times), wanted)
             file.seek(0)
             with av.open(file, "r", options={"format_whitelist": CONTAINERS}) as container:
                 pictures = tuple(_decode(container, times, indices))
@@ -68,7 +86,7 @@ def open_video(path: str | os.PathLike[str], frames: int = DEFAULT_FRAMES) -> Vi
         ) from None
     except OSError as error:
         raise InputError(f"cannot open video {name}: {error.strerror}") from None
-    if not pictures or len(pictures) < count:
+    if not pictures or len(pictures) < len(indices):
         raise InputError(f"{name} is truncated or damaged: not all of its frames can be read")
     return Video(pictures, tuple(indices), len(times), fps)
 

@@ -74,6 +74,8 @@ def test_other_families_answer_of_pictures_and_video_as_they_do_live(sweep, ques
     assert column(results, "unpruned", "image_tokens")[-1] == last_report(model).image_tokens_in
     if variant == "qwen3-vl":
         assert column(results, "resize as keep=0.5", "image_tokens")[0] == 15  # of 24, for an average of 15
+    if variant == "smolvlm":  # one frame of the two
+        assert column(results, "resize as keep=0.5", "image_tokens")[-1] < last_report(model).image_tokens_in
 
 
 @pytest.mark.parametrize("variant", FAMILIES)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from vlmprune.api import last_report, pruned
-from vlmprune.chat import Part, Turn, chat_inputs
+from vlmprune.chat import Part, Turn, chat_inputs, placed
 from vlmprune.check.reference import forced, logits_of, reference
 from vlmprune.encoding import encode, replaying, visuals_of
 from vlmprune.engine.compat import CACHE_KEYWORD
@@ -39,7 +39,7 @@ def run_checks(model: Any, processor: Any, picture: Part) -> Iterator[Outcome]:
 
     def inputs(*questions: str) -> Any:
         chats = [(Turn("user", (picture, question)),) for question in questions]
-        return chat_inputs(processor, model.config, chats).to(model.device, dtype=model.dtype)
+        return placed(chat_inputs(processor, model.config, chats), model.device, model.dtype)
 
     solo = inputs(QUESTION)
     encoded = [(visual, encode(model, visual)) for visual in visuals_of(family, solo)]

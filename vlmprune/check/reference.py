@@ -24,7 +24,7 @@ def forced(model: Any, inputs: Mapping[str, Any], answer: Sequence[int], **setti
         only[:, answer[ids.shape[1] - length]] = 0
         return only
 
-    plain = {"do_sample": False, "num_beams": 1, "eos_token_id": None, "cache_implementation": None}
+    plain = {"do_sample": False, "num_beams": 1, "eos_token_id": None}
     wanted = {"output_logits": True, "return_dict_in_generate": True, "max_new_tokens": len(answer)}
     return model.generate(**inputs, **plain, **wanted, logits_processor=[force], **settings)
 

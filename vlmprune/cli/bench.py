@@ -6,7 +6,7 @@ import os
 from typing import Any
 
 from vlmprune.bench.shapes import SHAPES, shape_named
-from vlmprune.chat import Turn, chat_inputs
+from vlmprune.chat import Turn, chat_inputs, placed
 from vlmprune.cli.arguments import (
     DEFAULT_MODEL,
     add_model_arguments,
@@ -157,4 +157,4 @@ def _from_checkpoint(arguments: argparse.Namespace, plans: list[Plan]) -> tuple[
     questions = [" ".join([arguments.prompt] * (1 + row % 4)) for row in range(arguments.batch)]
     chats = [(Turn("user", (*visuals, question)),) for question in questions]
     request = chat_inputs(chosen.checkpoint.processor, chosen.checkpoint.config, chats)
-    return chosen.load(), request.to(chosen.device, dtype=chosen.dtype)
+    return chosen.load(), placed(request, chosen.device, chosen.dtype)

@@ -6,7 +6,7 @@ from typing import Any
 
 from PIL import Image
 
-from vlmprune.chat import Part, takes_video
+from vlmprune.chat import Part, placed, takes_video
 from vlmprune.cli.arguments import DEFAULT_MODEL
 from vlmprune.cli.output import quiet_libraries
 from vlmprune.errors import InputError, OptionError
@@ -43,13 +43,14 @@ class ChosenModel:
 
         self.name, self.device_map = arguments.model, arguments.device_map
         self.device = pick_device(arguments.device)
-        self.dtype = pick_dtype(arguments.dtype, self.device)
+        pick_dtype(arguments.dtype, self.device)  # a bad name should not wait for a download
         default_edge = SMALL_EDGE if small or any(isinstance(x, Video) for x in visuals) else DEFAULT_EDGE
         edge = arguments.longest_edge or (default_edge if self.name == DEFAULT_MODEL else None)
         self.checkpoint = Checkpoint.open(self.name, edge)
+        self.dtype = self.checkpoint.dtype_for(arguments.dtype, self.device)
 
     def inputs(self, visuals: Sequence[Part], prompt: str) -> Any:
-        return self.checkpoint.inputs(visuals, prompt).to(self.device, dtype=self.dtype)
+        return placed(self.checkpoint.inputs(visuals, prompt), self.device, self.dtype)
 
     def load(self) -> Any:
         return self.checkpoint.load(self.device, self.dtype, self.device_map)

@@ -12,6 +12,7 @@ from PIL import Image
 from torch import Tensor
 
 from vlmprune.api import pruned
+from vlmprune.chat import placed
 from vlmprune.demo.jobs import Job
 from vlmprune.encoding import Encoded, encode, replaying, visuals_of
 from vlmprune.engine.compat import CACHE_KEYWORD
@@ -63,7 +64,7 @@ class Studio:
     @contextmanager
     def asking(self, pictures: Sequence[Image.Image], question: str, job: Job) -> Iterator[Asked]:
         """Within this, the pictures cost no more encoding."""
-        inputs = self.checkpoint.inputs(pictures, question).to(self.model.device, dtype=self.model.dtype)
+        inputs = placed(self.checkpoint.inputs(pictures, question), self.model.device, self.model.dtype)
         encoded = []
         for number, visual in enumerate(visuals_of(self.family, inputs), 1):
             pixels = b"".join(

@@ -109,12 +109,13 @@ def _image_report(span: ImageSpan, dropped: set[int], view: View) -> ImageReport
 
 
 def _cache_figures(cache: PrunedCache) -> dict[str, Any]:
-    entries, stock_bytes = [], 0
-    for layer in cache.layers:
-        width = layer.buffers[0].shape[2]
+    history, entries, stock_bytes = cache.history, [], 0
+    for layer, window in zip(cache.layers, history.windows, strict=True):
+        keys, values = layer.buffers
+        width = keys.shape[2]
         entries.append(width - layer.has_spare)
-        (stock_width,) = cache.history.within_window(layer.number, [cache.history.columns])
-        stock_bytes += (layer.buffers[0].nbytes + layer.buffers[1].nbytes) // max(1, width) * stock_width
+        stock_width = history.columns if window is None else min(history.columns, window - 1)
+        stock_bytes += (keys.nbytes + values.nbytes) // (width or 1) * stock_width
     return {
         "cache_entries": tuple(entries),
         "cache_bytes": cache.nbytes(),

@@ -44,7 +44,8 @@ class Call:
         self.family, self.decoder, self.inputs = family, decoder, inputs
         self.depth = len(decoder.layers)
         self.cut = self.depth if self.plan.tokens is None else self.plan.tokens.k
-        self.masks = mask_format(decoder.config._attn_implementation)
+        self.backend: str = decoder.config._attn_implementation
+        self.masks = mask_format(self.backend)
         if inputs.get("inputs_embeds") is None:  # the model has left the embedding to its decoder
             inputs["inputs_embeds"] = decoder.get_input_embeddings()(inputs.pop("input_ids"))
         self.embeds: Tensor = inputs["inputs_embeds"]
@@ -204,7 +205,7 @@ class Call:
         compiled = self.request.compiled_step
         if compiled and step.decoding and step.decoding.is_steady and self.allows_shortcuts():
             own["position_ids"] = own["position_ids"].clone(memory_format=torch.contiguous_format)
-            hidden = run_compiled(compiled, forward, own, step.decoding, self.masks)
+            hidden = run_compiled(compiled, forward, own, step.decoding, self.backend)
             return BaseModelOutputWithPast(last_hidden_state=hidden, **{CACHE_KEYWORD: self.cache})
         with taking_shortcuts(step) if step.is_hurried else nullcontext():
             output = forward(**{**self.inputs, **own, CACHE_KEYWORD: self.cache, STEP_KEYWORD: step})

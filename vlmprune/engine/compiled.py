@@ -16,7 +16,7 @@ from torch import Tensor
 from vlmprune.engine.attention import step_logits, step_received
 from vlmprune.engine.compat import CACHE_KEYWORD
 from vlmprune.engine.decoding import Decoding, lowest
-from vlmprune.engine.masks import MaskFormat, in_format
+from vlmprune.engine.masks import MaskFormat, in_format, mask_format
 from vlmprune.engine.tap import STEP_KEYWORD
 from vlmprune.errors import UnsupportedError
 from vlmprune.methods import CacheMethod
@@ -65,6 +65,7 @@ class _FixedStep:
     buffers: list[list[Tensor]]
     masks: list[Tensor | None]
     scores: bool
+    backend: str
     logits: list[Tensor] = field(default_factory=list)
 
     def enter_layer(self, number: int, hidden: Tensor, inputs: dict[str, Any]) -> Tensor:
@@ -82,7 +83,7 @@ class _FixedStep:
     ) -> Any:
         if self.scores:
             self.logits.append(step_logits(query, key, scale))
-        return backend(False)(query, key, value, self.masks[module.layer_idx])
+        return backend(self.backend)(query, key, value, self.masks[module.layer_idx])
 
 
 def _step(
@@ -91,6 +92,7 @@ def _step(
     method: CacheMethod,
     groups: list[_Group],
     scores: bool,
+    backend: str,
     form: MaskFormat,
 ) -> Tensor:
     masks: list[Tensor | None] = []
@@ -99,7 +101,7 @@ def _step(
         masks += [in_format(visible, form, inputs["inputs_embeds"]) if group.has_filler else None] * len(
             group.buffers
         )
-    step = _FixedStep([pair for group in groups for pair in group.buffers], masks, scores)
+    step = _FixedStep([pair for group in groups for pair in group.buffers], masks, scores, backend)
     hidden: Tensor = forward(**inputs, **{CACHE_KEYWORD: step, STEP_KEYWORD: step}).last_hidden_state
     first = 0
     for group in groups:
@@ -137,7 +139,7 @@ def run_compiled(
     forward: Callable[..., Any],
     inputs: dict[str, Any],
     decoding: Decoding,
-    form: MaskFormat,
+    backend: str,
 ) -> Tensor:
     """The last hidden state. It takes the place of the layers' own steps and of `decoding.finish`."""
     groups = []
@@ -152,4 +154,6 @@ def run_compiled(
         slots.counts = tuple(budgets)
     decoding.history.evicted_at = decoding.history.columns
     # A copy, as a CUDA graph reuses its output's memory.
-    return step(forward, inputs, decoding.method, groups, decoding.scores, form).clone()
+    return step(
+        forward, inputs, decoding.method, groups, decoding.scores, backend, mask_format(backend)
+    ).clone()

@@ -35,7 +35,7 @@ def prepare_generation(
         given = getattr(inputs.get("generation_config"), name, None)
         return getattr(model.generation_config, name, None) if given is None else given
 
-    if (kind := setting("cache_implementation")) not in (None, "dynamic"):
+    if (kind := setting("cache_implementation")) not in (None, "dynamic", "hybrid"):  # hybrid means unset
         raise UnsupportedError(
             f"entries cannot be removed from cache_implementation={kind!r}: leave it unset"
         )

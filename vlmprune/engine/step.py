@@ -112,7 +112,7 @@ class Step:
     def attend(
         self,
         module: Any,
-        backend: Callable[[bool], Callable[..., Any]],
+        backend: Callable[[str], Callable[..., Any]],
         query: Tensor,
         key: Tensor,
         value: Tensor,
@@ -130,7 +130,7 @@ class Step:
 
         def run_backend() -> Any:
             # FlashAttention takes no mask but padding, so SDPA stands in where more is needed.
-            attend = backend(sight is not None and call.masks is MaskFormat.PADDING_ONLY)
+            attend = backend("sdpa" if sight and call.masks is MaskFormat.PADDING_ONLY else call.backend)
             mask = self.visibility.mask(number, feed, slots, index, query)
             if not last_only:
                 return attend(query, key, value, mask)

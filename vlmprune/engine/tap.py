@@ -47,24 +47,27 @@ def modelling_function(module: nn.Module, name: str) -> Callable[..., Any]:
     return function
 
 
-def _backend(module: Any, needs_sdpa: bool = False) -> Callable[..., Any]:
-    config = module.config.original
-    name = "sdpa" if needs_sdpa else config._attn_implementation
+def _backend(module: Any, name: str) -> Callable[..., Any]:
     if name == "eager":
         return partial(modelling_function(module, "eager_attention_forward"), module)
     # FlashAttention reads its own name back from the module's config.
-    return partial(ALL_ATTENTION_FUNCTIONS[name], module if name == "sdpa" else _View(module, config=config))
+    return partial(
+        ALL_ATTENTION_FUNCTIONS[name],
+        module if name == "sdpa" else _View(module, config=module.config.original),
+    )
 
 
 def _tap(module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **kwargs: Any) -> Any:
     step = kwargs.pop(STEP_KEYWORD, None)
     if step is None:
-        return _backend(module)(query, key, value, attention_mask, **kwargs)
+        return _backend(module, module.config.original._attn_implementation)(
+            query, key, value, attention_mask, **kwargs
+        )
     kwargs.pop("position_ids", None)  # FlashAttention would read their gaps as packed sequences
     if kwargs.get("softcap") is not None:
         raise UnsupportedError("attention with soft-capped logits is not supported")
 
-    def backend(needs_sdpa: bool) -> Callable[..., Any]:
-        return partial(_backend(module, needs_sdpa), **kwargs)
+    def backend(name: str) -> Callable[..., Any]:
+        return partial(_backend(module, name), **kwargs)
 
     return step.attend(module, backend, query, key, value, kwargs["scaling"])

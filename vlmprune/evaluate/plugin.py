@@ -17,7 +17,7 @@ from vlmprune.evaluate.processes import join_processes
 from vlmprune.evaluate.requests import Question, respond
 from vlmprune.evaluate.responder import Likelihood, ModelResponder
 from vlmprune.evaluate.tasks.preflight import check_scoring
-from vlmprune.loading import Checkpoint, pick_dtype
+from vlmprune.loading import Checkpoint
 from vlmprune.options import whole_number
 from vlmprune.plan import make_plan
 from vlmprune.video import DEFAULT_FRAMES, frame_count
@@ -64,7 +64,7 @@ class VLMPrune(lmms):
                 if plan is not None:
                     checkpoint.check(plan)
                 pretrained, processor = (
-                    checkpoint.load(target, pick_dtype(dtype, target), device_map),
+                    checkpoint.load(target, checkpoint.dtype_for(dtype, target), device_map),
                     checkpoint.processor,
                 )
                 if plan is not None:

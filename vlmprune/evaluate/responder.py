@@ -5,7 +5,7 @@ from typing import Any, Protocol
 
 import torch
 
-from vlmprune.chat import Chat, chat_inputs
+from vlmprune.chat import Chat, chat_inputs, placed, videos_in
 from vlmprune.errors import InputError
 
 Likelihood = tuple[float, bool]
@@ -28,10 +28,12 @@ class ModelResponder:
         self.model, self.processor = model, processor
 
     def inputs(self, chats: Sequence[Chat]) -> Any:
-        inputs = chat_inputs(self.processor, self.model.config, chats)
-        return inputs.to(self.model.device, dtype=self.model.dtype)
+        inputs = chat_inputs(self.processor, self.model.config, chats, may_overrun=True)
+        return placed(inputs, self.model.device, self.model.dtype)
 
     def generate(self, chats: Sequence[Chat], settings: Mapping[str, Any]) -> list[str]:
+        if _have_unequal_videos(chats):
+            return [answer for chat in chats for answer in self.generate([chat], settings)]
         inputs = self.inputs(chats)
         sequences = self.model.generate(
             **inputs, **generate_arguments(settings), return_dict_in_generate=False
@@ -51,10 +53,12 @@ class ModelResponder:
         """With labels on the answer alone, so that only the prompt chooses what is kept."""
         inputs = self.inputs(chats)
         tokenizer = self.processor.tokenizer
-        # Tokenised after a word, as a tokenizer may add a space to a text that starts with one.
-        anchor = len(tokenizer.encode(":", add_special_tokens=False))
+        # Tokenised after an ending like the prompt's, as a word that follows a space is another token.
+        ends_in_space = tokenizer.decode(inputs["input_ids"][0, -2:])[-1:].isspace()
+        ending, gap = (":\n", "") if ends_in_space else (":", " ")
+        anchor = len(tokenizer.encode(ending, add_special_tokens=False))
         tails = [
-            tokenizer.encode(f": {answer.strip()}", add_special_tokens=False)[anchor:] for answer in answers
+            tokenizer.encode(ending + gap + x.strip(), add_special_tokens=False)[anchor:] for x in answers
         ]
         if not all(answer.strip() for answer in answers):
             raise InputError("an empty answer has no likelihood")
@@ -70,9 +74,16 @@ class ModelResponder:
         return inputs
 
     def likelihoods(self, chats: Sequence[Chat], answers: Sequence[str]) -> list[Likelihood]:
+        if _have_unequal_videos(chats):
+            return [self.likelihoods([chat], [x])[0] for chat, x in zip(chats, answers, strict=True)]
         inputs = self.labelled_inputs(chats, answers)
         with torch.no_grad():
             return read_likelihoods(self.model(**inputs).logits, inputs["labels"])
+
+
+def _have_unequal_videos(chats: Sequence[Chat]) -> bool:
+    """In a batch the shorter would be lengthened, and answered differently than alone."""
+    return len(chats) > 1 and len({len(video.frames) for chat in chats for video in videos_in(chat)}) > 1
 
 
 def read_likelihoods(logits: torch.Tensor, labels: torch.Tensor) -> list[Likelihood]:

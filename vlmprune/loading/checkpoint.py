@@ -17,6 +17,7 @@ from transformers import AutoConfig, AutoModelForImageTextToText, AutoProcessor,
 
 from vlmprune.chat import Part, Turn, chat_inputs
 from vlmprune.errors import InputError, VLMPruneError, first_line
+from vlmprune.loading.devices import pick_dtype
 from vlmprune.loading.original_llava import OriginalLlava
 from vlmprune.models import Family, family_for
 from vlmprune.options import choice
@@ -69,6 +70,14 @@ class Checkpoint:
 
     def check(self, plan: Plan) -> None:
         plan.check(self.config.text_config.num_hidden_layers, self.family.spatial_positions)
+
+    def dtype_for(self, name: str, device: torch.device) -> torch.dtype:
+        dtype = pick_dtype(name, device)
+        return (
+            torch.float32
+            if name == "auto" and dtype == torch.float16 and self.family.overflows_float16
+            else dtype
+        )
 
     def load(self, device: torch.device, dtype: torch.dtype, device_map: str | None = None) -> Any:
         """With a `device_map`, accelerate spreads the model over GPUs, then memory, then disk."""

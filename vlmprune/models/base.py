@@ -39,6 +39,7 @@ class Family(ABC):
         False  # whether a later turn must bring the seen pictures again
     )
     chat_template: ClassVar[str | None] = None  # for checkpoints that ship without one
+    overflows_float16: ClassVar[bool] = False
     closing_token_id: int | None = None
 
     def __init_subclass__(cls) -> None:

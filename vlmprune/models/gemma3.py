@@ -14,6 +14,7 @@ from vlmprune.spans import Tile
 class Gemma3(Family):
     model_classes = ("Gemma3ForConditionalGeneration",)
     decoders = ("gemma3_text",)
+    overflows_float16 = True
 
     def __init__(self, model: Any, processor: Any = None) -> None:
         super().__init__(model, processor)

@@ -73,6 +73,10 @@ class QwenVL(Family):
         area = whole_number("longest_edge", pixels, least=images.patch_size * images.merge_size) ** 2
         least = min(area, images.size["shortest_edge"])
         images.size = type(images.size)(shortest_edge=least, longest_edge=area)
+        if (videos := getattr(processor, "video_processor", None)) is not None:
+            # Its own bound is on a frame in some releases and on the whole video in others.
+            videos.most_frame_pixels = area
+            videos.size = type(images.size)(shortest_edge=least, longest_edge=videos.size["longest_edge"])
 
     def longest_edge_for(self, processor: Any, sizes: Sequence[tuple[int, int]], tokens: int) -> int | None:
         from transformers.models.qwen2_vl.image_processing_qwen2_vl import smart_resize

@@ -21,6 +21,7 @@ class Treatment:
 
     plan: Plan | None = None
     image_tokens: int | None = None  # shrink the pictures until they make about this many
+    share: float = 1.0  # the same as a share of the unpruned model's, by which a video loses frames instead
     blind: bool = False
 
 
@@ -62,7 +63,7 @@ class Arm:
             tokens = round(cost.cache_entries) - others
             k, keep = 0, _keep(tokens)
         if self.series == "resize":
-            return Treatment(image_tokens=max(1, tokens))
+            return Treatment(image_tokens=max(1, tokens), share=tokens / max(1, cost.image_tokens))
         return Treatment(Plan(tokens=Random(k=k, keep=keep)))
 
     def _plan_for(self, unpruned: Measured, layers: int) -> Plan:

@@ -27,7 +27,7 @@ from vlmprune.evaluate.sweep.settings import Sweep
 from vlmprune.evaluate.sweep.summary import summarise
 from vlmprune.evaluate.sweep.trial import Bench, Trial, picture_key
 from vlmprune.evaluate.tasks.catalogue import Catalogue
-from vlmprune.loading import Checkpoint, pick_dtype
+from vlmprune.loading import Checkpoint
 from vlmprune.loading.devices import describe_machine
 
 
@@ -37,9 +37,9 @@ def run_sweep(
     """The results, once they are written. With several processes, all but the first get None."""
     state, device = join_processes(device_name)
     process, processes = (0, 1) if state is None else (state.process_index, state.num_processes)
-    dtype = pick_dtype(sweep.dtype, device)
     tasks = list(_load_tasks(sweep))
     checkpoint = Checkpoint.open(sweep.model, sweep.longest_edge)
+    dtype = checkpoint.dtype_for(sweep.dtype, device)
     arms = list_arms(sweep, checkpoint.family.resizable)
     for arm in arms:
         if arm.plan is not None:

@@ -13,7 +13,16 @@ from typing import Any
 import torch
 
 from vlmprune.api import last_report, pruned
-from vlmprune.chat import Chat, Part, Turn, pictures_in, takes_video, without_pictures
+from vlmprune.chat import (
+    Chat,
+    Part,
+    Turn,
+    pictures_in,
+    takes_video,
+    videos_in,
+    with_fewer_frames,
+    without_pictures,
+)
 from vlmprune.encoding import Encoded, Visual, replaying
 from vlmprune.engine.accounting import layer_flops
 from vlmprune.engine.compat import CACHE_KEYWORD
@@ -66,7 +75,9 @@ class Bench:
     ) -> Measured:
         """`asked` is the generation settings, or the answer whose likelihood is wanted."""
         edge = None
-        if treatment.image_tokens is not None and pictures_in(chat):
+        if treatment.image_tokens is not None and videos_in(chat):
+            chat = with_fewer_frames(chat, treatment.share)
+        elif treatment.image_tokens is not None and pictures_in(chat):
             sizes = [picture.size for picture in pictures_in(chat)]
             edge = self.family.longest_edge_for(self.responder.processor, sizes, treatment.image_tokens)
         seen = digest(self.chat_key(chat), edge, treatment.blind, asked if isinstance(asked, str) else None)
@@ -90,6 +101,8 @@ class Bench:
         if edge is not None:
             processor = copy.copy(responder.processor)
             processor.image_processor = copy.deepcopy(processor.image_processor)
+            if takes_video(processor):
+                processor.video_processor = copy.deepcopy(processor.video_processor)
             self.family.set_longest_edge(processor, edge)
             responder = ModelResponder(self.model, processor)
         inputs = (
