@@ -11,7 +11,7 @@ from vlmprune.bench.measure import interleaved, paired_ratio, peak_bytes
 from vlmprune.bench.shapes import SHAPES
 from vlmprune.cli import main
 
-SMALL = ["--width", "64", "--layers", "4", "--rounds", "1"]
+SMALL = ["--width", "64", "--layers", "4", "--rounds", "1", "--decode-rounds", "1"]
 
 
 def bench(capsys, *flags):
@@ -58,7 +58,16 @@ def test_counts_and_limits_on_a_ragged_batch(capsys):
 
 @pytest.mark.parametrize("variant", ["idefics3", "qwen3-vl", "gemma3"])
 def test_any_model_by_name(variant, tmp_path, capsys):
-    flags = ["--model", save_checkpoint(tmp_path, variant), "--rounds", "1", "--batch", "2"]
+    flags = [
+        "--model",
+        save_checkpoint(tmp_path, variant),
+        "--rounds",
+        "1",
+        "--decode-rounds",
+        "1",
+        "--batch",
+        "2",
+    ]
     assert main(["bench", *flags, "--methods", "fastv+window", "--keep", "1.0", "--budget", "999"]) == 0
     assert "It removed nothing: keep=1.0" in capsys.readouterr().out
 

@@ -1,5 +1,6 @@
 """The command, on tiny checkpoints."""
 
+import io
 import json
 
 import pytest
@@ -128,3 +129,11 @@ def test_help(capsys):
 
 def test_output_cannot_drive_the_terminal():
     assert printable("a\x1b[2J\rb\né") == "a\\x1b[2J\\x0db\né"
+
+
+def test_output_survives_an_ascii_terminal(monkeypatch):
+    terminal = io.TextIOWrapper(io.BytesIO(), "ascii")
+    monkeypatch.setattr("sys.stdout", terminal)
+    monkeypatch.setattr("vlmprune.methods.Grid.__doc__", "café")
+    assert main(["methods"]) == 0
+    assert b"caf\\xe9" in terminal.buffer.getvalue()

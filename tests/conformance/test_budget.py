@@ -1,6 +1,7 @@
 """The budget holds, in entries and in bytes."""
 
 import re
+from itertools import pairwise
 
 import pytest
 import torch
@@ -218,3 +219,19 @@ def test_sliding_layers_store_no_more_than_stocks(plan):
     assert cache.report.stock_cache_bytes == sum(x.keys.nbytes + x.values.nbytes for x in stock.layers)
     with pytest.raises(VLMPruneError, match="cannot be cropped"):
         cache.crop(-2)
+
+
+@pytest.mark.parametrize(
+    "plan", [{"method": "grid", "keep": 4}, {"method": "h2o", "budget": 12, "decode": "grow"}]
+)
+def test_a_growing_cache_is_seldom_copied_and_stays_below_stocks(plan):
+    model, addresses = prune(tiny_model(), **plan), []
+
+    def measure(module, args, output):
+        cache = output[CACHE]
+        assert storage_bytes(cache) == cache.report.cache_bytes < cache.report.stock_cache_bytes
+        addresses.append(cache.layers[-1].keys.data_ptr())
+
+    model.register_forward_hook(measure)
+    generate(model, batch(prompt("llava", 3, *["image"] * 6, 4)), 90)
+    assert 2 <= sum(a != b for a, b in pairwise(addresses)) <= 3

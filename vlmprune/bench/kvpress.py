@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from vlmprune.bench.measure import Spread, paired_ratio
-from vlmprune.bench.run import DECODE_ROUNDS_PER_ROUND, DECODE_TOKENS
+from vlmprune.bench.run import DECODE_TOKENS
 from vlmprune.errors import InputError
 
 SHAPE = (
@@ -37,7 +37,7 @@ def check_kvpress(python: str) -> None:
 
 
 def run_kvpress(
-    python: str, model: Any, tokens: int, share: float, rounds: int, eager: bool
+    python: str, model: Any, tokens: int, share: float, rounds: int, decode_rounds: int, eager: bool
 ) -> dict[str, dict[str, Spread]]:
     config = model.config.text_config
     job = {
@@ -48,7 +48,7 @@ def run_kvpress(
         "share": share,
         "eager": eager,
         "rounds": rounds,
-        "decode_rounds": rounds * DECODE_ROUNDS_PER_ROUND,
+        "decode_rounds": decode_rounds,
         "decode_tokens": DECODE_TOKENS,
     }
     seconds = json.loads(_run(python, [str(Path(__file__).with_name("kvpress_side.py"))], json.dumps(job)))

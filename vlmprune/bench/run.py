@@ -14,13 +14,18 @@ from vlmprune.plan import Plan
 
 BENCH_VERSION = 1
 STOCK, AGAIN, RECIPE = "stock", "stock again", "fastv, published recipe"
-DECODE_TOKENS, DECODE_ROUNDS_PER_ROUND = 8, 5
+DECODE_TOKENS = 8
 STAGES = ("encoder", "prefill", "first_token", "selection")
 MOST_EAGER_BYTES = 2**33
 
 
 def run_bench(
-    model: Any, request: Mapping[str, Any], plans: Sequence[Plan], rounds: int, settings: Mapping[str, Any]
+    model: Any,
+    request: Mapping[str, Any],
+    plans: Sequence[Plan],
+    rounds: int,
+    decode_rounds: int,
+    settings: Mapping[str, Any],
 ) -> dict[str, Any]:
     """`settings` are for `generate` under a cache method."""
     arms = {STOCK: Arm(model, request), AGAIN: Arm(model, request)}
@@ -45,7 +50,7 @@ def run_bench(
             peaks[name] = peak_bytes(arm.prepare, model.device)
             progress.update()
         prefills = interleaved({name: arm.prefill for name, arm in arms.items()}, rounds, progress.update)
-    decodes, limits = _time_decoding(arms, growing, rounds * DECODE_ROUNDS_PER_ROUND)
+    decodes, limits = _time_decoding(arms, growing, decode_rounds)
 
     def stage(name: str, which: str) -> list[float]:
         return [run[which] for run in prefills[name]]

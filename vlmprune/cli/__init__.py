@@ -1,5 +1,6 @@
 """The `vlmprune` command."""
 
+import io
 import os
 import sys
 import warnings
@@ -14,6 +15,8 @@ from vlmprune.requirements import check_transformers
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # an answer may hold what the terminal's encoding lacks
+        sys.stdout.reconfigure(errors="backslashreplace")
     parser = Parser(
         prog="vlmprune", description="Prune image tokens and bound the cache of a vision-language model."
     )

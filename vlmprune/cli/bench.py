@@ -38,6 +38,7 @@ def add_parser(commands: Any) -> None:
         metavar="N",
         help="timed runs of each, after a warm-up (default: 5)",
     )
+    add("--decode-rounds", type=positive, default=15, metavar="N", help="of 8 tokens each (default: 15)")
     add(
         "--answer-tokens",
         type=positive,
@@ -82,7 +83,14 @@ def main(arguments: argparse.Namespace) -> None:
         model, request = (
             _from_shape(arguments, plans) if arguments.shape else _from_checkpoint(arguments, plans)
         )
-        results = run_bench(model, request, plans, arguments.rounds, {k: v for k, v in settings.items() if v})
+        results = run_bench(
+            model,
+            request,
+            plans,
+            arguments.rounds,
+            arguments.decode_rounds,
+            {k: v for k, v in settings.items() if v},
+        )
     text = model.config.text_config
     results["model"] = (
         f"{arguments.shape or arguments.model}, {text.num_hidden_layers} layers of width {text.hidden_size}"
@@ -91,7 +99,9 @@ def main(arguments: argparse.Namespace) -> None:
     if arguments.kvpress:
         (tokens,), bound = results["request"]["tokens"], next(plan.bound for plan in plans if plan.bound)
         share, eager = min(1, bound.budget_for(tokens) / tokens), not too_large_for_eager(model, request)
-        results["kvpress"] = run_kvpress(arguments.kvpress, model, tokens, share, arguments.rounds, eager)
+        results["kvpress"] = run_kvpress(
+            arguments.kvpress, model, tokens, share, arguments.rounds, arguments.decode_rounds, eager
+        )
     results["advice"] = list(advice(results, arguments.answer_tokens))
     if arguments.json:
         print(json.dumps(results))
@@ -100,7 +110,8 @@ def main(arguments: argparse.Namespace) -> None:
     head = [
         f"{results['model']}; {lengths} tokens, {results['request']['image_tokens']:,} of them images",
         ", ".join(f"{name} {value}" for name, value in results["environment"].items()),
-        f"Medians of {arguments.rounds} interleaved rounds, with 95% intervals.",
+        f"Medians of {arguments.rounds} interleaved rounds ({arguments.decode_rounds} of decoding), "
+        "with 95% intervals.",
     ]
     parts = ["\n".join(head), *map(table, tables(results)), "\n".join(results["notes"] + results["advice"])]
     print(printable("\n\n".join(parts)))

@@ -168,5 +168,4 @@ class PrunedCache(DynamicCache):
 
         self.history.rows = [self.history.rows[row] for row in rows]
         for layer in self.layers:
-            layer.buffers = [change(buffer) for buffer in layer.buffers]
-            layer.slots = layer.slots and changed(layer.slots)
+            layer.replace([change(buffer) for buffer in layer.buffers], layer.slots and changed(layer.slots))

@@ -86,13 +86,8 @@ class Decoding:
                 visible = sight.visible(slots.index)
             slots.scores = entries.scores = self.method.rescore(entries, step_received(logits, visible))
         bounded = tuple(map(min, slots.counts, budgets)) if self.evicts else slots.counts
-        counts = history.within_window(first, bounded)
-        if counts == slots.counts:
+        if (counts := history.shrink(first, slots.counts, bounded, history.columns)) == slots.counts:
             return
-        if bounded != slots.counts:
-            history.evicted_at = history.columns
-        else:
-            history.slid_at = history.columns
         priority = self.method.priority(entries)
         if (expired := history.expired(first, slots.index, [row.length for row in history.rows])) is not None:
             priority = priority.masked_fill(expired, EXPIRED)

@@ -41,13 +41,8 @@ class Evictor:
         history = layer.history
         rows = zip(slots.counts, budgets, self.full.slots.counts, strict=True)
         bounded = tuple(min(count, budget) if new else count for count, budget, new in rows)
-        counts = history.within_window(layer.number, bounded)
-        if counts == slots.counts:
+        if (counts := history.shrink(layer.number, slots.counts, bounded, self.end)) == slots.counts:
             return
-        if bounded != slots.counts:
-            history.evicted_at = self.end
-        else:
-            history.slid_at = self.end
         priority, kinds = self.method.priority(entries), slots.kinds
         if (expired := history.expired(layer.number, slots.index, self.full.given)) is not None:
             # They go first, and as text they are merged into nothing.

@@ -13,6 +13,8 @@ from torch import Tensor
 from vlmprune.plan import Plan
 from vlmprune.spans import SpanMap
 
+Counts = tuple[int, ...]  # by row
+
 
 @dataclass(frozen=True)
 class Row:
@@ -79,10 +81,15 @@ class History:
     def budgets(self, layer: int) -> list[int]:
         return [row.layer_budgets[layer] for row in self.rows]
 
-    def within_window(self, layer: int, counts: Sequence[int]) -> tuple[int, ...]:
-        """A sliding layer stores no more than its next query could see."""
+    def shrink(self, layer: int, held: Counts, bounded: Counts, column: int) -> Counts:
+        """The entries that a layer goes on with: `bounded`, or fewer if it slides. Any loss is noted."""
         window = self.windows[layer]
-        return tuple(counts) if window is None else tuple(min(count, window - 1) for count in counts)
+        counts = bounded if window is None else tuple(min(count, window - 1) for count in bounded)
+        if bounded != held:
+            self.evicted_at = column
+        elif counts != held:
+            self.slid_at = column
+        return counts
 
     def oldest_visible(self, layer: int, positions: Tensor) -> Tensor:
         """In a sliding layer: the lowest index that queries at these positions, [batch, n], can see."""

@@ -12,6 +12,7 @@ from vlmprune.engine.history import History
 from vlmprune.engine.slots import Slots
 from vlmprune.errors import UnsupportedError
 
+MOST_ROOM = 64
 NEEDS_ITS_PLAN = (
     "this cache was filled under the plan {plan}, and cannot continue under {other}: "
     "restore that plan, or start again without the cache"
@@ -29,6 +30,7 @@ class PrunedLayer(CacheLayerMixin):
         self.number = number
         self.buffers: list[Tensor] = []  # keys and values
         self.slots: Slots | None = None
+        self.room: list[Tensor] = []  # while a cache grows: longer tensors, of which `buffers` are the start
         self.expects_update = False
         # While decoding under a bound (see decoding.py):
         self.heads: slice | None = None  # this layer's part of `slots`
@@ -89,11 +91,34 @@ class PrunedLayer(CacheLayerMixin):
             for buffer, states in zip(self.buffers, new, strict=True):
                 buffer[:, :, -1:] = states
             self.has_spare = False
+        elif self._has_room(key_states):
+            width = self.buffers[0].shape[2]
+            for room, states in zip(self.room, new, strict=True):
+                room[:, :, width : width + 1] = states
+            self.buffers = [room[:, :, : width + 1] for room in self.room]
         elif self.buffers:
+            self.room = []
             self.buffers = [torch.cat(pair, dim=2) for pair in zip(self.buffers, new, strict=True)]
         else:
             self.buffers = [states.contiguous() for states in new]
         return self.buffers[0], self.buffers[1]
+
+    def _has_room(self, keys: Tensor) -> bool:
+        """Growing in place spares each step a copy of the cache. The room comes out of what pruning saved."""
+        history = self.history
+        if keys.shape[2] != 1 or not self.buffers or torch.is_grad_enabled():
+            return False
+        width = self.buffers[0].shape[2]
+        if self.room and self.room[0].shape[2] > width and self.room[0].is_inference() == keys.is_inference():
+            return True
+        extra = min(MOST_ROOM, (history.columns - width) // 2)
+        if extra < 2 or not self.is_croppable or history.windows[self.number] is not None:
+            return False
+        self.room = [torch.nn.functional.pad(buffer, (0, 0, 0, extra)) for buffer in self.buffers]
+        return True
+
+    def replace(self, buffers: list[Tensor], slots: Slots | None) -> None:
+        self.buffers, self.slots, self.room = buffers, slots, []
 
     def move_newest(self, destination: Tensor, frees_last: bool) -> None:
         """Copy the last slot over each head's `destination`, [batch, kv_heads, 1, dim]."""
@@ -114,5 +139,4 @@ class PrunedLayer(CacheLayerMixin):
     def take(self, chosen: Tensor, slots: Slots) -> None:
         """Keep the `chosen` slots only, in new tensors, so that the rest is really freed."""
         index = chosen.to(self.buffers[0].device)[..., None]
-        self.buffers = [x.gather(2, index.expand(-1, x.shape[1], -1, x.shape[3])) for x in self.buffers]
-        self.slots = slots
+        self.replace([x.gather(2, index.expand(-1, x.shape[1], -1, x.shape[3])) for x in self.buffers], slots)

@@ -182,12 +182,11 @@ class Step:
             self.evictor.bound(layer, feed, attention)
 
     def _slide(self, layer: PrunedLayer, slots: Slots) -> None:
-        history = layer.history
-        if (counts := history.within_window(layer.number, slots.counts)) != slots.counts:
+        end = self.call.first_column + self.columns.stop
+        if (counts := layer.history.shrink(layer.number, slots.counts, slots.counts, end)) != slots.counts:
             if slots not in self._slid:
                 self._slid[slots] = slots.packed(slots.index.argsort(dim=2, descending=True), counts)
             layer.take(*self._slid[slots])
-            history.slid_at = self.call.first_column + self.columns.stop
 
     def _store(self, layer: PrunedLayer, feed: Feed) -> Slots:
         """Record what the slots that the layer has just filled hold."""
