@@ -5,7 +5,7 @@ OLDEST := .venv/transformers-5.17
 KVPRESS := .venv/kvpress/bin/python
 SITE := import sysconfig; print(sysconfig.get_path('purelib'))
 BENCH := $(BIN)/vlmprune bench --methods fastv,lookm,h2o,snapkv,window
-PYTEST := $(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadgroup
+PYTEST := env OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadgroup
 
 .PHONY: run test lint test-newest test-oldest browser gpu
 
@@ -22,10 +22,12 @@ lint: .venv/.dev
 test-newest: .venv/.dev browser
 	$(PYTEST)
 
-# The oldest transformers that we support, laid over the same environment.
+# The oldest transformers that we support, laid over the same environment. Its older huggingface_hub lacks
+# the pytest plug-in that the newer one announces.
 test-oldest: .venv/.dev $(OLDEST)/.done
 	PYTHONPATH=$(OLDEST) $(BIN)/python -c "import transformers as t; assert t.__version__.startswith('5.17.')"
-	PYTHONPATH=$(OLDEST) $(PYTEST) tests/conformance
+	PYTHONPATH=$(OLDEST) PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 PROPERTY_EXAMPLES=12 \
+		$(PYTEST) -p xdist.plugin tests/conformance
 
 # The CUDA tests, and the benchmark at true 7B size.
 gpu: .venv/.dev $(KVPRESS)

@@ -1,3 +1,5 @@
+import os
+
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
@@ -7,7 +9,7 @@ settings.register_profile(
     derandomize=True,
     deadline=None,
     database=None,
-    max_examples=60,
+    max_examples=int(os.environ.get("PROPERTY_EXAMPLES", 60)),
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")

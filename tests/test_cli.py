@@ -90,7 +90,7 @@ def test_longest_edge_sets_the_tiles(run):
         (["--config", "red.png"], "red.png"),
         (["--model", "./absent"], "cannot load model './absent'"),
         (["--model", "."], "cannot load model '.'"),
-        (["--longest-edge", "512"], "one fixed size"),
+        (["--longest-edge", "512"], "choose their own size"),
         (["--max-new-tokens", "0"], "1 or more"),
         (["--device", "abacus"], "abacus"),
         (["--dtype", "int4"], "int4"),

@@ -74,7 +74,8 @@ def test_limits(tmp_path, size, message):
 
 @pytest.mark.parametrize("name", ["a.jpg", "a.png", "a.webp", "a.gif"])
 @pytest.mark.parametrize("share", [0, 0.02, 0.6])
-def test_a_truncated_file_is_refused(tmp_path, name, share):
+def test_a_truncated_file_is_refused(tmp_path, name, share, monkeypatch):
+    monkeypatch.setattr("PIL.ImageFile.LOAD_TRUNCATED_IMAGES", True)  # as importing lmms-eval leaves it
     path = tmp_path / name
     Image.effect_noise((200, 200), 60).save(path)
     path.write_bytes(path.read_bytes()[: int(path.stat().st_size * share)])

@@ -7,12 +7,14 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from support.tiny import save_checkpoint
+from support.processors import tiny_processor
+from support.tiny import save_checkpoint, tiny_model
 from support.videos import write_video
 
 from vlmprune import VLMPruneError
-from vlmprune.chat import placed
+from vlmprune.chat import Turn, placed
 from vlmprune.cli import main
+from vlmprune.evaluate.responder import ModelResponder
 from vlmprune.loading import Checkpoint
 from vlmprune.video import Video, open_video
 
@@ -117,3 +119,10 @@ def test_longest_edge_shrinks_qwens_frames(variant, tmp_path):
     inputs = placed(Checkpoint.open(folder, 16).inputs([clip(2)], "w1"), torch.device("cpu"), torch.bfloat16)
     assert inputs["video_grid_thw"].tolist() == [[1, 4, 4]]
     assert [name for name, x in inputs.items() if x.dtype == torch.bfloat16] == ["pixel_values_videos"]
+
+
+@pytest.mark.parametrize("variant", ["onevision", "qwen3-vl"])
+def test_a_batch_in_which_only_one_row_has_a_video(variant):
+    responder = ModelResponder(tiny_model(variant), tiny_processor(variant))
+    chats, settings = [(Turn("user", ("w1",)),), (Turn("user", (clip(2), "w2")),)], {"max_new_tokens": 3}
+    assert responder.generate(chats, settings) == [responder.generate([chat], settings)[0] for chat in chats]

@@ -123,9 +123,8 @@ def _visuals(processor: Any, chats: Sequence[Chat]) -> dict[str, Any]:
         # Encoders either take frames in pairs, or stack their videos, which must then be equally long.
         least = getattr(settings, "temporal_patch_size", None) or max(len(video.frames) for video in videos)
         videos = [video.lengthened(least) for video in videos]
-        visuals["videos"] = [
-            _stacked(video, getattr(settings, "most_frame_pixels", math.inf)) for video in videos
-        ]
+        stacked = (_stacked(video, getattr(settings, "most_frame_pixels", math.inf)) for video in videos)
+        visuals["videos"] = [[next(stacked) for x in row if isinstance(x, Video)] for row in parts]
         visuals |= {"video_metadata": [video.metadata() for video in videos], "do_sample_frames": False}
     return visuals
 

@@ -2,11 +2,14 @@
 
 import io
 import os
+import threading
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
+from PIL import Image, ImageCms, ImageFile, ImageOps, UnidentifiedImageError
 
 from vlmprune.errors import InputError, VLMPruneWarning
 
@@ -15,6 +18,7 @@ MAX_ASPECT_RATIO = 200  # processors scale a strip's short side up, and the long
 SAMPLE_PICTURE = Path(__file__).parent / "assets" / "coffee.jpg"
 # Not all that Pillow knows: some formats are opened by running another program.
 FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "GIF", "BMP", "TIFF", "JPEG2000", "PPM", "ICO")
+_PILLOW_SETTING = threading.Lock()
 
 
 def open_picture(path: str | os.PathLike[str]) -> Image.Image:
@@ -25,7 +29,7 @@ def open_picture(path: str | os.PathLike[str]) -> Image.Image:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", Image.DecompressionBombWarning)
             file = Image.open(os.path.expanduser(name), formats=[f for f in FORMATS if f in Image.OPEN])
-        with file:
+        with file, _refusing_truncation():
             check_size(name, *file.size)
             file.load()
             return _as_shown(ImageOps.exif_transpose(file), name)
@@ -38,6 +42,17 @@ def open_picture(path: str | os.PathLike[str]) -> Image.Image:
     except (OSError, SyntaxError, ValueError, EOFError) as error:
         cause = getattr(error, "strerror", None) or f"it is truncated or damaged ({error})"
         raise InputError(f"cannot open picture {name}: {cause}") from None
+
+
+@contextmanager
+def _refusing_truncation() -> Iterator[None]:
+    """lmms-eval, among others, tells Pillow to fill a truncated picture with grey, for the whole process."""
+    with _PILLOW_SETTING:
+        before, ImageFile.LOAD_TRUNCATED_IMAGES = ImageFile.LOAD_TRUNCATED_IMAGES, False
+        try:
+            yield
+        finally:
+            ImageFile.LOAD_TRUNCATED_IMAGES = before
 
 
 def check_size(name: str, width: int, height: int) -> None:

@@ -159,6 +159,8 @@ def test_compact_positions_outrun_the_context_without_drift():
 def test_one_picture_many_questions(variant, method):
     model, picture = prune(tiny_model(variant), method, budget=24), prompt(variant, 2, "image", 1, (1, 1))
     questions = [picture + prompt(variant, 3 + i, seed=i) for i in range(3)]
+    if variant == "gemma3":  # the blank line that follows its picture is text
+        del picture.ids[-2:]
     prefix = image_prefix(model, **batch(questions[0]))
     assert prefix.get_seq_length() == len(picture)
     before = [(x.keys.clone(), x.values.clone(), x.positions.clone()) for x in prefix.layers]

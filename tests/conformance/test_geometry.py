@@ -82,6 +82,8 @@ OFFSETS = [(-0.31, 0.15), (0.18, -0.31)]
 )
 def test_the_overlay_lands_on_a_marked_patch(variant, settings):
     model, processor = local_model(variant), tiny_processor(variant, **settings)
+    if variant == "onevision":  # a grid that is scaled down blends its patches, and has a test of its own
+        model.config.vision_aspect_ratio = processor.vision_aspect_ratio = "anyres_max_9"
 
     def inputs(plain, picture):
         return processor(text=f"user {marks(variant)[0]} w1", images=[picture], return_tensors="pt")
@@ -105,6 +107,16 @@ def test_the_overlay_lands_on_a_mark_in_the_right_frame(variant):
             model, processor, size, offset, inputs, -1 if has_mrope(variant) else 2
         )
         assert on_mark and share < 0.27, (size, offset)
+
+
+def test_onevisions_grid_still_covers_the_picture_when_it_is_scaled_down():
+    model, processor = local_model("onevision"), tiny_processor("onevision")
+
+    def inputs(plain, picture):
+        return processor(text="<image> w1", images=[picture], return_tensors="pt")
+
+    for offset in [(-0.36, -1.1), (0.36, 0.8)]:
+        assert lit_by_a_mark(model, processor, (240, 600), offset, inputs, 0) == (True, pytest.approx(1 / 24))
 
 
 def test_onevision_pads_each_of_several_pictures_to_one_tile():

@@ -87,5 +87,5 @@ class Arm:
         layers, last_word = self.cache.layers, int(self.request["input_ids"][0, -1])
         held = torch.stack([(layer.positions[:, 0] >= 0).sum(dim=1).cpu() for layer in layers])
         lengths = held.float().mean(dim=0).round()
-        mask = (torch.arange(lengths.max()).flip(0) < lengths[:, None]).long().to(self.model.device)
+        mask = (torch.arange(int(lengths.max())).flip(0) < lengths[:, None]).long().to(self.model.device)
         return Arm(self.model, {"input_ids": mask * last_word, "attention_mask": mask})

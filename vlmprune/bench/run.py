@@ -39,9 +39,9 @@ def run_bench(
             arms[RECIPE] = Arm(model, request, plan, backend="eager")
     chunking = {"prefill_chunk_size": settings.get("prefill_chunk_size")}
     growing = {
-        name: Arm(model, request, replace(plan, cache=replace(plan.bound, decode="grow")), settings=chunking)
+        name: Arm(model, request, replace(arm.plan, cache=replace(bound, decode="grow")), settings=chunking)
         for name, arm in arms.items()
-        if (plan := arm.plan) and plan.bound and plan.bound.decode == "bounded"
+        if arm.plan and (bound := arm.plan.bound) and bound.decode == "bounded"
     }
 
     with tqdm(total=len(arms) * (rounds + 1), desc="prompts", leave=False, disable=None) as progress:

@@ -99,7 +99,7 @@ class Sheet:
         done = sorted(((x.share, x.measures) for x in self.columns if x.measures), key=lambda pair: pair[0])
         if len(done) < 2:
             return ""
-        costs = {
+        costs: dict[str, list[float]] = {
             "cache memory": [x.cache_bytes for _, x in done],
             "prefill": [x.timing.prefill for _, x in done],
             "first token, with encoder": [x.timing.first_token for _, x in done],

@@ -194,7 +194,7 @@ class Call:
 
     def _run_step(self, forward: Callable[..., Any], step: Step) -> Any:
         embeds = self.embeds[:, step.columns]
-        own = {
+        own: dict[str, Any] = {
             "inputs_embeds": embeds,
             "position_ids": step.placement.position_ids,
             # Each layer gets a mask of its own later. Any 4-D tensor stops the decoder from building one.

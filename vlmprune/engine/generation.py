@@ -1,9 +1,7 @@
 """Reading `generate`'s arguments: what the hooks on one forward call cannot see."""
 
 import copy
-from collections.abc import Mapping
 from dataclasses import replace
-from itertools import accumulate
 from typing import Any
 
 import torch
@@ -15,6 +13,7 @@ from vlmprune.engine.compiled import check_compilable, compiled_step
 from vlmprune.engine.history import History
 from vlmprune.engine.layout import locate_images, real_tokens
 from vlmprune.engine.masks import mask_format
+from vlmprune.engine.pixels import pixel_inputs, skip_seen_images
 from vlmprune.engine.positions import spatial_positions
 from vlmprune.engine.request import Request
 from vlmprune.errors import InputError, UnsupportedError
@@ -97,34 +96,10 @@ def _read_prompt(
         request.images = tuple(tuple(x for x in images if x.start >= row.length) for images, row in rows)
         return
     if seen and ids.shape[1] == request.prompt_end:
-        _skip_seen_images(family, inputs, ids, seen)
+        skip_seen_images(family, inputs, ids, seen)
         decoded = inputs
     request.images = locate_images(family, ids[:, -new:], real, decoded, history)
+    request.pixels = pixel_inputs(family, inputs)
     if family.spatial_positions and inputs.get("position_ids") is None:
         positions = spatial_positions(family, ids[:, -new:], real, decoded, history)
         inputs["position_ids"] = torch.nn.functional.pad(positions, (seen, 0))
-
-
-def _skip_seen_images(family: Family, inputs: dict[str, Any], ids: Tensor, seen: int) -> None:
-    """A processor given the whole conversation returns every picture, though the cache holds some."""
-    for modality, token in family.token_ids.items():
-        if family.pixels(modality, inputs) is None:
-            continue
-        unseen = _unseen_entries(family.entry_tokens(modality, inputs), (ids == token).cpu(), seen)
-        if unseen is not None:
-            selected: Mapping[str, Any] = family.select(modality, inputs, unseen) if any(unseen) else {}
-            for name in family.input_names(modality, inputs):
-                inputs.pop(name, None)
-            inputs.update(selected)
-
-
-def _unseen_entries(sizes: list[int], is_image: Tensor, seen: int) -> list[list[int]] | None:
-    """By row, or None unless the entries are those of the whole conversation."""
-    rows, columns = is_image.nonzero().unbind(dim=1)
-    if sum(sizes) != len(rows) or not is_image[:, :seen].any():
-        return None
-    unseen: list[list[int]] = [[] for _ in is_image]
-    for number, end in enumerate(accumulate(sizes)):
-        if columns[end - 1] >= seen:
-            unseen[int(rows[end - 1])].append(number)
-    return unseen

@@ -20,6 +20,7 @@ from vlmprune.engine.call import Call
 from vlmprune.engine.compat import given_cache, naming_the_cache
 from vlmprune.engine.generation import prepare_generation
 from vlmprune.engine.layout import real_tokens
+from vlmprune.engine.pixels import repeat_by_row
 from vlmprune.engine.positions import spatial_positions
 from vlmprune.engine.reports import report_log
 from vlmprune.engine.request import Request
@@ -144,6 +145,8 @@ class Engine:
 
     def _forward_under(self, request: Request, original: Callable[..., Any], inputs: dict[str, Any]) -> Any:
         ids = inputs.get("input_ids")
+        if ids is not None and request.pixels and request.prompts and len(ids) > request.prompts:
+            repeat_by_row(self.family, inputs, request.pixels, len(ids) // request.prompts)
         if (
             request.plan
             and self.family.spatial_positions

@@ -21,6 +21,7 @@ class Request:
     prompt_end: int | None = None  # a column of the whole conversation
     prompts: int | None = None  # rows before beams or samples repeat them
     images: tuple[tuple[ImageSpan, ...], ...] | None = None  # by prompt; found before generate encodes them
+    pixels: Mapping[str, Any] | None = None  # as given, before beams or samples repeat them
     chunk_size: int | None = None
     compiled_step: Callable[..., Tensor] | None = None
     started: bool = False

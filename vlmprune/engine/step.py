@@ -134,10 +134,10 @@ class Step:
             mask = self.visibility.mask(number, feed, slots, index, query)
             if not last_only:
                 return attend(query, key, value, mask)
-            output, _ = attend(
+            output, weights = attend(
                 query[:, :, -1:], key, value, mask if mask is None or mask.ndim == 2 else mask[:, :, -1:]
             )
-            return output.expand(-1, query.shape[2], -1, -1), None
+            return output.expand(-1, query.shape[2], -1, -1), weights
 
         if self.decoding is not None:
             output = run_backend()

@@ -25,7 +25,7 @@ class Visibility:
     def sight(self, layer: int, feed: Feed) -> Sight | None:
         """None where each query simply sees all before it."""
         call, window = self.call, self.call.history.windows[layer]
-        window = window if window is not None and self.longest > window else None
+        window = window if window is not None and self.longest >= window else None
         if window is None and not call.sees_ahead:
             return None
         if (feed, window) not in self._sights:
