@@ -41,7 +41,7 @@ gpu: .venv/.dev $(KVPRESS)
 $(KVPRESS): | .venv/.run
 	$(PYTHON) -m venv --without-pip .venv/kvpress
 	$(BIN)/python -c "$(SITE)" > "$$($@ -c "$(SITE)")/borrowed.pth"
-	$@ -m pip install kvpress==0.5.5
+	$@ -m pip install kvpress==0.5.5 "kernels<0.11"
 
 # For the demo's tests: the system's Chromium, or else Playwright's own.
 browser: .venv/.dev

@@ -83,6 +83,13 @@ def main(arguments: argparse.Namespace) -> None:
         model, request = (
             _from_shape(arguments, plans) if arguments.shape else _from_checkpoint(arguments, plans)
         )
+        peers = None
+        if arguments.kvpress:  # first, so that its failure costs no finished measurement
+            tokens, bound = request["input_ids"].shape[1], next(plan.bound for plan in plans if plan.bound)
+            share, eager = min(1, bound.budget_for(tokens) / tokens), not too_large_for_eager(model, request)
+            peers = run_kvpress(
+                arguments.kvpress, model, tokens, share, arguments.rounds, arguments.decode_rounds, eager
+            )
         results = run_bench(
             model,
             request,
@@ -96,12 +103,8 @@ def main(arguments: argparse.Namespace) -> None:
         f"{arguments.shape or arguments.model}, {text.num_hidden_layers} layers of width {text.hidden_size}"
     )
     results["environment"] = describe_machine(model.device, model.dtype)
-    if arguments.kvpress:
-        (tokens,), bound = results["request"]["tokens"], next(plan.bound for plan in plans if plan.bound)
-        share, eager = min(1, bound.budget_for(tokens) / tokens), not too_large_for_eager(model, request)
-        results["kvpress"] = run_kvpress(
-            arguments.kvpress, model, tokens, share, arguments.rounds, arguments.decode_rounds, eager
-        )
+    if peers is not None:
+        results["kvpress"] = peers
     results["advice"] = list(advice(results, arguments.answer_tokens))
     if arguments.json:
         print(json.dumps(results))

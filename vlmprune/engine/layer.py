@@ -12,7 +12,7 @@ from vlmprune.engine.history import History
 from vlmprune.engine.slots import Slots
 from vlmprune.errors import UnsupportedError
 
-MOST_ROOM = 64
+LEAST_ROOM, MOST_ROOM = 4, 64
 NEEDS_ITS_PLAN = (
     "this cache was filled under the plan {plan}, and cannot continue under {other}: "
     "restore that plan, or start again without the cache"
@@ -111,7 +111,7 @@ class PrunedLayer(CacheLayerMixin):
         width = self.buffers[0].shape[2]
         if self.room and self.room[0].shape[2] > width and self.room[0].is_inference() == keys.is_inference():
             return True
-        extra = min(MOST_ROOM, (history.columns - width) // 2)
+        extra = min(MOST_ROOM, max(LEAST_ROOM, width // 16), (history.columns - width) // 2)
         if extra < 2 or not self.is_croppable or history.windows[self.number] is not None:
             return False
         self.room = [torch.nn.functional.pad(buffer, (0, 0, 0, extra)) for buffer in self.buffers]
