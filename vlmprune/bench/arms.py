@@ -12,6 +12,7 @@ import torch
 from torch.nn.functional import pad
 
 from vlmprune.api import pruned
+from vlmprune.engine.accounting import key_value_bytes
 from vlmprune.engine.compat import CACHE_KEYWORD
 from vlmprune.engine.stopwatch import Stopwatch
 from vlmprune.models import family_of
@@ -58,10 +59,7 @@ class Arm:
         return getattr(self.cache, "report", None)
 
     def cache_bytes(self) -> int:
-        layers = self.cache.layers
-        return (
-            self.report.cache_bytes if self.report else sum(x.keys.nbytes + x.values.nbytes for x in layers)
-        )
+        return self.report.cache_bytes if self.report else key_value_bytes(self.cache)
 
     def prefill(self) -> dict[str, float]:
         with self._ready(), Stopwatch() as selection:

@@ -10,6 +10,7 @@ from tqdm import tqdm
 
 from vlmprune.bench.arms import Arm
 from vlmprune.bench.measure import interleaved, paired_ratio, peak_bytes, spread
+from vlmprune.engine.accounting import key_value_bytes
 from vlmprune.plan import Plan
 
 BENCH_VERSION = 1
@@ -77,7 +78,7 @@ def run_bench(
                 else None,
                 "peak_bytes": peaks[name],
                 "cache_bytes": arm.cache_bytes(),
-                "key_value_bytes": sum(x.keys.nbytes + x.values.nbytes for x in arm.cache.layers),
+                "key_value_bytes": key_value_bytes(arm.cache),
                 "reason": arm.report and arm.report.reason,
             }
         )

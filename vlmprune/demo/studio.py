@@ -15,6 +15,7 @@ from vlmprune.api import pruned
 from vlmprune.chat import placed
 from vlmprune.demo.jobs import Job
 from vlmprune.encoding import Encoded, encode, replaying, visuals_of
+from vlmprune.engine.accounting import key_value_bytes
 from vlmprune.engine.compat import CACHE_KEYWORD
 from vlmprune.errors import VLMPruneWarning
 from vlmprune.inspection import Inspection, inspect
@@ -99,7 +100,7 @@ class Studio:
             )
         cache, timing = output[CACHE_KEYWORD], replace(timing, encoder=timing.encoder + asked.encoder_seconds)
         if not column.plan:
-            size = sum(layer.keys.nbytes + layer.values.nbytes for layer in cache.layers)
+            size = key_value_bytes(cache)
             column.measures = Measures(
                 side_by_side([x.copy() for x in asked.shown]),
                 asked.image_tokens,

@@ -23,6 +23,11 @@ def layer_flops(config: Any, tokens: int, stored: int = 0) -> int:
     return int(tokens * linear + tokens * (tokens + 2 * stored) * queries)
 
 
+def key_value_bytes(cache: Any) -> int:
+    """Of any transformers cache, without bookkeeping or spare slots."""
+    return sum(layer.keys.nbytes + layer.values.nbytes for layer in cache.layers)
+
+
 class Tally:
     """The tokens that each layer ran for each row, and the entries that they met, step by step."""
 

@@ -24,7 +24,7 @@ from vlmprune.chat import (
     without_pictures,
 )
 from vlmprune.encoding import Encoded, Visual, replaying
-from vlmprune.engine.accounting import layer_flops
+from vlmprune.engine.accounting import key_value_bytes, layer_flops
 from vlmprune.engine.compat import CACHE_KEYWORD
 from vlmprune.errors import VLMPruneWarning
 from vlmprune.evaluate.responder import Likelihood, ModelResponder, generate_arguments, read_likelihoods
@@ -157,9 +157,7 @@ class Bench:
             answer_tokens=answer_tokens,
             answer_tokens_cached=cache.get_seq_length() - prompt_tokens,
             cache_entries=sum(layer.keys.shape[2] for layer in cache.layers) / len(cache.layers),
-            cache_bytes=report.cache_bytes
-            if report
-            else sum(x.keys.nbytes + x.values.nbytes for x in cache.layers),
+            cache_bytes=report.cache_bytes if report else key_value_bytes(cache),
             flops=report.flops if report else text.num_hidden_layers * layer_flops(text, length),
             encoder_seconds=timing.encoder + sum(features.seconds for _, features in encoded),
             prefill_seconds=timing.prefill,
