@@ -40,7 +40,7 @@ def prune(
     inner = _inner(model)
     family = family_of(inner)(inner, processor)
     decoder: Any = inner.get_submodule(family.decoder_path)
-    plan.check(len(decoder.layers), family.spatial_positions)
+    plan = plan.fitted(type(family), len(decoder.layers))
     mask_format(decoder.config._attn_implementation)
     hooks.set_plan(inner, plan, family)
     return model

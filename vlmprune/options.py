@@ -44,6 +44,14 @@ def fraction_below_one(name: str, value: object) -> float:
     return float(number)
 
 
+def share(name: str, value: object, *, allow_zero: bool = False) -> float:
+    number = _number(value)
+    if number is None or not 0 <= number <= 1 or (number == 0 and not allow_zero):
+        span = "[0, 1]" if allow_zero else "(0, 1]"
+        raise OptionError(f"{name} must be a fraction in {span} or a percentage such as '25%', not {value!r}")
+    return float(number)
+
+
 def whole_number(name: str, value: object, least: int = 0) -> int:
     number = _number(value)
     if not isinstance(number, int) or not least <= number < 2**31:

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from inspect import isabstract
 from typing import Any
 
 from vlmprune.config import read_config
 from vlmprune.errors import OptionError, suggestion
-from vlmprune.methods import ALIASES, METHODS, CacheMethod, Method, TokenMethod
+from vlmprune.methods import ALIASES, METHODS, Auto, CacheMethod, Method, TokenMethod, VisionMethod
+from vlmprune.models import Family
 
 MethodSpec = str | Method | Sequence[str | Method]
 ConfigPath = str | os.PathLike[str]
@@ -20,28 +21,54 @@ ConfigPath = str | os.PathLike[str]
 class Plan:
     tokens: TokenMethod | None = None
     cache: CacheMethod | None = None
+    vision: VisionMethod | None = None
+    auto: Auto | None = None  # until the plan is `fitted`
 
     @property
     def methods(self) -> list[Method]:
-        return [method for method in (self.tokens, self.cache) if method is not None]
+        return [method for method in (self.auto, self.vision, self.tokens, self.cache) if method is not None]
 
     @property
     def bound(self) -> CacheMethod | None:
         """The cache method, unless its budget is everything."""
         return None if self.cache is None or self.cache.unbounded else self.cache
 
-    def check(self, layers: int, spatial_positions: bool) -> None:
-        """Refuse what a decoder of this kind cannot follow."""
-        if spatial_positions and any(x.options().get("positions") == "compact" for x in self.methods):
+    @property
+    def renumbers(self) -> bool:
+        return any(method.options().get("positions") == "compact" for method in self.methods)
+
+    @property
+    def needs_encoder(self) -> bool:
+        return self.vision is not None or (self.tokens is not None and self.tokens.reads_encoder)
+
+    def cuts(self, layers: int) -> tuple[int, ...]:
+        """The decoder's layers before which tokens go. Those of unencoded tiles go before the first."""
+        own = () if self.tokens is None else self.tokens.cuts(layers)
+        return tuple(sorted({*own, *([0] if self.vision else [])}))
+
+    def fitted(self, family: type[Family], layers: int) -> Plan:
+        """With `auto` settled, once the model is found able to follow it."""
+        if self.auto is not None:
+            choice: Any = self.auto.choice_for(family.name)
+            return replace(self, auto=None, **{choice.stage: choice}).fitted(family, layers)
+        if family.spatial_positions and self.renumbers:
             raise OptionError(
                 "positions=compact does not apply to a model whose positions have three axes (M-RoPE): "
                 "they place each token in its picture, and have no gaps to close"
             )
-        if self.tokens is not None and self.tokens.k >= layers:
+        if (k := max(self.cuts(layers), default=0)) >= layers:
             raise OptionError(
-                f"k={self.tokens.k} is out of range: this decoder has {layers} layers, "
+                f"k={k} is out of range: this decoder has {layers} layers, "
                 f"so k must be from 0 to {layers - 1}"
             )
+        if self.vision is not None and not family.encodes_squares:
+            raise OptionError(
+                f"{self.vision.name} does not apply to {family.name} models, whose encoder takes each "
+                "picture whole, at any size: make the pictures smaller with longest_edge instead"
+            )
+        if self.vision is not None and self.vision.needs_tiles and not family.tiled:
+            raise OptionError(f"{family.name} models make no tiles to leave out: use ink or tome")
+        return self
 
     def __str__(self) -> str:
         return " + ".join(map(str, self.methods))
@@ -72,6 +99,21 @@ def takes_option(plan: Plan, key: str) -> bool:
     return any(name in item.options() and _canonical(qualifier) in ("", item.name) for item in plan.methods)
 
 
+def check_shared_options(plans: Sequence[Plan], options: Mapping[str, Any]) -> None:
+    for key, value in options.items():
+        if not any(takes_option(plan, key) for plan in plans):
+            make_plan(plans[0].methods if plans else None, None, {key: value})  # raises, with a suggestion
+
+
+def with_shared_options(plans: Sequence[Plan], options: Mapping[str, Any]) -> list[Plan]:
+    """Each option goes to every plan that has it, and must fit at least one."""
+    check_shared_options(plans, options)
+    return [
+        make_plan(plan.methods, None, {key: x for key, x in options.items() if takes_option(plan, key)})
+        for plan in plans
+    ]
+
+
 def _from_config(path: ConfigPath) -> list[Method]:
     options = read_config(path)
     try:
@@ -85,7 +127,7 @@ def _parse_methods(spec: object) -> list[Method]:
     for part in spec if isinstance(spec, list | tuple) else [spec]:
         if isinstance(part, str):
             methods += [_method_named(name) for name in part.split("+")]
-        elif isinstance(part, TokenMethod | CacheMethod):
+        elif isinstance(part, Auto | VisionMethod | TokenMethod | CacheMethod):
             methods.append(part)
         elif isinstance(part, type) and issubclass(part, Method) and not isabstract(part):
             raise OptionError(f"method takes an object, not a class: write {part.__name__}()")
@@ -99,6 +141,9 @@ def _parse_methods(spec: object) -> list[Method]:
             raise OptionError(
                 f"{' and '.join(rivals)} act in the same stage ({stage}); a plan takes one of them"
             )
+    others = [method.name for method in methods if method.stage in ("vision", "tokens")]
+    if others and any(isinstance(method, Auto) for method in methods):
+        raise OptionError(f"auto chooses what {others[0]} would: it can be joined only by a cache method")
     return methods
 
 

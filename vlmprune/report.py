@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from itertools import groupby
 from typing import TYPE_CHECKING, Any
 
@@ -20,6 +20,7 @@ class ImageReport:
     frame: int | None
     _span: ImageSpan = field(repr=False)
     _view: View = field(repr=False)
+    _effort: tuple[float, ...] | None = field(default=None, repr=False)  # the encoder's, by token
 
     def to_dict(self) -> dict[str, Any]:
         return {
@@ -44,6 +45,20 @@ class RowReport:
         }
 
 
+@dataclass(frozen=True)
+class EncoderReport:
+    tiles_in: int
+    tiles_encoded: int
+    patches_in: int
+    patches_layer_average: float
+
+    def __str__(self) -> str:
+        return (
+            f"{self.tiles_encoded} of {self.tiles_in} tiles; "
+            f"{self.patches_layer_average:.0f} of {self.patches_in} patches, averaged over layers"
+        )
+
+
 @dataclass(frozen=True, repr=False)
 class Report:
     """Counts from one request, summed over its rows. docs/reference.md defines each field."""
@@ -61,6 +76,7 @@ class Report:
     stock_cache_bytes: int = 0
     reason: str | None = None
     notes: tuple[str, ...] = ()
+    encoder: EncoderReport | None = None
 
     @property
     def flop_ratio(self) -> float:
@@ -71,12 +87,14 @@ class Report:
             name: list(value) if isinstance(value, tuple) else value for name, value in vars(self).items()
         }
         del plain["rows"]
+        plain["encoder"] = self.encoder and asdict(self.encoder)
         rows = [row.to_dict() for row in self.rows]
         return {"version": REPORT_VERSION, **plain, "flop_ratio": self.flop_ratio, "rows": rows}
 
     def __repr__(self) -> str:
         lines = [
             ("plan", self.plan),
+            *([("encoder", str(self.encoder))] if self.encoder else []),
             (
                 "image tokens",
                 f"{self.image_tokens_in} in, {self.image_tokens_out} out, "

@@ -9,7 +9,7 @@ from transformers.masking_utils import flash_attention_mask
 
 from vlmprune import FastV, Random, last_report, prune, unprune
 from vlmprune.bench.measure import peak_bytes
-from vlmprune.engine.attention import Attention, step_logits, step_received
+from vlmprune.engine.attention import Attention, step_logits, step_probabilities
 from vlmprune.engine.masks import build_mask
 
 CPU = torch.device("cpu")
@@ -116,9 +116,9 @@ def test_scores_are_finite_where_float16_products_overflow(autocast):
     assert (queries[:, :2] @ keys.mT).isinf().any()
     with torch.autocast("cpu", torch.float16, enabled=autocast):
         received = Attention(queries, keys, None, 1.0).received(torch.ones(1, 9, dtype=torch.bool))
-        last = step_received(step_logits(queries[:, :, -1:], keys, 1.0), None)
+        last = step_probabilities(step_logits(queries[:, :, -1:], keys, 1.0), None)
     assert_close(received.sum(-1), torch.full((1, 2), 9.0))
-    assert_close(last.sum(-1), torch.ones(1, 2))
+    assert_close(last.sum(-1), torch.ones(1, 2, 2))
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,8 @@ from vlmprune.cli.arguments import (
 from vlmprune.cli.output import printable, quiet_libraries, table
 from vlmprune.cli.request import ChosenModel, check_prompt, open_visuals
 from vlmprune.errors import InputError, OptionError
-from vlmprune.plan import Plan, make_plan, takes_option
+from vlmprune.models import family_for
+from vlmprune.plan import Plan, make_plan, with_shared_options
 
 SHAPE_FLAGS, MODEL_FLAGS = ("width", "layers", "pictures"), ("images", "frames", "longest_edge", "device_map")
 MOST = {"batch": 1024, "rounds": 10_000, "width": 16_384, "layers": 256, "pictures": 1024}
@@ -121,15 +122,8 @@ def main(arguments: argparse.Namespace) -> None:
 
 
 def _plans(arguments: argparse.Namespace) -> list[Plan]:
-    """Each option goes to every method that has it."""
-    options = options_from(arguments)
     bare = [make_plan(name, None, {}) for name in dict.fromkeys(arguments.methods.split(","))]
-    for key, value in options.items():
-        if not any(takes_option(plan, key) for plan in bare):
-            make_plan(bare[0].methods, None, {key: value})  # raises, with a suggestion
-    return [
-        make_plan(x.methods, None, {k: v for k, v in options.items() if takes_option(x, k)}) for x in bare
-    ]
+    return with_shared_options(bare, options_from(arguments))
 
 
 def _check_flags(arguments: argparse.Namespace, plans: list[Plan]) -> None:
@@ -156,7 +150,7 @@ def _from_shape(arguments: argparse.Namespace, plans: list[Plan]) -> tuple[Any, 
 
     shape = shape_named(arguments.shape, *(getattr(arguments, flag) for flag in SHAPE_FLAGS))
     for plan in plans:
-        plan.check(shape.layers, spatial_positions=False)
+        plan.fitted(family_for([f"{shape.kind}ForConditionalGeneration"]), shape.layers)
     device = pick_device(arguments.device)
     model = shape.model(device, pick_dtype(arguments.dtype, device))
     return model, shape.request(model, arguments.batch)

@@ -40,7 +40,7 @@ def add_parser(commands: Any) -> None:
         "--tasks",
         **many,
         metavar="T",
-        help="lmms-eval tasks, JSONL or CSV files, needle, dense_text; or T:METRIC",
+        help="lmms-eval tasks, JSONL or CSV files, needle, dense_text, scans; or T:METRIC",
     )
     add(
         "--methods",
@@ -49,7 +49,7 @@ def add_parser(commands: Any) -> None:
         metavar="M",
         help="default: fastv; none runs the unpruned model alone",
     )
-    add("--budgets", **many, metavar="B", help="each token method's keep, and each cache method's budget")
+    add("--budgets", **many, metavar="B", help="each method's size: its keep, budget, effort and so on")
     add("--tokens", **many, metavar="N", help="solve keep for this many image tokens, averaged over layers")
     add("--controls", **many, metavar="C", help="random, resize, no_image (default: all), or none")
     add("--limit", type=positive, metavar="N", help="only the first N items of each task")

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from itertools import zip_longest
 from typing import TYPE_CHECKING, Any
 
 from vlmprune.engine.cache import PrunedCache
 from vlmprune.engine.explanations import explain, warn_of_shortfalls
-from vlmprune.report import ImageReport, Report, RowReport
+from vlmprune.engine.request import Request
+from vlmprune.engine.trace import Trace
+from vlmprune.report import EncoderReport, ImageReport, Report, RowReport
 from vlmprune.spans import ImageSpan, View
 
 if TYPE_CHECKING:
@@ -67,13 +70,22 @@ def report_call(call: Call, tally: Tally) -> None:
     if call.cache is not None:
         report = replace(report, **_cache_figures(call.cache))
     report = explain(call, report, is_new=tally.continued is None)
-    call.request.report = report
-    if call.cache is not None:
-        call.cache.report = report
-    if call.request.publish is not None:
-        call.request.publish(report)
+    _publish(report, call.request, call.cache)
     if tally.continued is None:
         warn_of_shortfalls(call)
+
+
+def refresh_report(request: Request, cache: PrunedCache) -> None:
+    assert request.report is not None
+    _publish(replace(request.report, **_cache_figures(cache)), request, cache)
+
+
+def _publish(report: Report, request: Request, cache: PrunedCache | None) -> None:
+    request.report = report
+    if cache is not None:
+        cache.report = report
+    if request.publish is not None:
+        request.publish(report)
 
 
 def _prompt_report(call: Call, tally: Tally) -> Report:
@@ -83,9 +95,10 @@ def _prompt_report(call: Call, tally: Tally) -> Report:
     rows, stock_flops = [], 0
     for i in numbers:
         row, before = call.history.rows[i], call.earlier[i]
-        dropped = set(row.dropped)
+        dropped = set(row.gone)
         images = tuple(
-            _image_report(span, dropped, call.family.picture_view()) for span in call.spans.images[i]
+            _image_report(span, dropped, call.family.picture_view(), trace)
+            for span, trace in zip_longest(call.spans.images[i], call.traces[i])
         )
         rows.append(RowReport(tally.tokens_per_layer(i), row.budget, images))
         stock_flops += call.depth * layer_flops(
@@ -104,13 +117,24 @@ def _prompt_report(call: Call, tally: Tally) -> Report:
         flops=sum(map(tally.flops, numbers)),
         stock_flops=stock_flops,
         rows=tuple(rows),
+        encoder=call.plan.vision and _encoder_report([trace for i in numbers for trace in call.traces[i]]),
     )
 
 
-def _image_report(span: ImageSpan, dropped: set[int], view: View) -> ImageReport:
+def _encoder_report(traces: list[Trace]) -> EncoderReport:
+    return EncoderReport(
+        tiles_in=sum(trace.squares for trace in traces),
+        tiles_encoded=sum(trace.squares_encoded for trace in traces),
+        patches_in=sum(trace.patches for trace in traces),
+        patches_layer_average=round(sum(trace.patches_layer_average for trace in traces), 2),
+    )
+
+
+def _image_report(span: ImageSpan, dropped: set[int], view: View, trace: Trace | None) -> ImageReport:
     positions = span.positions()
     indices = tuple(i for i, position in enumerate(positions) if position not in dropped)
-    return ImageReport(len(positions), tuple(positions[i] for i in indices), indices, span.frame, span, view)
+    kept, effort = tuple(positions[i] for i in indices), trace and tuple(trace.effort.tolist())
+    return ImageReport(len(positions), kept, indices, span.frame, span, view, effort)
 
 
 def _cache_figures(cache: PrunedCache) -> dict[str, Any]:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
 
 from vlmprune.engine.sight import Sight
 
@@ -45,10 +46,24 @@ class Attention:
     def received(self, wanted: Tensor) -> Tensor:
         """[batch, kv_heads, slots] in float32: summed over the `wanted` queries, averaged over each group.
 
-        `wanted` is [batch, new] on the CPU, and marks at least one query.
+        `wanted` is [batch, new] on the CPU, and marks or weighs at least one query.
         """
-        is_known = self._known is not None and torch.equal(self._known[0], wanted)
+        is_known = self._known is not None and bool((self._known[0] == wanted).all())
         return self._known[1] if self._known is not None and is_known else self._received(wanted)
+
+    def received_unrotated(self, wanted: Tensor, places: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        """For one row: the attention over the new tokens at `places` alone, with RoPE undone."""
+        new, cos, sin = self.queries.shape[2], cos.float(), sin.float()
+
+        def unrotated(states: Tensor, at: Tensor) -> Tensor:
+            own, (c, s) = states[:, at].detach().float(), (x.to(states.device)[at] for x in (cos, sin))
+            first, second = own.chunk(2, dim=-1)
+            return (own * c + torch.cat([second, -first], dim=-1) * s) / (c * c + s * s)
+
+        keys = unrotated(self.keys[0, :, -new:], places)
+        queries = unrotated(self.queries[0], wanted.nonzero()[:, 0])
+        logits = _product(queries.reshape(len(keys), -1, queries.shape[2]), keys.mT) * self.scale
+        return logits.softmax(dim=-1).sum(dim=(0, 1)) / len(queries)
 
     def _received(self, wanted: Tensor, use: Callable[[Tensor, int, int], None] | None = None) -> Tensor:
         device = self.keys.device
@@ -89,16 +104,36 @@ class Attention:
         return logits.softmax(dim=-1)
 
 
+def received_from_all(queries: Tensor, keys: Tensor, bias: Tensor | None, scale: float) -> Tensor:
+    """[batch, keys] in an encoder, where every query sees every key: summed over queries, mean over heads."""
+    keys, total = keys.detach().float().mT, 0.0
+    logits = BLOCK_LOGITS.get(keys.device.type, DEFAULT_BLOCK_LOGITS) // keys[:, :, 0].numel()
+    for block in queries.detach().split(max(LEAST_QUERIES, logits), dim=2):
+        scores = _product(block.float() * scale, keys)
+        total += (scores if bias is None else scores + bias).softmax(dim=-1).sum(dim=(1, 2))
+    return total / keys.new_tensor(keys.shape[1])
+
+
 def step_logits(query: Tensor, keys: Tensor, scale: float) -> Tensor:
     """[batch, kv_heads, group, slots] for a single query."""
     grouped = query.reshape(len(query), keys.shape[1], -1, query.shape[3])
     return _product(grouped.float(), keys.float().mT).mul_(scale)
 
 
-def step_received(logits: Tensor, visible: Tensor | None) -> Tensor:
-    if visible is not None:
-        logits.masked_fill_(~visible, UNSEEN)
-    return logits.softmax(dim=-1).mean(dim=2)
+def step_probabilities(logits: Tensor, unseen: Tensor | None) -> Tensor:
+    """`unseen` is [batch, kv_heads or 1, slots]."""
+    return (logits if unseen is None else logits.masked_fill_(unseen[:, :, None], UNSEEN)).softmax(dim=-1)
+
+
+def attend_once(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float) -> Tensor:
+    """SDPA for a single query. The heads of a group go in as its queries, so no key is repeated."""
+    grouped = query.reshape(len(query), key.shape[1], -1, query.shape[3])
+    output = scaled_dot_product_attention(grouped, key, value, mask, scale=scale)
+    return output.reshape(len(query), 1, -1, value.shape[3])
+
+
+def is_plain_float(query: Tensor) -> bool:
+    return query.is_cpu and query.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
 
 
 def _product(left: Tensor, right: Tensor) -> Tensor:

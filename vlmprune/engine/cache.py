@@ -51,7 +51,9 @@ def history_of(cache: Any, plan: Plan, decoder: Any) -> History:
     """What a call continues from, once its cache, if it has one, is found fit."""
     if cache is not None:
         check_cache(cache, plan, len(decoder.layers))
-    return cache.history if isinstance(cache, PrunedCache) else History(plan, sliding_windows(decoder.config))
+    if isinstance(cache, PrunedCache):
+        return cache.history
+    return History(plan, sliding_windows(decoder.config), plan.cuts(len(decoder.layers)))
 
 
 class PrunedCache(DynamicCache):
@@ -59,8 +61,8 @@ class PrunedCache(DynamicCache):
 
     layers: list[PrunedLayer]
     history: History
-    report: Report | None
-    _busy: bool
+    is_busy: bool
+    _report: Report | None
 
     @classmethod
     def adopt(cls, cache: DynamicCache, history: History) -> PrunedCache:
@@ -70,11 +72,28 @@ class PrunedCache(DynamicCache):
             cache.history = history
             cache.layers = [PrunedLayer(history, number) for number in range(len(history.windows))]
             cache.layer_class_to_replicate = cache.report = None
-            cache._busy = False
+            cache.is_busy = False
         return cache
 
+    @property
+    def report(self) -> Report | None:
+        self.history.settle()
+        return self._report
+
+    @report.setter
+    def report(self, report: Report | None) -> None:
+        self._report = report
+
+    def update(
+        self, key_states: Tensor, value_states: Tensor, layer_idx: int, *args: Any, **kwargs: Any
+    ) -> Any:
+        if self.history.stride is not None and self.is_busy:
+            return self.history.stride.step.update(key_states, value_states, layer_idx)
+        return super().update(key_states, value_states, layer_idx, *args, **kwargs)
+
     def check_idle(self) -> None:
-        if self._busy:
+        self.history.settle()
+        if self.is_busy or self.history.stride is not None:
             raise UnsupportedError(
                 "this cache is half written, by a call that failed or is still running: "
                 "start again without it, and give each thread a fork() of its own"
@@ -82,9 +101,9 @@ class PrunedCache(DynamicCache):
 
     @contextmanager
     def writing(self) -> Iterator[None]:
-        self._busy = True
+        self.is_busy = True
         yield
-        self._busy = False  # not after an error, which leaves some layers a step ahead of the others
+        self.is_busy = False  # not after an error, which leaves some layers a step ahead of the others
 
     def fork(self) -> PrunedCache:
         """An independent copy, to continue one prefix in several ways."""
@@ -127,13 +146,14 @@ class PrunedCache(DynamicCache):
 
     def crop(self, tokens_to_remove: int) -> None:
         history = self.history
+        history.settle()
         columns = history.columns - tokens_to_crop(int(tokens_to_remove), history.columns)
         if columns == history.columns:
             return
         if columns == 0:
             return self.reset()
         rows = [row.cropped(columns) for row in history.rows]
-        cuts_an_image = any(row.dropped and row.dropped[-1] >= row.length for row in rows)
+        cuts_an_image = any(row.gone and row.gone[-1] >= row.length for row in rows)
         if columns < max(history.evicted_at, history.slid_at) or cuts_an_image:
             raise UnsupportedError(
                 f"this cache cannot be cropped to {columns} tokens, as entries were removed since: "
@@ -155,6 +175,7 @@ class PrunedCache(DynamicCache):
         self.batch_select_indices(torch.arange(len(self.history.rows)).repeat_interleave(repeats))
 
     def batch_select_indices(self, indices: Tensor) -> None:
+        self.history.settle()
         rows = torch.arange(len(self.history.rows))[torch.as_tensor(indices).cpu()]
         rows_on = memoised(rows.to)
         self._change_rows(lambda tensor: tensor.index_select(0, rows_on(tensor.device)), rows.tolist())

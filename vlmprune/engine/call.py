@@ -7,21 +7,19 @@ from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
-import torch
 from torch import Tensor
 from transformers.cache_utils import DynamicCache
-from transformers.modeling_outputs import BaseModelOutputWithPast
 
 from vlmprune.engine.accounting import Tally, report_call
 from vlmprune.engine.cache import PrunedCache, history_of
 from vlmprune.engine.compat import CACHE_KEYWORD, given_cache
-from vlmprune.engine.compiled import run_compiled
+from vlmprune.engine.encoder import traces_for
 from vlmprune.engine.feed import Feed
 from vlmprune.engine.history import Row
 from vlmprune.engine.layout import detect_spans
 from vlmprune.engine.masks import MaskFormat, mask_format
 from vlmprune.engine.request import Request
-from vlmprune.engine.selection import choose_survivors, rows_to_prune
+from vlmprune.engine.selection import Selection
 from vlmprune.engine.shortcuts import allows_shortcuts, taking_shortcuts
 from vlmprune.engine.step import Step
 from vlmprune.engine.stopwatch import selecting
@@ -43,7 +41,6 @@ class Call:
         self.request, self.plan = request, request.plan
         self.family, self.decoder, self.inputs = family, decoder, inputs
         self.depth = len(decoder.layers)
-        self.cut = self.depth if self.plan.tokens is None else self.plan.tokens.k
         self.backend: str = decoder.config._attn_implementation
         self.masks = mask_format(self.backend)
         if inputs.get("inputs_embeds") is None:  # the model has left the embedding to its decoder
@@ -62,13 +59,12 @@ class Call:
         self.earlier = list(known.rows) or self._first_rows()
         self.first_column = known.columns
         self.parts = list(self._parts())
-        method = self.plan.tokens
-        self.prunes = self.has_prompt and method is not None and bool(rows_to_prune(method, self.spans))
+        self.traces = traces_for(request, self.spans)
+        self.selection = Selection(self, known.cuts)
         self._check(cache, outer)
 
         self.cache = None if cache is None else PrunedCache.adopt(cache, known)
         self.history = known
-        self.kept: Tensor | None = None if self.prunes else self.spans.real
 
     def _cache_to_fill(self) -> Any:
         cache, use_cache = given_cache(self.inputs), self.inputs.get("use_cache")
@@ -119,9 +115,9 @@ class Call:
         chunks = sum(is_prompt for _, _, is_prompt in self.parts)
         if chunks > 1 and cache is None:
             raise UnsupportedError("prefill_chunk_size needs a cache: leave use_cache on")
-        if chunks > 1 and self.prunes and self.cut > 0 and self.plan.tokens is not None:
+        if chunks > 1 and self.selection.rows and self.plan.tokens and (k := max(self.selection.own_cuts)):
             raise UnsupportedError(
-                f"{self.plan.tokens.name} at k={self.cut} needs the prompt's end to choose, which chunked "
+                f"{self.plan.tokens.name} at k={k} needs the prompt's end to choose, which chunked "
                 "prefill reaches too late: leave prefill_chunk_size unset, or use a method at k=0"
             )
         if len(self.parts) > 1 and inputs.get("output_attentions", config.output_attentions):
@@ -139,30 +135,16 @@ class Call:
     def allows_shortcuts(self) -> bool:
         return allows_shortcuts(self.decoder, self.inputs)
 
-    def choose(self, hidden: Tensor, attention: dict[int, Tensor]) -> None:
-        """Settle which tokens pass the cut."""
-        assert self.plan.tokens is not None
-        if self.request.kept is None:
-            self.kept = choose_survivors(self.plan.tokens, self.spans, hidden, attention)
-            self.request.kept = self.kept
-        else:
-            self.kept = torch.cat(
-                [self.request.kept, self.spans.real[:, self.request.kept.shape[1] :]], dim=1
-            )
-        self.history.record_dropped(self.spans, self.kept)
-
-    def feed(self, columns: slice, present: Tensor, after_cut: bool) -> Feed:
-        """What the layers on one side of the cut are given of these tokens."""
-        firsts, index = [row.length for row in self.earlier], self.spans.positions
-        survivors = present
-        if after_cut:
-            assert self.kept is not None
-            firsts = [row.length - len(row.dropped) for row in self.earlier]
-            index, survivors = number_tokens(self.kept, firsts), present & self.kept[:, columns]
+    def feed(self, columns: slice, present: Tensor, cuts: int) -> Feed:
+        """Those of these tokens that pass the first `cuts` cuts, still in the input's columns."""
+        firsts = [row.length - len(row.gone_after(cuts)) for row in self.earlier]
+        index, survivors = self.spans.positions, present
+        if cuts:
+            kept = self.selection.kept[cuts - 1]
+            index, survivors = number_tokens(kept, firsts), present & kept[:, columns]
         newest = index[:, columns].masked_fill(~survivors, -1).amax(dim=1).tolist()
         given = [max(first, last + 1) for first, last in zip(firsts, newest, strict=True)]
-        feed = Feed.of(survivors, index[:, columns], self.kinds[:, columns], given, self.embeds.device)
-        return feed.shortened() if after_cut and self.prunes else feed
+        return Feed.of(survivors, index[:, columns], self.kinds[:, columns], given, self.embeds.device)
 
     def run(self, forward: Callable[..., Any]) -> Any:
         tally = Tally(self)
@@ -171,9 +153,9 @@ class Call:
             self.history.advance(self.spans)
             if self.family.spatial_positions and any(self.spans.images):
                 self.history.record_shifts(self.spans, self.inputs["position_ids"])
-            if self.prunes and self.cut == 0:
+            if self.selection.is_next(0):
                 with selecting(self.embeds.device):
-                    self.choose(self.embeds, {})
+                    self.selection.choose(self.embeds)
             output = None
             for columns, present, is_prompt in self.parts:
                 step = Step(self, columns, present, is_prompt)
@@ -202,11 +184,6 @@ class Call:
             "use_cache": self.cache is not None,
             "return_dict": True,
         }
-        compiled = self.request.compiled_step
-        if compiled and step.decoding and step.decoding.is_steady and self.allows_shortcuts():
-            own["position_ids"] = own["position_ids"].clone(memory_format=torch.contiguous_format)
-            hidden = run_compiled(compiled, forward, own, step.decoding, self.backend)
-            return BaseModelOutputWithPast(last_hidden_state=hidden, **{CACHE_KEYWORD: self.cache})
         with taking_shortcuts(step) if step.is_hurried else nullcontext():
             output = forward(**{**self.inputs, **own, CACHE_KEYWORD: self.cache, STEP_KEYWORD: step})
         if step.decoding is not None:

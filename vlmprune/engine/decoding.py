@@ -16,7 +16,7 @@ from itertools import groupby
 import torch
 from torch import Tensor
 
-from vlmprune.engine.attention import step_logits, step_received
+from vlmprune.engine.attention import step_logits, step_probabilities
 from vlmprune.engine.eviction import EXPIRED
 from vlmprune.engine.feed import Feed
 from vlmprune.engine.layer import PrunedLayer
@@ -46,20 +46,13 @@ class Decoding:
             self.groups = [_stack(list(group)) for _, group in groupby(layers, self._layout)]
         else:
             self.groups = [list(group) for _, group in groupby(layers, lambda layer: layer.slots)]
-        # Once every row of every layer is at its budget, no shape changes again.
-        self.is_steady = self.evicts and all(
-            (slots := group[0].slots)
-            and group[0].has_spare
-            and list(slots.counts) == self.history.budgets(group[0].number)
-            for group in self.groups
-        )
         for group in self.groups:
             _admit(group, feed(group[0].number).slots)
 
     def _layout(self, layer: PrunedLayer) -> object:
         history, number = self.history, layer.number
         return (
-            history.is_after_cut(number),
+            history.cuts_before(number),
             history.budgets(number),
             history.windows[number],
             layer.buffers[0].device,
@@ -81,10 +74,11 @@ class Decoding:
         entries = Entries(slots.index, slots.kinds, slots.scores_or_index, self.feed(first).given, budgets)
         if self.scores:
             logits = torch.cat(self.logits[first : first + len(group)], dim=1)
-            visible = slots.present()[:, None, None] if slots.has_filler else None
+            unseen = slots.index[:, :1] < 0 if slots.has_filler else None
             if (sight := self.sight(first)) is not None:
-                visible = sight.visible(slots.index)
-            slots.scores = entries.scores = self.method.rescore(entries, step_received(logits, visible))
+                unseen = ~sight.visible(slots.index)[:, :, 0]
+            received = step_probabilities(logits, unseen).mean(dim=2)
+            slots.scores = entries.scores = self.method.rescore(entries, received)
         bounded = tuple(map(min, slots.counts, budgets)) if self.evicts else slots.counts
         if (counts := history.shrink(first, slots.counts, bounded, history.columns)) == slots.counts:
             return
@@ -134,13 +128,19 @@ def _replace_one(group: list[PrunedLayer], slots: Slots, priority: Tensor, count
         )
         vacates = frees_last or evicts
 
-    for tensor in slots.tensors():
-        tensor.scatter_(2, destination, tensor[:, :, last:].clone())
+    move_newest(group, destination, frees_last)
     if isinstance(vacates, Tensor):
         slots.index[:, :, last:].masked_fill_(vacates, -1)
     else:
         slots.index[:, :, last:] = -1
     slots.counts = counts
+
+
+def move_newest(group: list[PrunedLayer], destination: Tensor, frees_last: bool) -> None:
+    """Copy the last slot over each head's `destination`."""
+    assert group[0].slots is not None
+    for tensor in group[0].slots.tensors():
+        tensor.scatter_(2, destination, tensor[:, :, -1:].clone())
     by_layer = (
         destination[..., None].expand(-1, -1, -1, group[0].buffers[0].shape[3]).chunk(len(group), dim=1)
     )

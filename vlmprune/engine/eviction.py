@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -27,6 +27,7 @@ class Evictor:
     is_prompt: bool
     full: Feed  # the pass's tokens, before the token stage
     end: int  # columns seen once this pass is over
+    notes: dict[str, Tensor] = field(default_factory=dict)  # the method's, from layer to layer
 
     def scores_every_query(self) -> bool:
         return self.method.observers(0, self.is_prompt) == ALL_QUERIES
@@ -35,7 +36,7 @@ class Evictor:
         slots = layer.slots
         assert slots is not None
         budgets = layer.history.budgets(layer.number)
-        entries = Entries(slots.index, slots.kinds, slots.scores_or_index, feed.given, budgets)
+        entries = Entries(slots.index, slots.kinds, slots.scores_or_index, feed.given, budgets, self.notes)
         self._score(slots, entries, feed, attention)
 
         history = layer.history
@@ -56,7 +57,9 @@ class Evictor:
             return
         from_end = feed.present.flip(1).cumsum(1).flip(1)
         wanted = feed.present & (from_end <= torch.tensor(observing)[:, None])
-        scores = self.method.rescore(entries, attention.received(wanted))
+        scores = self.method.rescore(
+            entries, attention.received(wanted * self.method.query_weights(from_end))
+        )
         if not all(observing):
             has_queries = torch.tensor(observing, device=scores.device)[:, None, None] > 0
             scores = torch.where(has_queries, scores, entries.scores)

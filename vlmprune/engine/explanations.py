@@ -28,11 +28,18 @@ def explain(call: Call, report: Report, is_new: bool) -> Report:
         if not evicted:
             return report
         return replace(report, reason=None, notes=tuple(n for n in _all(report) if WITHIN_BUDGET not in n))
-    idle = [why for why in (_idle_tokens(call, report), None if evicted else _idle_cache(call)) if why]
+    encoder = report.encoder
+    saves = encoder is not None and encoder.patches_layer_average < encoder.patches_in
+    whys = (
+        None if saves else _idle_vision(call, report),
+        _idle_tokens(call, report),
+        None if evicted else _idle_cache(call),
+    )
+    idle = list(dict.fromkeys(why for why in whys if why))
     notes = _floor_notes(call)
-    if call.prunes and (call.spans.image & ~call.spans.prompt).any():
+    if call.selection.rows and (call.spans.image & ~call.spans.prompt).any():
         notes.append("images after the first label are part of the answer, and were kept whole")
-    if call.prunes or evicted:
+    if saves or call.selection.removes or evicted:
         return replace(report, notes=(*idle, *notes))
     return replace(report, reason="; ".join(idle), notes=tuple(notes))
 
@@ -41,13 +48,23 @@ def _all(report: Report) -> list[str]:
     return [*(report.reason.split("; ") if report.reason else []), *report.notes]
 
 
+def _no_image(call: Call) -> str:
+    return "this turn holds no new image" if call.first_column else "the prompt holds no image"
+
+
+def _idle_vision(call: Call, report: Report) -> str | None:
+    if call.plan.vision is None:
+        return None
+    return call.plan.vision.why_idle() if report.image_tokens_in else _no_image(call)
+
+
 def _idle_tokens(call: Call, report: Report) -> str | None:
     method = call.plan.tokens
-    if method is None or call.prunes:
+    if method is None or call.selection.rows:
         return None
     if not report.image_tokens_in:
-        return "this turn holds no new image" if call.first_column else "the prompt holds no image"
-    most = int((call.spans.image & call.spans.prompt).sum(dim=1).max())
+        return _no_image(call)
+    most = int((call.selection.choosable & call.selection.encoded).sum(dim=1).max())
     if not most:
         return "every image comes after the first label, so it is part of the answer"
     return f"keep={method.keep} covers all {most} image tokens"
@@ -80,7 +97,9 @@ def _floor_notes(call: Call) -> list[str]:
 
 def warn_of_shortfalls(call: Call) -> None:
     spans = call.spans
-    if (spans.image.any(dim=1) & ~(spans.image & spans.prompt).any(dim=1)).any():
+    if (call.plan.tokens or call.plan.cache) and (
+        spans.image.any(dim=1) & ~(spans.image & spans.prompt).any(dim=1)
+    ).any():
         _warn(
             "the labels begin before the first image, so the image counts as part of the answer and is not "
             "pruned: set the prompt's labels to -100"

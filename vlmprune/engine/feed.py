@@ -16,6 +16,7 @@ class Feed:
     slots: Slots
     given: list[int]  # by row: the tokens that the layer has been given, these included
     columns: Tensor | None = None  # [batch, tokens]: where each stood in the input; None if none is gone
+    picks: Tensor | None = None  # the same, among the tokens of the feed before
 
     @classmethod
     def of(
@@ -26,31 +27,43 @@ class Feed:
         kinds = kinds.to(device, non_blocking=True, copy=True)
         return cls(present, Slots(index[:, None], kinds[:, None], counts), given)
 
-    def shortened(self) -> Feed:
-        """The same tokens in as few columns as the fullest row needs, behind any filler."""
-        width = max(self.slots.counts)
-        columns = self.present.byte().argsort(dim=1, stable=True)[:, self.present.shape[1] - width :]
-        on_device = columns.to(self.slots.index.device)
-        slots = self.slots.map(lambda x: x.gather(2, on_device[:, None]))
-        return Feed(self.present.gather(1, columns), slots, self.given, on_device)
+    def shortened(self, before: Feed) -> Feed:
+        """The same tokens, all of which `before` holds, in as few columns as the fullest row needs."""
+        present, device = before.gather(self.present), self.slots.index.device
+        picks = present.byte().argsort(dim=1, stable=True)[:, present.shape[1] - max(self.slots.counts) :]
+        on_device = picks.to(device)
+        columns = on_device if before.columns is None else before.columns.gather(1, on_device)
+        slots = self.slots.map(lambda x: x.gather(2, columns[:, None]))
+        return Feed(present.gather(1, picks), slots, self.given, columns, on_device)
+
+    def narrow(self, hidden: Tensor) -> Tensor:
+        """From the tokens of the feed before to these."""
+        return _taken(hidden, self.picks)
+
+    def widen(self, hidden: Tensor, width: int) -> Tensor:
+        """The reverse, with zeros for the others."""
+        return _spread(hidden, self.picks, width)
 
     def gather(self, tensor: Tensor) -> Tensor:
         """[batch or 1, input columns, ...] to [batch, tokens, ...]"""
-        if self.columns is None:
-            return tensor
-        rows = torch.arange(len(self.columns), device=tensor.device)[:, None]
-        return tensor.expand(len(rows), *tensor.shape[1:])[rows, self.columns.to(tensor.device)]
+        return _taken(tensor, self.columns)
 
     def scatter(self, hidden: Tensor, width: int) -> Tensor:
         """Back to the input's `width`, with zeros where tokens were dropped."""
-        if self.columns is None:
-            return hidden
-        if self.slots.has_filler:
+        if self.columns is not None and self.slots.has_filler:
             hidden = hidden.masked_fill(~self.present.to(hidden.device)[..., None], 0)
-        return self.spread(hidden, width)
+        return _spread(hidden, self.columns, width)
 
-    def spread(self, hidden: Tensor, width: int) -> Tensor:
-        """As `scatter`, but filler too goes back to its column."""
-        assert self.columns is not None
-        columns = self.columns.to(hidden.device)[..., None].expand_as(hidden)
-        return hidden.new_zeros(len(hidden), width, hidden.shape[2]).scatter_(1, columns, hidden)
+
+def _taken(tensor: Tensor, columns: Tensor | None) -> Tensor:
+    if columns is None:
+        return tensor
+    rows = torch.arange(len(columns), device=tensor.device)[:, None]
+    return tensor.expand(len(rows), *tensor.shape[1:])[rows, columns.to(tensor.device)]
+
+
+def _spread(hidden: Tensor, columns: Tensor | None, width: int) -> Tensor:
+    if columns is None:
+        return hidden
+    columns = columns.to(hidden.device)[..., None].expand_as(hidden)
+    return hidden.new_zeros(len(hidden), width, hidden.shape[2]).scatter_(1, columns, hidden)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from vlmprune.engine.cache import history_of
 from vlmprune.engine.compat import given_cache
-from vlmprune.engine.compiled import check_compilable, compiled_step
+from vlmprune.engine.fixed import check_compilable, compiled_step
 from vlmprune.engine.history import History
 from vlmprune.engine.layout import locate_images, real_tokens
 from vlmprune.engine.masks import mask_format
@@ -90,9 +90,8 @@ def _read_prompt(
 
     if seen and family.takes_whole_conversation:
         whole = torch.ones_like(ids, dtype=torch.bool, device="cpu") if mask is None else mask.cpu().bool()
-        rows = zip(
-            locate_images(family, ids, whole, decoded, replace(history, rows=[])), history.rows, strict=True
-        )
+        request.resent_images = locate_images(family, ids, whole, decoded, replace(history, rows=[]))
+        rows = zip(request.resent_images, history.rows, strict=True)
         request.images = tuple(tuple(x for x in images if x.start >= row.length) for images, row in rows)
         return
     if seen and ids.shape[1] == request.prompt_end:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from itertools import groupby
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -21,10 +22,17 @@ class Row:
     length: int = 0  # real tokens
     padding: tuple[int, ...] = ()  # columns
     text: tuple[int, ...] = ()  # positions of prompt text
-    dropped: tuple[int, ...] = ()  # positions that the token stage removed
+    dropped: tuple[tuple[int, ...], ...] = ()  # by cut: the positions that are gone after it
     shifts: tuple[tuple[int, int], ...] = ()  # from each position on, how far M-RoPE runs ahead of it
     budget: int | None = None
     layer_budgets: tuple[int, ...] = ()
+
+    def gone_after(self, cuts: int) -> tuple[int, ...]:
+        return self.dropped[cuts - 1] if cuts and self.dropped else ()
+
+    @property
+    def gone(self) -> tuple[int, ...]:
+        return self.gone_after(len(self.dropped))
 
     def cropped(self, columns: int) -> Row:
         padding = self.padding[: bisect_left(self.padding, columns)]
@@ -40,11 +48,24 @@ class Row:
 class History:
     plan: Plan
     windows: tuple[int | None, ...] = ()  # by layer, for those that slide
+    cuts: tuple[int, ...] = ()  # the layers before which tokens go
     rows: list[Row] = field(default_factory=list)
     columns: int = 0  # tokens seen, padding included
     evicted_at: int = 0  # `columns` when an entry was last evicted
     slid_at: int = 0  # `columns` when one last left a sliding window
     warned: bool = False
+    stride: Any = None  # while one lasts, only `columns` is kept up
+
+    def settle(self) -> None:
+        if self.stride is not None:
+            self.stride.end()
+
+    def lengthen(self, tokens: int) -> None:
+        self.rows = [replace(row, length=row.length + tokens) for row in self.rows]
+
+    @property
+    def has_lost_tokens(self) -> bool:
+        return self.evicted_at > 0 or any(row.gone for row in self.rows)
 
     def advance(self, spans: SpanMap) -> None:
         width = spans.real.shape[1]
@@ -60,10 +81,11 @@ class History:
             )
         self.columns += width
 
-    def record_dropped(self, spans: SpanMap, kept: Tensor) -> None:
+    def record_dropped(self, spans: SpanMap, kept: Tensor, cut: int) -> None:
         for i, row in enumerate(self.rows):
-            dropped = spans.positions[i][spans.real[i] & ~kept[i]].tolist()
-            self.rows[i] = replace(row, dropped=row.dropped + tuple(dropped))
+            dropped = list(row.dropped or ((),) * len(self.cuts))
+            dropped[cut] += tuple(spans.positions[i][spans.real[i] & ~kept[i]].tolist())
+            self.rows[i] = replace(row, dropped=tuple(dropped))
 
     def record_shifts(self, spans: SpanMap, position_ids: Tensor) -> None:
         """`position_ids` is [axes, batch, columns]."""
@@ -75,8 +97,12 @@ class History:
             changes = tuple(next(run) for _, run in groupby(pairs, lambda pair: pair[1]))
             self.rows[i] = replace(row, shifts=row.shifts + changes)
 
-    def is_after_cut(self, layer: int) -> bool:
-        return self.plan.tokens is not None and layer >= self.plan.tokens.k
+    def cuts_before(self, layer: int) -> int:
+        return bisect_right(self.cuts, layer)
+
+    def _missing(self, layer: int) -> list[tuple[int, ...]]:
+        """By row: the positions that never reached this layer."""
+        return [row.gone_after(self.cuts_before(layer)) for row in self.rows]
 
     def budgets(self, layer: int) -> list[int]:
         return [row.layer_budgets[layer] for row in self.rows]
@@ -94,8 +120,9 @@ class History:
     def oldest_visible(self, layer: int, positions: Tensor) -> Tensor:
         """In a sliding layer: the lowest index that queries at these positions, [batch, n], can see."""
         oldest = (positions - (self.windows[layer] or 0) + 1).clamp_(min=0)
-        for i, row in enumerate(self.rows if self.is_after_cut(layer) else []):
-            oldest[i] -= torch.searchsorted(torch.tensor(row.dropped, dtype=torch.long), oldest[i])
+        for i, gone in enumerate(self._missing(layer)):
+            if gone:
+                oldest[i] -= torch.searchsorted(torch.tensor(gone), oldest[i])
         return oldest
 
     def expired(self, layer: int, index: Tensor, lengths: Sequence[int]) -> Tensor | None:
@@ -106,13 +133,13 @@ class History:
 
     def tokens_given(self, layer: int) -> list[int]:
         """By row: the real tokens that reached this layer."""
-        after_cut = self.is_after_cut(layer)
-        return [row.length - (len(row.dropped) if after_cut else 0) for row in self.rows]
+        return [row.length - len(gone) for row, gone in zip(self.rows, self._missing(layer), strict=True)]
 
     def positions(self, layer: int, index: Tensor) -> Tensor:
         """Positions in the conversation, from numbers among the tokens that this layer was given."""
         positions = index.long()
-        for i, row in enumerate(self.rows if self.is_after_cut(layer) else []):
-            survivors_before = torch.tensor(row.dropped, dtype=torch.long) - torch.arange(len(row.dropped))
-            positions[i] += torch.searchsorted(survivors_before.to(index.device), positions[i], right=True)
+        for i, gone in enumerate(self._missing(layer)):
+            if gone:
+                survivors_before = (torch.tensor(gone) - torch.arange(len(gone))).to(index.device)
+                positions[i] += torch.searchsorted(survivors_before, positions[i], right=True)
         return positions

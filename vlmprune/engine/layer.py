@@ -44,15 +44,18 @@ class PrunedLayer(CacheLayerMixin):
 
     @property
     def keys(self) -> Tensor | None:
+        self.history.settle()
         return self._stored(self.buffers[0]) if self.buffers else None
 
     @property
     def values(self) -> Tensor | None:
+        self.history.settle()
         return self._stored(self.buffers[1]) if self.buffers else None
 
     @property
     def positions(self) -> Tensor | None:
         """[batch, kv_heads, stored]: each slot's place among its row's real tokens; -1 for filler."""
+        self.history.settle()
         if self.slots is None:
             return None
         positions = self.history.positions(self.number, self._own(self.slots.index))
@@ -86,6 +89,9 @@ class PrunedLayer(CacheLayerMixin):
         if not self.expects_update:
             raise UnsupportedError(NEEDS_ITS_PLAN.format(plan=self.history.plan, other="an unpruned model"))
         self.expects_update = False
+        return self.append(key_states, value_states)
+
+    def append(self, key_states: Tensor, value_states: Tensor) -> tuple[Tensor, Tensor]:
         new = [key_states, value_states]
         if self.has_spare:
             for buffer, states in zip(self.buffers, new, strict=True):
@@ -94,8 +100,8 @@ class PrunedLayer(CacheLayerMixin):
         elif self._has_room(key_states):
             width = self.buffers[0].shape[2]
             for room, states in zip(self.room, new, strict=True):
-                room[:, :, width : width + 1] = states
-            self.buffers = [room[:, :, : width + 1] for room in self.room]
+                room.narrow(2, width, 1).copy_(states)
+            self.buffers = [room.narrow(2, 0, width + 1) for room in self.room]
         elif self.buffers:
             self.room = []
             self.buffers = [torch.cat(pair, dim=2) for pair in zip(self.buffers, new, strict=True)]

@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from vlmprune.engine.cache import history_of
+from vlmprune.engine.compat import given_cache
 from vlmprune.engine.history import History
 from vlmprune.engine.request import Request
 from vlmprune.errors import InputError, UnsupportedError
@@ -13,6 +15,7 @@ from vlmprune.models import Family
 from vlmprune.spans import ImageSpan, SpanMap, number_tokens
 
 IGNORED_LABEL = -100
+NEEDS_IDS = "inputs_embeds does not show which tokens are images: pass input_ids"
 Located = tuple[tuple[ImageSpan, ...], ...]
 
 
@@ -24,7 +27,7 @@ def detect_spans(
     batch, width = shape
     ids, prompt_end = inputs.get("input_ids"), request.prompt_end
     if ids is None and request.images is None:
-        raise UnsupportedError("inputs_embeds does not show which tokens are images: pass input_ids")
+        raise UnsupportedError(NEEDS_IDS)
     if ids is not None and ids.shape != shape:
         raise UnsupportedError(
             f"the decoder got {width} tokens for {ids.shape[1]} ids, so images cannot be found"
@@ -55,6 +58,22 @@ def detect_spans(
         for tile in (tile for span in spans for tile in span.tiles):
             image[row] |= (positions[row] >= tile.start) & (positions[row] < tile.start + tile.tokens)
     return SpanMap(real, prompt, image, positions, images)
+
+
+def images_to_encode(
+    family: Family, decoder: Any, request: Request, inputs: Mapping[str, Any] | None
+) -> Located:
+    """By row, those that the encoder is about to get. `inputs` are the forward call's, if it has begun."""
+    assert request.plan is not None
+    if (known := request.resent_images or request.images) is not None:
+        ids = None if inputs is None else inputs.get("input_ids")
+        return tuple(row for row in known for _ in range(1 if ids is None else len(ids) // len(known)))
+    decoded = family.as_decoded(inputs or {}, generating=False)
+    if (ids := decoded.get("input_ids")) is None:
+        raise UnsupportedError(NEEDS_IDS)
+    history = history_of(given_cache(decoded), request.plan, decoder)
+    real = real_tokens(decoded.get("attention_mask"), history, *ids.shape)
+    return locate_images(family, ids, real, decoded, history)
 
 
 def locate_images(

@@ -45,6 +45,11 @@ def build_mask(slots: Slots, queries: int, form: MaskFormat, like: Tensor) -> Te
     return in_format(visible, form, like)
 
 
+def step_mask(present: Tensor, form: MaskFormat, like: Tensor) -> Tensor:
+    """The mask for one query, from [batch, slots]."""
+    return present if form is MaskFormat.PADDING_ONLY else in_format(present[:, None, None], form, like)
+
+
 def build_sight_mask(sight: Sight, index: Tensor, form: MaskFormat, query: Tensor) -> Tensor:
     visible = sight.visible(index.to(query.device))
     if visible.shape[1] > 1:

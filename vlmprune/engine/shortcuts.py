@@ -9,6 +9,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -31,14 +32,17 @@ def allows_shortcuts(decoder: Any, inputs: Mapping[str, Any]) -> bool:
 @contextmanager
 def taking_shortcuts(step: Step) -> Iterator[None]:
     """Hooked for this pass only: decoding gains nothing, and would pay for the hooks in every layer."""
-    call, width = step.call, step.full.slots.width
+    call = step.call
+
+    def narrow(cut: int, hidden: Tensor) -> Tensor:
+        return step.feed(cut).narrow(hidden)
+
+    def widen(cut: int, hidden: Tensor) -> Tensor:
+        return step.feed(cut).widen(hidden, step.feed(cut - 1).slots.width)
+
     with ExitStack() as hooks:
-        if step.chooses_early:
-            survivors = (
-                lambda x: step.feed(call.cut).gather(x),
-                lambda x: step.feed(call.cut).spread(x, width),
-            )
-            _narrow(hooks, call.decoder.layers[call.cut - 1], *survivors)
+        for cut in call.history.cuts[len(call.selection.kept) :] if step.chooses_early else ():
+            _narrow(hooks, call.decoder.layers[cut - 1], partial(narrow, cut), partial(widen, cut))
         if step.wants_last_only:  # the residual broadcasts the one token back to the full length
             _narrow(hooks, call.decoder.layers[-1], lambda x: x[:, -1:], lambda x: x)
         yield

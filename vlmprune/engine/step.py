@@ -8,14 +8,13 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from vlmprune.engine.attention import Attention
+from vlmprune.engine.attention import Attention, is_plain_float
 from vlmprune.engine.decoding import Decoding
 from vlmprune.engine.eviction import Evictor
 from vlmprune.engine.feed import Feed
 from vlmprune.engine.layer import PrunedLayer
 from vlmprune.engine.masks import MaskFormat
 from vlmprune.engine.placement import Placement
-from vlmprune.engine.selection import prompt_attention
 from vlmprune.engine.sight import Sight
 from vlmprune.engine.slots import Slots
 from vlmprune.engine.stopwatch import selecting
@@ -33,9 +32,9 @@ class Step:
         self.call = call
         self.columns = columns
         self.present = present
-        self.full = call.feed(columns, present, after_cut=False)
-        self._reduced: Feed | None = None
-        self._image_attention: dict[int, Tensor] = {}
+        self.full = call.feed(columns, present, cuts=0)
+        self._feeds = [self.full]  # by the cuts passed
+        self._rotation: Any = None  # of the layer that is running
         self.placement = Placement(call, columns, self.full)
         self.visibility = Visibility(call, columns, self.full)
         # Layers mostly share their slots, so each of these is worked out once for each kind of layer.
@@ -49,11 +48,11 @@ class Step:
             self._start_bounding(bound, call.cache.layers, is_prompt)
 
         # A request that loses nothing takes no shortcut, and so stays identical to stock, rounding included.
-        self.is_hurried = is_prompt and (call.prunes or self._will_evict()) and call.allows_shortcuts()
-        method = call.plan.tokens
-        self.chooses_early = (
-            self.is_hurried and call.kept is None and method is not None and method.ignores_hidden
+        self.is_hurried = (
+            is_prompt and (call.selection.removes or self._will_evict()) and call.allows_shortcuts()
         )
+        method = call.plan.tokens
+        self.chooses_early = self.is_hurried and method is not None and method.ignores_hidden
         self.wants_last_only = self.is_hurried and call.wants_last_logits
 
     def _start_bounding(self, bound: CacheMethod, layers: list[PrunedLayer], is_prompt: bool) -> None:
@@ -72,11 +71,11 @@ class Step:
         return self.evictor is not None and any(given > min(row.layer_budgets) for given, row in rows)
 
     def feed(self, layer: int) -> Feed:
-        if layer < self.call.cut:
-            return self.full
-        if self._reduced is None:
-            self._reduced = self.call.feed(self.columns, self.present, after_cut=True)
-        return self._reduced
+        call, cuts = self.call, self.call.history.cuts_before(layer)
+        while len(self._feeds) <= cuts:
+            feed = call.feed(self.columns, self.present, len(self._feeds))
+            self._feeds.append(feed.shortened(self._feeds[-1]) if call.selection.removes else feed)
+        return self._feeds[cuts]
 
     def sight(self, layer: int) -> Sight | None:
         return self.visibility.sight(layer, self.feed(layer))
@@ -86,13 +85,14 @@ class Step:
         call = self.call
         if 0 < number <= len(call.late_features):
             hidden = self._with_late_features(number - 1, hidden)
-        if number == call.cut and call.kept is None:
+        if call.selection.is_next(number):
             with selecting(hidden.device):
-                call.choose(hidden, self._image_attention)
-        if number == call.cut:
-            hidden = self.feed(number).gather(hidden)
-        if number >= call.cut:
+                call.selection.choose(self.feed(number - 1).scatter(hidden, self.present.shape[1]))
+        if number in call.history.cuts:
+            hidden = self.feed(number).narrow(hidden)
+        if call.history.cuts_before(number):
             inputs.update(self.placement.after_cut(number, self.feed(number), hidden, inputs))
+        self._rotation = inputs["position_embeddings"]
         if self.renumbers:
             # Keys are stored unrotated and rotated afresh for each call, so they cannot drift.
             one = hidden.new_ones(1, 1, inputs["position_embeddings"][0].shape[-1])
@@ -123,9 +123,9 @@ class Step:
         layer = None if call.cache is None else call.cache.layers[number]
         slots = feed.slots if layer is None else self._store(layer, feed)
         if self.renumbers:
-            query, key = self.placement.rotated_by_place(module, query, key, slots)
+            query, key, self._rotation = self.placement.rotated_by_place(module, query, key, slots)
         index, sight = slots.index if layer is None else layer.own_index(slots), self.sight(number)
-        scores_images = number == call.cut - 1 and call.kept is None
+        scores_images = call.selection.is_next(number + 1)
         last_only = self.wants_last_only and number == call.depth - 1
 
         def run_backend() -> Any:
@@ -163,21 +163,16 @@ class Step:
         """Where every query scores, the probabilities are made anyway. On a GPU the backend's kernel wins."""
         if not self.is_hurried or self.evictor is None or not self.evictor.scores_every_query():
             return False
-        is_plain = (
-            query.device.type == "cpu"
-            and query.dtype == torch.float32
-            and not torch.is_autocast_enabled("cpu")
-        )
-        return is_plain and self.call.masks is MaskFormat.BOOLEAN
+        return is_plain_float(query) and self.call.masks is MaskFormat.BOOLEAN
 
     def _select(
         self, attention: Attention, layer: PrunedLayer | None, feed: Feed, scores_images: bool
     ) -> None:
         call = self.call
-        if scores_images and call.plan.tokens is not None:
-            self._image_attention = prompt_attention(call.plan.tokens, call.spans, attention)
+        if scores_images:
+            call.selection.observe(attention, feed, self._rotation)
             if self.chooses_early:
-                call.choose(attention.keys.new_empty(*call.embeds.shape[:2], 0), self._image_attention)
+                call.selection.choose(attention.keys.new_empty(*call.embeds.shape[:2], 0))
         if self.evictor is not None and layer is not None:
             self.evictor.bound(layer, feed, attention)
 

@@ -28,13 +28,14 @@ class _View:
 
 
 def register() -> None:
-    AttentionInterface.register(TAP, _tap)
+    for name, function in FUNCTIONS.items():
+        AttentionInterface.register(name, function)
 
 
-def attach(attention: nn.Module) -> None:
+def attach(attention: nn.Module, name: str = TAP) -> None:
     """Only this module's view of the config changes; the model's still names its own backend."""
     register()
-    vars(attention)["config"] = _View(attention.config, _attn_implementation=TAP)
+    vars(attention)["config"] = _View(attention.config, _attn_implementation=name)
 
 
 def detach(attention: nn.Module) -> None:
@@ -47,7 +48,7 @@ def modelling_function(module: nn.Module, name: str) -> Callable[..., Any]:
     return function
 
 
-def _backend(module: Any, name: str) -> Callable[..., Any]:
+def backend_named(module: Any, name: str) -> Callable[..., Any]:
     if name == "eager":
         return partial(modelling_function(module, "eager_attention_forward"), module)
     # FlashAttention reads its own name back from the module's config.
@@ -60,7 +61,7 @@ def _backend(module: Any, name: str) -> Callable[..., Any]:
 def _tap(module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **kwargs: Any) -> Any:
     step = kwargs.pop(STEP_KEYWORD, None)
     if step is None:
-        return _backend(module, module.config.original._attn_implementation)(
+        return backend_named(module, module.config.original._attn_implementation)(
             query, key, value, attention_mask, **kwargs
         )
     kwargs.pop("position_ids", None)  # FlashAttention would read their gaps as packed sequences
@@ -68,6 +69,9 @@ def _tap(module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask:
         raise UnsupportedError("attention with soft-capped logits is not supported")
 
     def backend(name: str) -> Callable[..., Any]:
-        return partial(_backend(module, name), **kwargs)
+        return partial(backend_named(module, name), **kwargs)
 
     return step.attend(module, backend, query, key, value, kwargs["scaling"])
+
+
+FUNCTIONS: dict[str, Callable[..., Any]] = {TAP: _tap}

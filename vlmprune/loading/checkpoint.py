@@ -68,8 +68,9 @@ class Checkpoint:
             family.set_longest_edge(processor, longest_edge)
         return cls(name, config, processor, family, original)
 
-    def check(self, plan: Plan) -> None:
-        plan.check(self.config.text_config.num_hidden_layers, self.family.spatial_positions)
+    def check(self, plan: Plan) -> Plan:
+        """The plan as this model would follow it."""
+        return plan.fitted(self.family, self.config.text_config.num_hidden_layers)
 
     def dtype_for(self, name: str, device: torch.device) -> torch.dtype:
         dtype = pick_dtype(name, device)

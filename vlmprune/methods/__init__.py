@@ -1,20 +1,34 @@
 """The methods. Each decides what survives; the engine does the removing."""
 
+from vlmprune.methods.auto import Auto
 from vlmprune.methods.base import Method
 from vlmprune.methods.cache.base import CacheMethod
+from vlmprune.methods.cache.focus import Focus
 from vlmprune.methods.cache.h2o import H2O
 from vlmprune.methods.cache.lookm import LookM
 from vlmprune.methods.cache.snapkv import SnapKV
 from vlmprune.methods.cache.window import Window
 from vlmprune.methods.tokens.base import ImageTokens, TokenMethod
+from vlmprune.methods.tokens.cdpruner import CDPruner
+from vlmprune.methods.tokens.divprune import DivPrune
 from vlmprune.methods.tokens.evs import EVS
 from vlmprune.methods.tokens.fastv import FastV
+from vlmprune.methods.tokens.feather import Feather
 from vlmprune.methods.tokens.grid import Grid
+from vlmprune.methods.tokens.mmtok import MMTok
+from vlmprune.methods.tokens.novel import Novel
+from vlmprune.methods.tokens.pyramiddrop import PyramidDrop
 from vlmprune.methods.tokens.random import Random
+from vlmprune.methods.tokens.scope import SCOPE
+from vlmprune.methods.vision.base import VisionMethod
+from vlmprune.methods.vision.ink import Ink
+from vlmprune.methods.vision.tiles import Tiles
+from vlmprune.methods.vision.tome import ToMe
 
-METHODS: dict[str, type[Method]] = {
-    method.name: method for method in (FastV, EVS, Random, Grid, LookM, H2O, SnapKV, Window)
-}
+_VISION = (Ink, Tiles, ToMe)
+_TOKENS = (Novel, FastV, DivPrune, SCOPE, MMTok, CDPruner, PyramidDrop, Feather, EVS, Random, Grid)
+_CACHE = (Focus, LookM, H2O, SnapKV, Window)
+METHODS: dict[str, type[Method]] = {method.name: method for method in (Auto, *_VISION, *_TOKENS, *_CACHE)}
 ALIASES = {"sink": "window"}
 
 __all__ = [
@@ -22,14 +36,27 @@ __all__ = [
     "EVS",
     "H2O",
     "METHODS",
+    "SCOPE",
+    "Auto",
+    "CDPruner",
     "CacheMethod",
+    "DivPrune",
     "FastV",
+    "Feather",
+    "Focus",
     "Grid",
     "ImageTokens",
+    "Ink",
     "LookM",
+    "MMTok",
     "Method",
+    "Novel",
+    "PyramidDrop",
     "Random",
     "SnapKV",
+    "Tiles",
+    "ToMe",
     "TokenMethod",
+    "VisionMethod",
     "Window",
 ]

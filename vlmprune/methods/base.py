@@ -13,6 +13,8 @@ def option(default: Any, description: str) -> Any:
 class Method:
     stage: ClassVar[str]
     name: ClassVar[str]
+    sized_by: ClassVar[str]  # the option that says how much stays
+    reads_question: ClassVar[bool | None] = None  # whether what stays depends on the text; None if unknown
 
     def __init_subclass__(cls) -> None:
         if "name" not in vars(cls):

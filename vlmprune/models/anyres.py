@@ -26,7 +26,9 @@ def anyres_grid(
     scale = min(canvas[0] / height, canvas[1] / width)
     shown = [min(length, math.ceil(own * scale)) for length, own in zip(canvas, (height, width), strict=True)]
     cell = tile_pixels / side
-    return Tile(rows, columns, row_end=1, area=centred(columns * cell / shown[1], rows * cell / shown[0]))
+    area = centred(columns * cell / shown[1], rows * cell / shown[0])
+    source = canvas[0] // tile_pixels, canvas[1] // tile_pixels, rows, columns
+    return Tile(rows, columns, row_end=1, area=area, source=source)
 
 
 def centred(width: float, height: float) -> Box:

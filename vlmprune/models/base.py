@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from vlmprune.errors import InputError, OptionError, UnsupportedError
+from vlmprune.models.towers import Tower, transformer_in
 from vlmprune.spans import Box, ImageSpan, Tile, View
 
 Inputs = Mapping[str, Any]
@@ -28,12 +29,16 @@ class Family(ABC):
     name: ClassVar[str]
     model_classes: ClassVar[tuple[str, ...]]
     decoder_path: ClassVar[str] = "model.language_model"
+    tower_path: ClassVar[str] = "model.vision_tower"
+    projector_path: ClassVar[str] = "model.multi_modal_projector"
     decoders: ClassVar[tuple[str, ...]] = ("llama", "mistral", "qwen2", "qwen3")
     # Inputs with one entry for each of `pictures` or `videos`, the pixels first.
     image_inputs: ClassVar[tuple[str, ...]] = ("pixel_values",)
     video_inputs: ClassVar[tuple[str, ...]] = ()
 
     resizable: ClassVar[bool] = False  # whether `longest_edge` applies
+    tiled: ClassVar[bool] = False  # whether a picture can be tiles and a thumbnail
+    encodes_squares: ClassVar[bool] = True  # whether the encoder takes a batch of equal squares
     spatial_positions: ClassVar[bool] = False  # whether a position has three axes (M-RoPE)
     takes_whole_conversation: ClassVar[bool] = (
         False  # whether a later turn must bring the seen pictures again
@@ -156,6 +161,21 @@ class Family(ABC):
         chosen = [number for row in by_row for number in row]
         given = {x: inputs[x] for x in self.input_names(modality, inputs) if inputs.get(x) is not None}
         return {name: torch.as_tensor(entries)[chosen] for name, entries in given.items()}
+
+    def tower(self, modality: str) -> Tower:
+        module, projector = (self._part(path) for path in (self.tower_path, self.projector_path))
+        used = getattr(self.config, "vision_feature_layer", -1)
+        entry = self.model.base_model, f"get_{modality}_features"
+        return Tower(entry, module, *transformer_in(module), projector, used)
+
+    def _part(self, path: str) -> Any:
+        try:
+            return self.model.get_submodule(path)
+        except AttributeError:
+            raise UnsupportedError(
+                f"this plan acts in the image encoder, and {type(self.model).__name__} has no {path}: "
+                "set its family's tower_path and projector_path"
+            ) from None
 
     # Where the pixels are.
 

@@ -14,6 +14,7 @@ from vlmprune.spans import Tile
 class Gemma3(Family):
     model_classes = ("Gemma3ForConditionalGeneration",)
     decoders = ("gemma3_text",)
+    projector_path = "model.multi_modal_projector.mm_soft_emb_norm"
     overflows_float16 = True
 
     def __init__(self, model: Any, processor: Any = None) -> None:

@@ -26,7 +26,8 @@ MOST_TILES_ACROSS = 6  # the last marker that the models know is <row_6_col_6>
 class Idefics3(Family):
     model_classes = ("Idefics3ForConditionalGeneration", "SmolVLMForConditionalGeneration")
     decoder_path = "model.text_model"
-    resizable = True
+    tower_path, projector_path = "model.vision_model", "model.connector.modality_projection"
+    resizable = tiled = True
     image_inputs = ("pixel_values", "pixel_attention_mask")
 
     def __init__(self, model: Any, processor: Any = None) -> None:

@@ -13,6 +13,7 @@ from vlmprune.spans import ImageSpan, Tile
 
 class InternVL(Family):
     model_classes = ("InternVLForConditionalGeneration",)
+    tiled = True
 
     def _tile(self) -> Tile:
         vision = self.config.vision_config

@@ -13,6 +13,7 @@ from vlmprune.spans import Box, Tile
 
 class LlavaNext(Llava):
     name = "llava_next"
+    tiled = True
     model_classes: ClassVar[tuple[str, ...]] = ("LlavaNextForConditionalGeneration",)
     image_inputs: ClassVar[tuple[str, ...]] = ("pixel_values", "image_sizes")
 

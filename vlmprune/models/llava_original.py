@@ -11,6 +11,7 @@ from torch.nn.utils.rnn import pad_sequence
 from vlmprune.errors import InputError, UnsupportedError
 from vlmprune.models.anyres import anyres_grid
 from vlmprune.models.base import IMAGE, MISMATCH, Family, Inputs
+from vlmprune.models.towers import Tower, transformer_in
 from vlmprune.models.views import cropped_view
 from vlmprune.spans import Box, Tile, View
 
@@ -23,12 +24,12 @@ class LlavaOriginal(Family):
     decoder_path = "model"
     decoders = ("llava", "llava_llama", "llava_mistral")
     image_inputs = ("images", "image_sizes")
-    takes_whole_conversation = True
+    takes_whole_conversation = tiled = True
 
     def __init__(self, model: Any, processor: Any = None) -> None:
         super().__init__(model)
-        self.tower = model.get_vision_tower()
-        if self.tower is None:
+        self.clip = model.get_vision_tower()
+        if self.clip is None:
             raise UnsupportedError(f"this {type(model).__name__} has no vision tower, so nothing to prune")
 
     def _token_ids(self) -> dict[str, int]:
@@ -46,8 +47,8 @@ class LlavaOriginal(Family):
                     yield self._tiles(inputs, number)
 
     def _tiles(self, inputs: Inputs, number: int) -> list[Tile]:
-        side, images = self.tower.num_patches_per_side, inputs["images"]
-        square = Tile(side, side, before=int(self.tower.select_feature == "cls_patch"))
+        side, images = self.clip.num_patches_per_side, inputs["images"]
+        square = Tile(side, side, before=int(self.clip.select_feature == "cls_patch"))
         if not isinstance(images, list) and images.ndim == 4:
             return [square]
         merging = getattr(self.config, "mm_patch_merge_type", "flat")
@@ -59,9 +60,16 @@ class LlavaOriginal(Family):
         pinpoints = literal_eval(pinpoints) if isinstance(pinpoints, str) else pinpoints
         size = tuple(self._required(inputs, "image_sizes")[number])[::-1]
         grid = anyres_grid(
-            size, [x[::-1] for x in pinpoints], self.tower.config.image_size, side, rounded=float
+            size, [x[::-1] for x in pinpoints], self.clip.config.image_size, side, rounded=float
         )
         return [replace(square, thumbnail=True), grid]
+
+    def tower(self, modality: str) -> Tower:
+        if not self.clip.is_loaded:
+            raise UnsupportedError("this plan acts in the image encoder: call its load_model() first")
+        module, projector = self.clip.vision_tower, self._part("model.mm_projector")
+        entry = self.model, "encode_images"
+        return Tower(entry, module, *transformer_in(module), projector, self.clip.select_layer)
 
     def for_model(self, inputs: dict[str, Any]) -> dict[str, Any]:
         # The package predates transformers' name for the cache.

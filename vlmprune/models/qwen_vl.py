@@ -9,6 +9,7 @@ from torch import Tensor
 
 from vlmprune.errors import UnsupportedError
 from vlmprune.models.base import IMAGE, VIDEO, Family, Inputs
+from vlmprune.models.towers import Tower
 from vlmprune.options import whole_number
 from vlmprune.spans import Tile
 
@@ -24,6 +25,7 @@ class QwenVL(Family):
     image_inputs = ("pixel_values", "image_grid_thw")
     video_inputs = ("pixel_values_videos", "video_grid_thw", "second_per_grid_ts")
     resizable = True
+    encodes_squares = False
     spatial_positions = True
 
     def __init__(self, model: Any, processor: Any = None) -> None:
@@ -51,6 +53,24 @@ class QwenVL(Family):
         patches = inputs[pixels].split(inputs[grid].prod(dim=1).tolist())  # they come flattened
         chosen = torch.cat([patches[number] for row in by_row for number in row])
         return {pixels: chosen, **super().select(modality, {**inputs, pixels: None}, by_row)}
+
+    def tower(self, modality: str) -> Tower:
+        module, entry = self._part("model.visual"), (self.model.base_model, f"get_{modality}_features")
+        projector = getattr(module.merger, "mlp", None) or module.merger.linear_fc1
+        layers = list(module.blocks)
+        return Tower(
+            entry, module, layers, [x.attn for x in layers], projector, token_order=self._token_order
+        )
+
+    def _token_order(self, arguments: Inputs) -> Tensor:
+        vision, grids = self.config.vision_config, arguments["grid_thw"]
+        if not hasattr(vision, "window_size"):
+            return torch.arange(int(grids.prod(dim=1).sum()) // vision.spatial_merge_size**2)
+        from transformers.vision_utils import get_vision_window_index
+
+        sizes = {name: getattr(vision, name) for name in ("spatial_merge_size", "window_size", "patch_size")}
+        order: Tensor = get_vision_window_index(grids, **sizes)[0].argsort()
+        return order
 
     def rope_positions(self, ids: Tensor, real: Tensor, inputs: Inputs) -> Tensor:
         kinds = torch.zeros_like(ids)

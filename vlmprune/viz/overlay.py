@@ -23,12 +23,16 @@ def overlay(pictures: Pictures, report: Report, processor: Any, row: int = 0) ->
     """One row's pictures, side by side, lit where their tokens were kept.
 
     What was dropped or cropped away is dark, and what only a thumbnail token still covers is half lit.
+    Where the encoder merged patches, the light is the share of its work that they got.
     """
     if not 0 <= row < len(report.rows):
         raise InputError(f"there is no row {row} in a report of {len(report.rows)} rows")
     images = report.rows[row].images
     kept = torch.zeros(images[-1]._span.end if images else 0)
     kept[[position for image in images for position in image.kept_positions]] = 1
+    for image in images:
+        if image._effort is not None:
+            kept[image._span.positions()] *= torch.tensor(image._effort)
     return dimmed(pictures, images, processor, kept)
 
 

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from bisect import bisect_left
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 from vlmprune.errors import OptionError
 from vlmprune.evaluate.sweep.journal import Measured
 from vlmprune.evaluate.sweep.settings import Sweep
-from vlmprune.methods import Random
-from vlmprune.plan import Plan, make_plan, plan_for_call, takes_option
+from vlmprune.methods import Random, TokenMethod
+from vlmprune.methods.tokens.progressive import ProgressiveMethod
+from vlmprune.plan import Plan, check_shared_options, make_plan, plan_for_call, takes_option
 
 UNPRUNED, NO_IMAGE = "unpruned", "no image"
 
@@ -46,7 +48,7 @@ class Arm:
     @property
     def stage(self) -> str | None:
         plan = (self.matches or self).plan
-        return None if plan is None else "cache" if plan.cache else "tokens"
+        return None if plan is None else "vision" if plan.vision else "cache" if plan.cache else "tokens"
 
     def treatment(self, measured: Mapping[str, Measured], layers: int) -> Treatment:
         """Given what the earlier arms measured on this question."""
@@ -55,9 +57,12 @@ class Arm:
         if self.matches is None:
             return Treatment(blind=self.series == NO_IMAGE)
         cost, plan = measured[self.matches.name], self.matches._plan_for(measured[UNPRUNED], layers)
-        if plan.cache is None:
+        if plan.vision is not None:  # as much work for the encoder
+            tokens, k, keep = round(cost.image_tokens * cost.encoder_share), 0, None
+        elif plan.cache is None:
             assert plan.tokens is not None
-            tokens, k, keep = round(cost.image_tokens_layer_average), plan.tokens.k, plan.tokens.keep
+            tokens, (k, *later) = round(cost.image_tokens_layer_average), plan.tokens.cuts(layers)
+            k, keep = (0, _keep(tokens)) if later else (k, plan.tokens.keep)
         else:  # as many image tokens as fill the same cache, beside all the text and as long an answer
             others = cost.prompt_tokens - cost.image_tokens + cost.answer_tokens_cached
             tokens = round(cost.cache_entries) - others
@@ -71,22 +76,31 @@ class Arm:
         method = self.plan.tokens
         if self.layer_average is None or method is None:
             return self.plan
-        keep = (self.layer_average * layers - method.k * unpruned.image_tokens) / (layers - method.k)
-        return replace(self.plan, tokens=method.with_options({"keep": _keep(round(keep))}))
+
+        def sized(count: int) -> TokenMethod:
+            return method.with_options({"keep": _keep(count)})
+
+        total, target = unpruned.image_tokens, self.layer_average
+        above = bisect_left(range(total), target, key=lambda n: sized(n).layer_average(total, layers))
+        candidates = map(sized, (above, above - 1))
+        return replace(
+            self.plan, tokens=min(candidates, key=lambda x: abs(x.layer_average(total or 1, layers) - target))
+        )
 
 
 def _keep(count: int) -> int | float:
     return count if count > 1 else 1e-9  # a fraction keeps at least one token, and the int 1 is refused
 
 
-def list_arms(sweep: Sweep, can_resize: bool = True) -> list[Arm]:
+def list_arms(
+    sweep: Sweep, can_resize: bool = True, fitted: Callable[[Plan], Plan] = lambda plan: plan
+) -> list[Arm]:
     """In the order that they run: each after those that it needs the measurements of."""
     methods = [arm for entry in sweep.methods for arm in _method_arms(entry, sweep)]
-    for key in sweep.options:
-        if not any(arm.plan and takes_option(arm.plan, key) for arm in methods):
-            make_plan(methods[0].plan.methods if methods and methods[0].plan else None, None, {key: None})
+    check_shared_options([arm.plan for arm in methods if arm.plan], sweep.options)
+    methods = [replace(arm, plan=arm.plan and fitted(arm.plan)) for arm in methods]
     if methods and sweep.budgets and not any(arm.is_swept for arm in methods):
-        raise OptionError("budgets has nothing to size: every method's keep or budget is already set")
+        raise OptionError("budgets has nothing to size: every method's own size is already set")
     if methods and sweep.tokens and not any(arm.layer_average for arm in methods):
         raise OptionError("tokens has nothing to size: it needs a token method whose keep is not set")
     if len({arm.name for arm in methods}) < len(methods):
@@ -99,7 +113,9 @@ def list_arms(sweep: Sweep, can_resize: bool = True) -> list[Arm]:
             taken = {other.name for other in methods} | {x.name for group in controls.values() for x in group}
             unique = not any(f"{kind} as {arm.size}" in taken for kind in kinds) and bool(arm.size)
             controls[_level(arm)] = [
-                Arm(kind, f"as {arm.size if unique else arm.name}", matches=arm) for kind in kinds
+                Arm(kind, f"as {arm.size if unique else arm.name}", matches=arm)
+                for kind in kinds
+                if kind == "resize" or arm.stage != "vision"
             ]
     blind = [Arm(NO_IMAGE)] if "no_image" in sweep.controls else []
     matched = [replace(arm, controls=tuple(x.name for x in controls[_level(arm)] + blind)) for arm in methods]
@@ -110,7 +126,13 @@ def _level(arm: Arm) -> object:
     """Arms at one level cost the same, so they share their controls."""
     assert arm.plan is not None
     tokens, cache = arm.plan.tokens, arm.plan.cache
-    return tokens and (tokens.k, tokens.keep, arm.layer_average), cache and (str(cache.budget), cache.decode)
+    size = tokens and (
+        tokens.k,
+        tokens.keep,
+        arm.layer_average,
+        isinstance(tokens, ProgressiveMethod) and tokens.name,
+    )
+    return arm.plan.vision, size, cache and (str(cache.budget), cache.decode)
 
 
 def _method_arms(entry: Mapping[str, Any], sweep: Sweep) -> Iterator[Arm]:
@@ -121,7 +143,7 @@ def _method_arms(entry: Mapping[str, Any], sweep: Sweep) -> Iterator[Arm]:
     }
     plan = make_plan(bare.methods, None, {**shared, **own})
     given = {str(key).rpartition(".")[2] for key in (*shared, *own)}
-    free = [name for name in ("keep", "budget") if takes_option(plan, name) and name not in given]
+    free = [method.sized_by for method in plan.methods if method.sized_by not in given]
     free = [name for name in free if name != "keep" or "r" not in given]
     series = "+".join(method.name for method in plan.methods)
     if own:
@@ -139,9 +161,6 @@ def _method_arms(entry: Mapping[str, Any], sweep: Sweep) -> Iterator[Arm]:
         if sweep.tokens and free:
             raise OptionError(f"tokens sizes token methods only: give {series} a budget, with --budgets")
         sizes = [
-            f"{name}={x.options()[name]}"
-            for x in plan.methods
-            for name in ("keep", "budget")
-            if name in x.options()
+            f"{x.sized_by}={size}" for x in plan.methods if (size := x.options()[x.sized_by]) is not None
         ]
         yield Arm(series, " ".join(size for size in sizes if size.partition("=")[0] not in own), plan)

@@ -32,6 +32,7 @@ class Measured:
     prefill_seconds: float
     decode_seconds: float
     warnings: list[str]
+    encoder_share: float = 1.0  # of stock's patches, averaged over its layers
 
 
 def digest(*parts: object) -> str:

@@ -40,15 +40,15 @@ def run_sweep(
     tasks = list(_load_tasks(sweep))
     checkpoint = Checkpoint.open(sweep.model, sweep.longest_edge)
     dtype = checkpoint.dtype_for(sweep.dtype, device)
-    arms = list_arms(sweep, checkpoint.family.resizable)
-    for arm in arms:
-        if arm.plan is not None:
-            checkpoint.check(arm.plan)
+    arms = list_arms(sweep, checkpoint.family.resizable, checkpoint.check)
 
     with _claim(folder, process):
         model = checkpoint.load(device, dtype, device_map)
         fingerprint = model_fingerprint(model)
-        store = FeatureStore(cache_folder or folder / "encoded", model, checkpoint.family(model), fingerprint)
+        plans = [arm.plan for arm in arms if arm.plan]
+        store = FeatureStore(
+            cache_folder or folder / "encoded", model, checkpoint.family(model), fingerprint, plans
+        )
         journal = Journal(folder / "answers", process)
         bench = Bench(ModelResponder(model, checkpoint.processor), store, journal, fingerprint)
         if (

@@ -81,7 +81,14 @@ def _answer(responses: list[list[Any]]) -> str:
 
 def _cost(costs: Sequence[Measured]) -> dict[str, float]:
     """Over a document's requests and rounds: sizes are averaged, and work is summed."""
-    sizes = ("prompt_tokens", "image_tokens", "image_tokens_layer_average", "cache_entries", "cache_bytes")
+    sizes = (
+        "prompt_tokens",
+        "image_tokens",
+        "image_tokens_layer_average",
+        "encoder_share",
+        "cache_entries",
+        "cache_bytes",
+    )
     work = ("answer_tokens", "flops", "encoder_seconds", "prefill_seconds", "decode_seconds")
     figures = {name: fmean(getattr(cost, name) for cost in costs) for name in sizes}
     figures |= {name: sum(getattr(cost, name) for cost in costs) for name in work}

@@ -23,7 +23,7 @@ from vlmprune.chat import (
     with_fewer_frames,
     without_pictures,
 )
-from vlmprune.encoding import Encoded, Visual, replaying
+from vlmprune.encoding import Visual, encoder_part, replaying, visuals_of
 from vlmprune.engine.accounting import key_value_bytes, layer_flops
 from vlmprune.engine.compat import CACHE_KEYWORD
 from vlmprune.errors import VLMPruneWarning
@@ -56,7 +56,7 @@ class Bench:
                 if k != "transformers_version"
             },
         )
-        self._prepared: dict[str, tuple[Any, list[tuple[Visual, Encoded]]]] = {}
+        self._prepared: dict[str, tuple[Any, list[Visual]]] = {}
         self._chat_keys: dict[int, tuple[Chat, str]] = {}
         self._is_warm = False
 
@@ -96,7 +96,7 @@ class Bench:
 
     def _prepare(
         self, chat: Chat, edge: int | None, asked: Mapping[str, Any] | str
-    ) -> tuple[Any, list[tuple[Visual, Encoded]]]:
+    ) -> tuple[Any, list[Visual]]:
         responder = self.responder
         if edge is not None:
             processor = copy.copy(responder.processor)
@@ -108,7 +108,7 @@ class Bench:
         inputs = (
             responder.labelled_inputs([chat], [asked]) if isinstance(asked, str) else responder.inputs([chat])
         )
-        return inputs, self.store.encode(inputs)
+        return inputs, list(visuals_of(self.family, inputs))
 
     def _warm_up(self) -> None:
         if not self._is_warm:
@@ -118,16 +118,17 @@ class Bench:
     def _run(
         self,
         inputs: Any,
-        encoded: list[tuple[Visual, Encoded]],
+        visuals: list[Visual],
         treatment: Treatment,
         asked: Mapping[str, Any] | str,
     ) -> Measured:
         model, plan, length = self.model, treatment.plan, inputs["input_ids"].shape[1]
+        encoded = [(visual, self.store.encode(visual, encoder_part(plan))) for visual in visuals]
         under_plan = nullcontext() if plan is None else pruned(model, plan.methods)
         response: object
         with (
-            under_plan,
             replaying(model, encoded),
+            under_plan,
             torch.no_grad(),
             warnings.catch_warnings(record=True) as warned,
         ):
@@ -149,7 +150,11 @@ class Bench:
         cache, text = output[CACHE_KEYWORD], model.config.text_config
         image_tokens = sum(visual.tokens for visual, _ in encoded)
         report = None if plan is None else last_report(model)
+        encoder = report and report.encoder
         return Measured(
+            encoder_share=encoder.patches_layer_average / encoder.patches_in
+            if encoder and encoder.patches_in
+            else 1.0,
             response=response,
             prompt_tokens=prompt_tokens,
             image_tokens=image_tokens,

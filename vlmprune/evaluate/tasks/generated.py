@@ -6,11 +6,10 @@ from random import Random
 
 from PIL import Image, ImageDraw, ImageFont
 
+from vlmprune.evaluate.tasks.scans import GOODS, compose, scan
+
 ITEMS = 500
-GOODS = (
-    "apples bread butter candles carrots cheese coffee eggs flour garlic grapes honey lemons lettuce milk "
-    "napkins noodles olives onions pasta peaches pepper rice salmon soap sugar tea tomatoes walnuts yogurt"
-)
+QUESTIONS_A_PAGE = 3
 COLOURS = ("crimson", "gold", "teal", "navy", "orchid", "seagreen", "tomato", "slategray")
 
 
@@ -84,4 +83,13 @@ def dense_text(seed: int, number: int) -> Item:
     return Item(f"What is the price of the {asked}?", prices[asked], draw)
 
 
-GENERATORS = {"needle": needle, "dense_text": dense_text}
+def scans(seed: int, number: int) -> Item:
+    """A scanned receipt, invoice or letter in small type. Neighbouring items ask about the same page."""
+    sheet, turn = divmod(number, QUESTIONS_A_PAGE)
+    random = Random(f"scans {seed} {sheet}")
+    page = compose(random)
+    question = random.sample(list(page.facts), QUESTIONS_A_PAGE)[turn]
+    return Item(question, page.facts[question], lambda: [scan(page, Random(f"scanner {seed} {sheet}"))])
+
+
+GENERATORS = {"needle": needle, "dense_text": dense_text, "scans": scans}

@@ -1,10 +1,12 @@
 """The interface of a cache method, and the arithmetic of budgets."""
 
+import math
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from fractions import Fraction
+from itertools import accumulate, pairwise
 from typing import ClassVar
 
 import torch
@@ -16,6 +18,9 @@ from vlmprune.options import Amount, amount, choice
 
 BUDGET_FLOOR = 32
 ALL_QUERIES = sys.maxsize
+SCHEDULE_HELP = "how layers share the total: flat, pyramid (most to the first) or middle"
+# Where SmolVLM's answers read the picture, as shares of its depth.
+MIDDLE, MIDDLE_WIDTH, LEAST_OUTSIDE_THE_MIDDLE = 0.62, 0.13, 16
 
 
 @dataclass
@@ -27,6 +32,7 @@ class Entries:
     scores: Tensor
     given: Sequence[int]  # by row: how many tokens this layer has been given
     budgets: Sequence[int]  # by row
+    notes: dict[str, Tensor] = field(default_factory=dict)  # left by the earlier layers of this pass
 
     def by_row(self, values: Sequence[int]) -> int | Tensor:
         """Values that broadcast against the entries; a plain int where rows agree, which is faster."""
@@ -46,20 +52,20 @@ class Entries:
 class CacheMethod(Method, ABC):
     """Holds every layer's cache to `budget` entries per KV head. A subclass supplies `priority`."""
 
-    stage = "cache"
+    stage, sized_by = "cache", "budget"
     scored: ClassVar[bool] = True
 
     budget: Amount = option(
         0.2, "entries per layer and KV head, text included: a count, or a fraction of the first prompt"
     )
     decode: str = option("bounded", "bounded, or grow to compress prompts only")
-    schedule: str = option("flat", "flat, or pyramid to give early layers more of the same total")
+    schedule: str = option("flat", SCHEDULE_HELP)
 
     def __post_init__(self) -> None:
         self._normalise(
             budget=amount("budget", self.budget),
             decode=choice("decode", self.decode, "bounded", "grow"),
-            schedule=choice("schedule", self.schedule, "flat", "pyramid"),
+            schedule=choice("schedule", self.schedule, "flat", "pyramid", "middle"),
         )
         if isinstance(self.budget, int):
             self._check_room(self.budget)
@@ -71,6 +77,10 @@ class CacheMethod(Method, ABC):
     def observers(self, budget: int, is_prompt: bool) -> int:
         """How many of a call's last queries lend their attention to `rescore`."""
         return 0
+
+    def query_weights(self, from_end: Tensor) -> Tensor | float:
+        """How much each of those queries counts; the last is 1 from the end."""
+        return 1.0
 
     def rescore(self, entries: Entries, received: Tensor) -> Tensor:
         """The entries' scores, given the attention that they have just received."""
@@ -116,6 +126,13 @@ class CacheMethod(Method, ABC):
     def layer_budgets(self, budget: int, layers: int) -> tuple[int, ...]:
         if self.schedule == "flat" or layers == 1:
             return (budget,) * layers
+        if self.schedule == "middle":
+            least = min(budget, max(budget // 4, LEAST_OUTSIDE_THE_MIDDLE, self.fixed_parts()[0] + 1))
+            depths = [((i + 0.5) / layers - MIDDLE) / MIDDLE_WIDTH for i in range(layers)]
+            sums = [0, *accumulate(math.exp(-(depth**2) / 2) for depth in depths)]
+            # Rounding the running total keeps the whole exact.
+            ends = [round((budget - least) * layers * (x / sums[-1])) for x in sums]
+            return tuple(least + end - start for start, end in pairwise(ends))
         swing = min(budget // 2, budget - self.fixed_parts()[0] - 1)
         # Rounding towards zero keeps the offsets symmetric, so the total is exact.
         return tuple(budget + int(Fraction(swing * (layers - 1 - 2 * i), layers - 1)) for i in range(layers))

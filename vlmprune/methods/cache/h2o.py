@@ -15,6 +15,8 @@ from vlmprune.methods.cache.pooling import KERNEL_HELP, POOLING_HELP, pooled, po
 class H2O(AccumulatingMethod):
     """Keep the newest entries and those that have received the most attention (arXiv:2306.14048)."""
 
+    reads_question = True
+
     pooling: str = option("none", POOLING_HELP)
     kernel: int = option(5, KERNEL_HELP)
 

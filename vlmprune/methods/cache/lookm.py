@@ -18,6 +18,8 @@ from vlmprune.spans import Kind
 class LookM(AccumulatingMethod):
     """As H2O, but prompt text comes first and evicted image entries are merged (arXiv:2406.18139)."""
 
+    reads_question = True
+
     merge: str = option(
         "pivotal", "what becomes of evicted image entries: pivotal, weighted, average or none"
     )

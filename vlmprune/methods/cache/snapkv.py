@@ -1,6 +1,7 @@
 """SnapKV (arXiv:2404.14469)."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -16,6 +17,8 @@ from vlmprune.spans import Kind
 @dataclass(frozen=True, kw_only=True)
 class SnapKV(CacheMethod):
     """Keep the end of the prompt and the entries that it attends to (arXiv:2404.14469)."""
+
+    reads_question = True
 
     window: int = option(
         32, "the prompt's last tokens, which score the rest and stay; at most half the budget"
@@ -39,8 +42,15 @@ class SnapKV(CacheMethod):
         return pooled(received, entries, entries.newest(self._window_for), self.pooling, self.kernel)
 
     def priority(self, entries: Entries) -> Tensor:
-        # The paper stops at the prompt. Under a bound the answer, which no prompt has scored yet, may
-        # take up to half the budget; past that it slides, so the best of the prompt is never flushed.
-        unscored = (entries.kinds == Kind.ANSWER) & (entries.scores == 0)
-        protected = entries.newest(self._window_for) | (unscored & entries.newest(lambda budget: budget // 2))
-        return torch.where(unscored, -1.0, entries.scores).masked_fill_(protected, math.inf)
+        return with_room_for_the_answer(entries, self._window_for)
+
+
+def with_room_for_the_answer(entries: Entries, recent: Callable[[int], int]) -> Tensor:
+    """Priorities, for a method that scores prompts only.
+
+    Under a bound the answer, which no prompt has scored yet, may take up to half the budget. Past that it
+    slides, so the best of the prompt is never flushed.
+    """
+    unscored = (entries.kinds == Kind.ANSWER) & (entries.scores == 0)
+    protected = entries.newest(recent) | (unscored & entries.newest(lambda budget: budget // 2))
+    return torch.where(unscored, -1.0, entries.scores).masked_fill_(protected, math.inf)

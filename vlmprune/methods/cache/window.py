@@ -14,6 +14,8 @@ from vlmprune.options import choice, whole_number
 class Window(CacheMethod):
     """Keep the first tokens and the newest: a baseline, as the image goes first (arXiv:2309.17453)."""
 
+    reads_question = False
+
     scored = False
 
     sinks: int = option(4, "first tokens that always stay")

@@ -3,7 +3,8 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TypeVar
+from itertools import pairwise
+from typing import ClassVar, TypeVar
 
 from torch import Tensor
 
@@ -32,9 +33,29 @@ class ImageTokens:
     """[N, 4]: left, top, right and bottom, as fractions of the encoder's view of the picture."""
     previous: Tensor
     """[N]: the token at the same place in the frame before, or -1 if there is none."""
+    count: int
+    """How many will survive, for a method that chooses one at a time."""
+    question: Tensor
+    """[T, width] in float32: the input embeddings of the text after the last image, or else of all text."""
+    _features: Tensor | None = None  # [N, any width] before the projector, where `reads_encoder`
+    _saliency: Tensor | None = None  # [N]: attention received in the encoder, likewise
 
     def __len__(self) -> int:
         return len(self.hidden)
+
+
+@dataclass(frozen=True)
+class Cut:
+    """One of a method's cuts, in one row."""
+
+    number: int
+    cuts: int
+    total: int  # the row's image tokens
+    left: int  # those that reach this cut
+
+    @property
+    def is_last(self) -> bool:
+        return self.number == self.cuts - 1
 
 
 Score = TypeVar("Score", bound=Callable[..., Tensor])
@@ -50,7 +71,9 @@ def ignoring_hidden(score: Score) -> Score:
 class TokenMethod(Method, ABC):
     """Drops image tokens before layer `k`. A subclass supplies `score`."""
 
-    stage = "tokens"
+    stage, sized_by = "tokens", "keep"
+    spared_share: ClassVar[float] = 0  # about how many `spared` marks
+    rotates: ClassVar[bool] = True  # false for attention without RoPE, over the image tokens alone
 
     k: int = option(0, K_HELP)
     keep: Amount | None = option(0.5, KEEP_HELP)
@@ -71,6 +94,33 @@ class TokenMethod(Method, ABC):
     def ignores_hidden(self) -> bool:
         """Marked on `score` itself, so that a subclass with its own does not inherit the promise."""
         return getattr(self.score, "ignores_hidden", False)
+
+    @property
+    def reads_encoder(self) -> bool:
+        return False
+
+    def cuts(self, layers: int) -> tuple[int, ...]:
+        """The layers before which tokens go."""
+        return (self.k,)
+
+    def layer_average(self, total: int, layers: int) -> float:
+        """The image tokens that a layer gets, on average, of a row's `total`."""
+        cuts, left = self.cuts(layers), float(total)
+        work = left * cuts[0]
+        for number, (start, end) in enumerate(pairwise([*cuts, layers])):
+            cut = Cut(number, len(cuts), total, round(left))
+            passing = min(left, self.passing(cut))
+            left = passing + (0 if cut.is_last else self.spared_share * (left - passing))
+            work += left * (end - start)
+        return work / layers
+
+    def passing(self, cut: Cut) -> int:
+        """How many pass this cut by their score."""
+        return self.survivors(cut.total)
+
+    def spared(self, tokens: ImageTokens, cut: Cut) -> Tensor | None:
+        """[N]: those that pass as well, whatever their score."""
+        return None
 
     def scoring_queries(self, is_image: Tensor) -> slice:
         """Which of a prompt's tokens `ImageTokens.attention` is averaged over."""

@@ -16,6 +16,8 @@ from vlmprune.options import Amount, choice, fraction_below_one
 class FastV(TokenMethod):
     """Keep the image tokens that the prompt attends to most in layer k-1 (arXiv:2403.06764)."""
 
+    reads_question = True
+
     k: int = option(3, K_HELP)
     keep: Amount | None = option(None, KEEP_HELP)
     r: float | str | None = option(None, "the fraction dropped, as the paper states it; instead of keep")

@@ -12,6 +12,8 @@ from vlmprune.methods.tokens.base import ImageTokens, TokenMethod, ignoring_hidd
 class Grid(TokenMethod):
     """Keep tokens evenly spaced over each picture: a control that looks at nothing."""
 
+    reads_question = False
+
     @ignoring_hidden
     def score(self, tokens: ImageTokens) -> Tensor:
         order = _dither_order(tokens.cells)

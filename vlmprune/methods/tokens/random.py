@@ -14,6 +14,8 @@ from vlmprune.options import whole_number
 class Random(TokenMethod):
     """Keep a seeded random choice of the image tokens: the control that a method has to beat."""
 
+    reads_question = False
+
     seed: int = option(0, "the same seed and token count give the same choice")
 
     def __post_init__(self) -> None:

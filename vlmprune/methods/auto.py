@@ -1,0 +1,31 @@
+"""The best plan that has been measured for a family."""
+
+from dataclasses import dataclass
+
+from vlmprune.methods.base import Method, option
+from vlmprune.methods.tokens.divprune import DivPrune
+from vlmprune.methods.vision.ink import Ink
+from vlmprune.methods.vision.tome import ToMe
+from vlmprune.options import share
+
+MEASURED_FAMILIES = ("idefics3",)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Auto(Method):
+    """The best plan that we know for the model: ink on SmolVLM, and divprune on the others."""
+
+    stage, sized_by, reads_question = "auto", "effort", False
+
+    effort: float | str = option(0.5, "about the share of the work to keep; 1.0 is the stock model")
+
+    def __post_init__(self) -> None:
+        self._normalise(effort=share("effort", self.effort))
+
+    def choice_for(self, family: str) -> Method:
+        effort = float(self.effort)
+        if family not in MEASURED_FAMILIES:
+            return DivPrune(keep=effort)
+        if effort == 1:
+            return ToMe(patches=1.0)
+        return Ink(blank=round(effort**2, 4), photo_tiles=round(max(0.0, 2 * effort - 1), 4))

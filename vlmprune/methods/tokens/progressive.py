@@ -1,0 +1,43 @@
+"""What the methods that cut at several depths share."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+from torch import Tensor
+
+from vlmprune.errors import OptionError
+from vlmprune.methods.base import option
+from vlmprune.methods.tokens.base import ImageTokens, TokenMethod, ignoring_hidden
+from vlmprune.options import Amount, amount, choice, whole_number
+
+
+@dataclass(frozen=True, kw_only=True)
+class ProgressiveMethod(TokenMethod):
+    """Cuts by the last token's attention, after each of the first `quarters` quarters of the layers."""
+
+    reads_question = True
+    quarters: ClassVar[int]
+
+    k: int | None = option(None, "the first cut, if not after a quarter of the layers")  # type: ignore[assignment]
+
+    def __post_init__(self) -> None:
+        if self.k == 0 and not isinstance(self.k, bool):
+            raise OptionError(f"{self.name} scores by attention in layer k-1, so k must be 1 or more")
+        self._normalise(
+            k=None if self.k is None else whole_number("k", self.k, least=1),
+            keep=self._checked_keep(),
+            positions=choice("positions", self.positions, "original", "compact"),
+        )
+
+    def _checked_keep(self) -> Amount | None:
+        return amount("keep", self.keep)
+
+    def cuts(self, layers: int) -> tuple[int, ...]:
+        if self.k is None:
+            return tuple(sorted({max(1, layers * (i + 1) // 4) for i in range(self.quarters)}))
+        return tuple(sorted({self.k + max(0, layers - self.k) * i // 3 for i in range(self.quarters)}))
+
+    @ignoring_hidden
+    def score(self, tokens: ImageTokens) -> Tensor:
+        assert tokens.attention is not None
+        return tokens.attention

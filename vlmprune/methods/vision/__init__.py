@@ -1,0 +1,1 @@
+"""Methods that spare the image encoder work."""

@@ -1,0 +1,70 @@
+"""The interface of a vision method."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from vlmprune.methods.base import Method
+
+
+@dataclass(frozen=True)
+class Squares:
+    """The encoder's batch: tiles, thumbnails, frames and whole pictures. All but pixels are on the CPU."""
+
+    pixels: Tensor  # [squares, channels, height, width]
+    picture: Tensor  # [squares]: which picture each belongs to
+    thumbnail: Tensor  # [squares]
+
+    def only(self, chosen: Tensor) -> Squares:
+        return (
+            self
+            if chosen.all()
+            else Squares(self.pixels[chosen], self.picture[chosen], self.thumbnail[chosen])
+        )
+
+    def by_picture(self) -> Iterator[slice]:
+        end = 0
+        for count in self.picture.unique_consecutive(return_counts=True)[1].tolist():
+            end += count
+            yield slice(end - count, end)
+
+
+@dataclass(frozen=True)
+class Patches:
+    """The tokens of the encoded squares, as they are about to enter a layer."""
+
+    squares: Squares
+    layer: int
+    layers: int
+    side: int  # in patches
+    class_tokens: int  # they come first, and must stay alone
+    hidden: Tensor  # [squares, tokens, width]
+    keys: Tensor | None  # [squares, tokens, dim]: the layer before's, averaged over heads, where `reads_keys`
+
+
+@dataclass(frozen=True, kw_only=True)
+class VisionMethod(Method, ABC):
+    stage, reads_question = "vision", False
+    needs_tiles: ClassVar[bool] = False
+    reads_keys: ClassVar[bool] = False
+
+    def skipped(self, squares: Squares) -> Tensor:
+        """[squares] on the CPU: the tiles not to encode. Their tokens never reach the decoder."""
+        return torch.zeros_like(squares.thumbnail)
+
+    def merges_before(self, layer: int) -> bool:
+        return False
+
+    def groups(self, patches: Patches) -> Tensor | None:
+        """[squares, tokens]: the new token that each becomes part of, numbered from 0; None for no change."""
+        return None
+
+    @abstractmethod
+    def why_idle(self) -> str:
+        """For a request in which it saved nothing."""

@@ -1,0 +1,51 @@
+"""Token Merging (arXiv:2210.09461)."""
+
+from bisect import bisect_left
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn.functional import normalize, pad
+
+from vlmprune.methods.base import option
+from vlmprune.methods.vision.base import Patches, VisionMethod
+from vlmprune.methods.vision.grouping import best_pairs, numbered
+from vlmprune.options import share
+
+
+@dataclass(frozen=True, kw_only=True)
+class ToMe(VisionMethod):
+    """Between the encoder's layers, merge the patches whose keys are most alike (arXiv:2210.09461)."""
+
+    sized_by, reads_keys = "patches", True
+
+    patches: float | str = option(0.7, "the share of patches that the encoder's layers work on, on average")
+
+    def __post_init__(self) -> None:
+        self._normalise(patches=share("patches", self.patches))
+
+    def merges_before(self, layer: int) -> bool:
+        return layer > 0
+
+    def _rate(self, patches: int, layers: int) -> int:
+        """The paper's r: the fewest merges a layer that meet the average. Half can merge at a time."""
+
+        def meets(rate: int) -> bool:
+            left, total = patches, 0
+            for _ in range(layers):
+                total, left = total + left, left - min(rate, left // 2)
+            return total <= float(self.patches) * patches * layers
+
+        return bisect_left(range(patches // 2), True, key=meets)
+
+    def groups(self, patches: Patches) -> Tensor | None:
+        assert patches.keys is not None
+        keys, first = normalize(patches.keys.float(), dim=2)[:, patches.class_tokens :], patches.class_tokens
+        if not (merges := min(self._rate(patches.side**2, patches.layers), keys.shape[1] // 2)):
+            return None
+        with torch.autocast(keys.device.type, enabled=False):
+            targets = best_pairs(-keys[:, ::2] @ keys[:, 1::2].mT, keys.shape[1], merges)
+        return pad(numbered(targets) + first, (first, 0))
+
+    def why_idle(self) -> str:
+        return f"patches={self.patches} leaves none to merge"
