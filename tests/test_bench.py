@@ -72,6 +72,13 @@ def test_any_model_by_name(variant, tmp_path, capsys):
     assert "It removed nothing: keep=1.0" in capsys.readouterr().out
 
 
+def test_the_vision_stage_and_auto(tmp_path, capsys):
+    flags = ["--model", save_checkpoint(tmp_path, "idefics3"), "--rounds", "1", "--decode-rounds", "1"]
+    _, arms = bench(capsys, *flags, "--methods", "auto,tome+snapkv,novel")
+    assert [name for name, arm in arms.items() if arm["acts_in_encoder"]] == ["auto", "tome+snapkv"]
+    assert arms["auto"]["plan"].startswith("ink(")
+
+
 def test_pairing_cancels_a_drift_that_medians_alone_would_not():
     clock = iter(range(100, 200))
     seconds = interleaved({"a": lambda: next(clock), "b": lambda: 2 * next(clock)}, 40, lambda: None)
@@ -90,6 +97,7 @@ def test_the_peak_is_of_what_is_held_at_once():
     ("stock", "pruned", "again", "expected"),
     [
         ((9, 1, 0), (9, 0.5, 0), 1.0, ["encoder dominates", "1.11x at most", "1.05x", "no help"]),
+        ((9, 1, 0), (3, 1, 0), 1.0, ["vision method", "gives 2.50x"]),
         ((1, 9, 0), (1, 4, 0), 1.2, ["Prefill dominates", "2.00x", "differs from itself by 20%"]),
         ((0, 1, 0.9), (0, 1, 0.9), 1.0, ["decoding 90%", "Decoding dominates"]),
     ],
@@ -98,7 +106,8 @@ def test_advice(stock, pruned, again, expected):
     def arm(seconds):
         stages = {x: {"median": s} for x, s in zip(("encoder", "prefill", "per_token"), seconds, strict=True)}
         ratios = {x: {"median": again} for x in ("first_token", "per_token")}
-        return {"name": "fastv", "seconds": stages, "speed_up": ratios, "cache_bytes": 1, "reason": None}
+        plain = {"name": "fastv", "cache_bytes": 1, "reason": None, "acts_in_encoder": seconds[0] == 3}
+        return {**plain, "seconds": stages, "speed_up": ratios}
 
     said = " ".join(advice({"arms": [arm(stock), arm(stock), arm(pruned)]}, 11))
     assert [words for words in expected if words not in said] == []

@@ -47,6 +47,12 @@ def test_json_with_a_comparison_and_an_overlay(run, variant):
     assert len(Image.open("o.png").getcolors()) > 1
 
 
+def test_auto_is_reported_and_drawn(run):
+    status, out, _ = run("red.png", "--method", "auto", "--overlay", "o.png", variant="idefics3")
+    assert status == 0 and "ink(" in out and "1 of 7 tiles" in out
+    assert Image.open("o.png").tobytes() != Image.open("red.png").convert("RGB").tobytes()
+
+
 def test_text_output_with_two_methods_and_pictures_around_a_flag(run):
     flags = ["--method", "fastv+window", "--window.positions", "compact", "--budget", "12", "--compare"]
     status, out, _ = run("red.png", *flags, "red.png")

@@ -59,6 +59,16 @@ def test_the_gpu_chooses_as_the_cpu_does(variant, method):
     assert held_positions(runs[0][1].layers[2]) == held_positions(runs[1][1].layers[2])
 
 
+@pytest.mark.parametrize("variant", ["llava", "idefics3"])
+@pytest.mark.parametrize("method", ["tome+scope+focus", "ink+novel+snapkv", "mmtok+h2o", "feather+window"])
+def test_the_gpu_encodes_and_selects_as_the_cpu_does(variant, method):
+    with torch.backends.cudnn.flags(allow_tf32=False):
+        runs = [
+            two_turns(prune(tiny_model(variant).to(x), method, budget=16), variant) for x in ("cpu", DEVICE)
+        ]
+    torch.testing.assert_close(runs[0][0], runs[1][0], atol=2e-3, rtol=1e-2)
+
+
 @pytest.mark.skipif(find_spec("flash_attn") is None, reason="FlashAttention is not installed")
 @pytest.mark.parametrize("variant", ["llava", "qwen3-vl", "gemma3"])
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])

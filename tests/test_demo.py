@@ -23,6 +23,7 @@ from vlmprune.demo import markup
 from vlmprune.demo.studio import Column, Studio
 from vlmprune.demo.views import Form, Views
 from vlmprune.loading import Checkpoint
+from vlmprune.methods import METHODS
 
 ROOT = Path(__file__).parents[1]
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
@@ -182,6 +183,20 @@ def test_two_visitors_at_once_get_their_own_and_a_picture_is_encoded_once(folder
         assert (
             markup.marked(direct(studio, picture, f"w{visitor}", method=method, **options)[0], stock) in page
         )
+
+
+def test_every_method_on_offer_answers_as_it_does_directly(folder, studio):
+    page = list(Views(studio).methods(form(folder, 0), list(filter(studio.fits, METHODS)), 25))[-1][1]
+    picture = Image.open(folder / "0.png")
+    stock = direct(studio, picture, "w0", method="fastv", keep=1.0)[0]
+    for plan in (
+        {"method": "auto", "effort": 0.25},
+        {"method": "tome", "patches": 0.25},
+        {"method": "scope", "keep": 0.25},
+    ):
+        assert markup.marked(direct(studio, picture, "w0", **plan)[0], stock) in page
+    assert page.count('class="vp-answer"') == len(METHODS) + 1
+    assert page.count("patches, averaged over layers") == 4
 
 
 def test_stop_halts_the_model_at_its_next_layer_for_that_visitor_alone(folder, studio):

@@ -3,6 +3,7 @@
 import ast
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -76,5 +77,5 @@ def test_imports_point_one_way(folder, banned):
 
 def test_the_engine_names_no_method():
     source = " ".join(path.read_text().lower() for path in (ROOT / "vlmprune" / "engine").glob("*.py"))
-    everyday_words = {"window", "random", "grid"}
-    assert [name for name in set(METHODS) - everyday_words if name in source] == []
+    everyday_words = {"window", "random", "grid", "tiles"}
+    assert set(re.findall("[a-z0-9]+", source)) & set(METHODS) <= everyday_words

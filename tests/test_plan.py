@@ -3,8 +3,10 @@
 from pathlib import Path
 
 import pytest
+import yaml
 
 from vlmprune import FastV, LookM, SnapKV, VLMPruneError, Window
+from vlmprune.methods import METHODS
 from vlmprune.plan import Plan, make_plan
 
 PRESETS = Path(__file__).parents[1] / "configs"
@@ -63,6 +65,12 @@ def test_bad_options(method, options, message):
 def test_each_preset_states_its_version_and_holds_the_methods_in_its_name(preset):
     assert "version: 1" in preset.read_text()
     assert all(method.name in preset.stem for method in plan(config=preset).methods)
+
+
+@pytest.mark.parametrize("method", [*METHODS, "ink+feather+window"])
+def test_a_plan_written_as_a_config_reads_back_the_same(tmp_path, method):
+    (tmp_path / "plan.yaml").write_text(yaml.safe_dump(plan(method).to_config()))
+    assert plan(config=tmp_path / "plan.yaml") == plan(method)
 
 
 def test_loose_options_override_a_config():

@@ -7,6 +7,7 @@ from PIL import Image
 from vlmprune import last_report, open_picture, pruned
 from vlmprune.chat import Turn
 from vlmprune.evaluate.responder import ModelResponder
+from vlmprune.evaluate.tasks.generated import dense_text
 from vlmprune.loading import Checkpoint
 from vlmprune.pictures import SAMPLE_PICTURE
 from vlmprune.video import Video
@@ -29,6 +30,15 @@ def test_the_answer_still_names_what_is_in_the_picture(smolvlm, plan):
         tokens = model.generate(**inputs, max_new_tokens=12)[0, inputs["input_ids"].shape[1] :]
     assert any(word in checkpoint.processor.decode(tokens).lower() for word in ("coffee", "espresso"))
     assert (last_report(model).image_tokens_in, last_report(model).image_tokens_out) == (64, 32)
+
+
+def test_auto_reads_a_page_with_less_of_the_encoder(smolvlm):
+    (checkpoint, model), item = smolvlm, dense_text(0, 0)
+    inputs = checkpoint.inputs([item.draw()[0].crop((0, 0, 512, 300))], "What is the title?")
+    with pruned(model, "auto"):
+        tokens = model.generate(**inputs, max_new_tokens=12)[0, inputs["input_ids"].shape[1] :]
+    assert "receipt" in checkpoint.processor.decode(tokens).lower()
+    assert last_report(model).encoder.patches_layer_average < 512
 
 
 def test_tiles_are_read_from_the_real_tokenizers_ids(smolvlm):

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from inspect import isabstract
 from typing import Any
 
-from vlmprune.config import read_config
+from vlmprune.config import CONFIG_VERSION, read_config
 from vlmprune.errors import OptionError, suggestion
 from vlmprune.methods import ALIASES, METHODS, Auto, CacheMethod, Method, TokenMethod, VisionMethod
 from vlmprune.models import Family
@@ -61,14 +61,30 @@ class Plan:
                 f"k={k} is out of range: this decoder has {layers} layers, "
                 f"so k must be from 0 to {layers - 1}"
             )
+        if why := self.misfit(family):
+            raise OptionError(why)
+        return self
+
+    def misfit(self, family: type[Family]) -> str | None:
+        """Why the family's encoder cannot take the vision method."""
         if self.vision is not None and not family.encodes_squares:
-            raise OptionError(
+            return (
                 f"{self.vision.name} does not apply to {family.name} models, whose encoder takes each "
                 "picture whole, at any size: make the pictures smaller with longest_edge instead"
             )
         if self.vision is not None and self.vision.needs_tiles and not family.tiled:
-            raise OptionError(f"{family.name} models make no tiles to leave out: use ink or tome")
-        return self
+            return f"{family.name} models make no tiles to leave out: use ink or tome"
+        return None
+
+    def to_config(self) -> dict[str, Any]:
+        """With every option written out, so that a later change of a default does not change the plan."""
+        options = {
+            name if len(self.methods) == 1 else f"{method.name}.{name}": value
+            for method in self.methods
+            for name, value in method.options().items()
+            if value is not None
+        }
+        return {"version": CONFIG_VERSION, "method": "+".join(x.name for x in self.methods), **options}
 
     def __str__(self) -> str:
         return " + ".join(map(str, self.methods))

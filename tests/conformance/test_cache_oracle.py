@@ -34,6 +34,7 @@ SETTINGS = [
     ("snapkv", {}),
     ("snapkv", {"window": 4, "pooling": "max", "kernel": 3}),
     ("snapkv", {"window": 3, "pooling": "none"}),
+    ("focus", {"schedule": "flat"}),
     ("window", {}),
     ("window", {"sinks": 0}),
     ("window", {"sinks": 2, "positions": "compact"}),
@@ -111,6 +112,15 @@ def test_the_pyramid_spreads_the_same_total(method):
     assert_cache_matches(oracle, output[CACHE])
 
 
+def test_focus_gives_the_middle_layers_most_of_the_same_total():
+    request, budgets = prompt("llava", 3, *["image"] * 5, 3), [16, 23, 59, 22]
+    output = generate(prune(tiny_model(), "focus", budget=30), batch(request), 6)
+    assert [layer.keys.shape[2] for layer in output[CACHE].layers] == budgets
+    oracle = CacheOracle("llava", "focus", budgets)
+    assert_turn_matches(oracle, request, output)
+    assert_cache_matches(oracle, output[CACHE])
+
+
 @pytest.mark.parametrize("method", ["lookm", "h2o", "snapkv", "window"])
 def test_rows_with_budgets_of_their_own(method):
     """One row is full at once, one fills while decoding, and one has a larger budget than either."""
@@ -174,7 +184,8 @@ def chunk_sizes(mask, size, whole_images=None):
 
 @pytest.mark.parametrize("variant", VARIANTS)
 @pytest.mark.parametrize(
-    ("plan", "backend"), [("lookm", "eager"), ("fastv+lookm", "sdpa"), ("snapkv", "sdpa")]
+    ("plan", "backend"),
+    [("lookm", "eager"), ("fastv+lookm", "sdpa"), ("snapkv", "sdpa"), ("fastv+focus", "sdpa")],
 )
 def test_every_family_in_a_padded_batch_over_two_turns(variant, plan, backend):
     cut = 2 if "fastv" in plan else None

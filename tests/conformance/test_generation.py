@@ -16,6 +16,7 @@ from support.tiny import (
     decoder_of,
     forward,
     generate,
+    held_positions,
     next_turn,
     prompt,
     step_logits,
@@ -340,3 +341,27 @@ def test_mrope_offsets_travel_with_the_cache_past_other_requests_and_a_crop(vari
     generate(model, batch(prompt(variant, 1, (2, 2), "image", 1)), pruning=False)
     turn = {name: x for name, x in batch(second).items() if name != "attention_mask"}
     assert_close(forward(model, turn, cache).logits, expected)
+
+
+@pytest.mark.parametrize(
+    "plan", [{"method": "fastv+h2o", "budget": 14}, {"method": "snapkv", "budget": 14, "decode": "grow"}]
+)
+def test_looking_at_the_cache_between_steps_shows_it_as_it_is_and_changes_nothing(plan):
+    model, caches, seen = prune(tiny_model(), **plan), [], []
+    inputs = batch(prompt("llava", 3, "image", "image", 4), prompt("llava", 9))
+    expected = [generate(model, inputs, tokens) for tokens in (4, 7, 10)]
+
+    def state(cache):
+        return [
+            held_positions(layer, row) for layer in cache.layers for row in range(2)
+        ], cache.report.cache_entries
+
+    def look(ids, scores):
+        if len(caches) in (4, 7, 10):
+            seen.append(state(caches[-1]))
+        return scores
+
+    with model.register_forward_hook(lambda module, args, output: caches.append(output[CACHE])):
+        watched = generate(model, inputs, 10, logits_processor=[look])
+    assert seen == [state(output[CACHE]) for output in expected]
+    assert_close(torch.stack(watched.logits), torch.stack(expected[-1].logits))

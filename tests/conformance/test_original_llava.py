@@ -166,6 +166,16 @@ def test_a_live_model_over_two_turns(saved, live, plan):
     assert_close(torch.stack(two.logits), torch.stack(twin.logits))
 
 
+@pytest.mark.parametrize("plan", ["tome+scope", "ink+mmtok", "feather"])
+def test_a_live_models_encoder_is_hooked_as_the_transformers_classes_is(saved, live, plan):
+    rows = [(PICTURES, "What is this?"), (PICTURES[1:], "Which one is it?")]
+    output = generate(prune(live, plan), package_inputs(saved, *rows))
+    checkpoint, model = converted(saved)
+    for row, (pictures, question) in enumerate(rows):
+        solo = generate(prune(model, plan), checkpoint.inputs(pictures, question))
+        assert_close(torch.stack(output.logits)[:, row], torch.stack(solo.logits)[:, 0])
+
+
 def test_forward_with_labels_a_prefix_and_everything_kept(saved, live):
     inputs = for_forward(package_inputs(saved, (PICTURES[:1], "What is this?")))
     labels = inputs["input_ids"].clone()

@@ -4,39 +4,27 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from support.masking_oracle import MaskingOracle
+from support.masking_oracle import MaskingOracle, assert_turn_matches
 from support.tiny import (
     CACHE,
     assert_close,
     batch,
     generate,
     held_positions,
+    kept_positions,
     next_turn,
     prompt,
-    step_logits,
     tiny_model,
     window_of,
 )
 from support.zoo import FAMILIES, LAYERS, VARIANTS
 
 from vlmprune import last_report, prune, unprune
-from vlmprune.methods import METHODS
 
 BACKENDS = ["eager", "sdpa"]
 WITH_POSITIONS = [(x, "original") for x in VARIANTS] + [
     (x, "compact") for x in [*FAMILIES, "onevision", "gemma3"]
 ]
-
-
-def kept_positions(model, row=0):
-    return [position for image in last_report(model).rows[row].images for position in image.kept_positions]
-
-
-def assert_turn_matches(oracle, conversation, output, row=0):
-    """Returns the conversation with the answer."""
-    answer = output.sequences[row, -len(output.logits) :].tolist()
-    assert_close(step_logits(output, row), oracle.logits(conversation + answer[:-1])[len(conversation) - 1 :])
-    return conversation + answer
 
 
 @pytest.mark.parametrize(("variant", "positions"), WITH_POSITIONS)
@@ -93,9 +81,9 @@ def test_the_oracle_can_tell_one_choice_from_another():
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
-@pytest.mark.parametrize("method", [name for name, method in METHODS.items() if method.stage == "tokens"])
+@pytest.mark.parametrize("method", ["fastv", "evs", "random", "grid"])
 @pytest.mark.parametrize(("backend", "k"), [("sdpa", 0), ("eager", 2)])
-def test_every_token_method_masks_just_what_it_reports(variant, backend, method, k):
+def test_a_ranking_method_masks_just_what_it_reports(variant, backend, method, k):
     model = prune(tiny_model(variant, backend), method, k=k, keep="30%")
     request = prompt(variant, 3, (2, 2), "video", 4)
     output = generate(model, batch(request))

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import shutil
 import subprocess
 import sys
 import time
@@ -288,3 +289,29 @@ def test_the_interval_of_the_score_kept_covers_the_truth_95_times_in_100():
         interval = estimate(shares)
         covered += interval["low"] <= 0.75 <= interval["high"]
     assert 0.92 <= covered / 400 <= 0.98
+
+
+def test_stored_features_give_plans_in_the_encoder_their_direct_answers(sweep, checkpoints):
+    flags = [
+        "--methods",
+        "auto,tome+mmtok,scope,pyramiddrop",
+        "--budgets",
+        "0.6",
+        "--controls",
+        "resize,random",
+    ]
+    results, processor = sweep(*flags), tiny_processor("idefics3")
+    task = [{"task": "mine.jsonl", "max_new_tokens": 4}]
+    for arm, plan in {
+        "auto effort=0.6": {"method": "auto", "effort": 0.6},
+        "tome+mmtok patches=0.6 keep=0.6": {"method": "tome+mmtok", "patches": 0.6, "keep": 0.6},
+        "scope keep=0.6": {"method": "scope", "keep": 0.6},
+    }.items():
+        (samples,) = evaluate_model(prune(tiny_model("idefics3"), **plan), processor, task)[
+            "samples"
+        ].values()
+        assert column(results, arm, "answer") == [sample["filtered_resps"][0] for sample in samples]
+    assert min(column(results, "auto effort=0.6", "encoder_share")) < 0.6
+    shutil.rmtree("out/answers")
+    Path("out/answers").mkdir()
+    assert untimed(sweep(*flags)) == untimed(results)  # now from the files

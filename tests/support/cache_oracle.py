@@ -4,6 +4,7 @@ It shares no code with the package, and replaces each layer's attention. From a 
 conversation it takes the embeddings, the rotations, the masks and what is added between layers.
 """
 
+from collections import Counter
 from contextlib import ExitStack
 from dataclasses import dataclass
 from unittest.mock import patch
@@ -119,7 +120,7 @@ class CacheOracle:
         gone = self.dropped if self.cut is not None and number >= self.cut else ()
         compact = self.options.get("positions") == "compact"
         group = queries.shape[1] // keys.shape[1]
-        output = torch.zeros_like(queries)
+        output, by_head = torch.zeros_like(queries), []
         for head, entries in enumerate(self.entries[number]):
             stored = len(entries)
             new_keys = keys[:, head] if compact else self._rotate(number, keys[:, head], positions)
@@ -146,6 +147,10 @@ class CacheOracle:
                     row = (all_keys[seen] @ rotated[i] * attention.scaling).softmax(dim=0)
                     output[i, query_head] = row @ all_values[seen]
                     weights[i, seen] += row / group
+            by_head.append(weights)
+        if self.method == "focus" and kinds[0] != "answer":
+            self._vote(number, by_head)
+        for entries, weights in zip(self.entries[number], by_head, strict=True):
             self._evict(number, entries, weights, kinds)
         return attention.o_proj(output.reshape(new, -1))
 
@@ -193,6 +198,33 @@ class CacheOracle:
             )
             for entry, score in zip(entries, smoothed + received[boundary:], strict=True):
                 entry.score, entry.judged = score, True
+        return self._with_room_for_the_answer(entries, boundary, budget)
+
+    def _vote(self, number, by_head):
+        given, heads = self.entries[number][0][-1].place + 1, []
+        earlier_given, earlier = self.votes if number else (0, {})
+        votes = Counter({place: 0.8 * vote for place, vote in earlier.items() if earlier_given == given})
+        for entries, weights in zip(self.entries[number], by_head, strict=True):
+            for entry, score in zip(entries, (weights[-32:].sum(0) + 32 * weights[-1]).tolist(), strict=True):
+                entry.score, entry.judged = score, True
+            near = pool([entry.score * (entry.kind == "image") for entry in entries], "avg", 3)
+            images = [
+                (x, 0.55 * x.score + 0.45 * n)
+                for x, n in zip(entries, near, strict=True)
+                if x.kind == "image"
+            ]
+            votes.update({entry.place: own for entry, own in images})
+            heads.append(images)
+        for images in heads:
+            scale = sum(own for _, own in images) / (sum(votes[entry.place] for entry, _ in images) or 1)
+            for entry, own in images:
+                entry.score = 0.1 * own + 0.9 * scale * votes[entry.place]
+        self.votes = given, votes
+
+    def _focus(self, entries, weights, budget, is_answer):
+        return self._with_room_for_the_answer(entries, older_than(entries, min(4, budget // 2)), budget)
+
+    def _with_room_for_the_answer(self, entries, boundary, budget):
         ranks = []
         for i, entry in enumerate(entries):
             fresh_answer = not entry.judged and i >= older_than(entries, budget // 2)

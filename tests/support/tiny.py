@@ -30,6 +30,7 @@ from support.zoo import (
     is_tiled,
     tiny_config,
 )
+from vlmprune import last_report
 
 CACHE = "cache" if "cache" in signature(transformers.LlamaModel.forward).parameters else "past_key_values"
 TOKEN_TYPES = ("mm_token_type_ids", "token_type_ids")
@@ -53,9 +54,11 @@ def _build(variant, *shape):
     return model
 
 
-def tiny_model(variant="llava", backend="sdpa", heads=4, kv_heads=2, layers=LAYERS, patch=8, width=32):
+def tiny_model(
+    variant="llava", backend="sdpa", heads=4, kv_heads=2, layers=LAYERS, patch=8, width=32, encoder_layers=2
+):
     """A fresh copy. With the default patch, a tile is 4 x 4 tokens."""
-    model = copy.deepcopy(_build(variant, heads, kv_heads, layers, patch, width))
+    model = copy.deepcopy(_build(variant, heads, kv_heads, layers, patch, width, encoder_layers))
     model.set_attn_implementation(backend)
     return model
 
@@ -206,6 +209,10 @@ def next_turn(output, inputs, *prompts):
 
 def step_logits(output, row=0):
     return torch.stack([step[row] for step in output.logits])
+
+
+def kept_positions(model, row=0):
+    return [position for image in last_report(model).rows[row].images for position in image.kept_positions]
 
 
 def held_positions(layer, row=0):

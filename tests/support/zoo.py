@@ -42,7 +42,7 @@ def has_video_tokens(variant):
     return has_mrope(variant) or variant in ("next-video", "onevision", "video-llava")
 
 
-def tiny_config(variant, heads, kv_heads, layers, patch, width):
+def tiny_config(variant, heads, kv_heads, layers, patch, width, encoder_layers=2):
     name, decoder = ZOO[variant]
     text = dict(
         vocab_size=VOCABULARY,
@@ -57,7 +57,9 @@ def tiny_config(variant, heads, kv_heads, layers, patch, width):
         eos_token_id=None,
         **({"model_type": decoder} if decoder else {}),
     )
-    vision = dict(hidden_size=16, intermediate_size=16, num_hidden_layers=2, num_attention_heads=2)
+    vision = dict(
+        hidden_size=16, intermediate_size=16, num_hidden_layers=encoder_layers, num_attention_heads=2
+    )
     vision.update(image_size=TILE_PIXELS, patch_size=patch)
     settings = {"image_token_id": IMAGE, **({"video_token_id": VIDEO} if has_video_tokens(variant) else {})}
     if is_tiled(variant):

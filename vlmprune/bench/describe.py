@@ -27,13 +27,14 @@ def tables(results: Results) -> Iterator[list[list[str]]]:
     arms, stock = results["arms"], results["arms"][0]
     stages = ("encoder", "prefill", "selection", "per_token")
     yield [
-        ["milliseconds", "encoder", "prefill", "selection in it", "per token"],
+        ["milliseconds", "encoder", "prefill", "selection in them", "per token"],
         *([arm["name"], *(_milliseconds(arm["seconds"][stage]) for stage in stages)] for arm in arms),
     ]
     rows = [
         [
             "speed against stock",
             "first token",
+            "encoder",
             "prefill",
             "FLOP limit",
             "decoding",
@@ -42,11 +43,11 @@ def tables(results: Results) -> Iterator[list[list[str]]]:
         ]
     ]
     for arm in arms:
-        first, prefill, decoding = (
-            _ratio(arm["speed_up"][x]) for x in ("first_token", "prefill", "per_token")
+        *prompt, decoding = (
+            _ratio(arm["speed_up"][x]) for x in ("first_token", "encoder", "prefill", "per_token")
         )
         limits = _ratio(arm["decoding_of_limit"]), _ratio(arm["growing_of_limit"])
-        rows.append([arm["name"], first, prefill, f"{arm['flop_ratio']:.2f}", decoding, *limits])
+        rows.append([arm["name"], *prompt, f"{arm['flop_ratio']:.2f}", decoding, *limits])
     yield [rows[0], *rows[2:]]
     rows = [["memory against stock", "peak", "cache", "keys and values alone"]]
     for arm in arms:
@@ -78,7 +79,7 @@ def advice(results: Results, answer_tokens: int) -> Iterator[str]:
     if largest == "encoder":
         yield (
             "The encoder dominates, and no token or cache method touches it: together they could give "
-            f"{total / spent['encoder']:.2f}x at most. Try smaller pictures."
+            f"{total / spent['encoder']:.2f}x at most. Try a vision method, such as ink, or smaller pictures."
         )
     elif largest == "prefill":
         yield "Prefill dominates, which token methods cut. Cache methods only add to it."
@@ -90,8 +91,8 @@ def advice(results: Results, answer_tokens: int) -> Iterator[str]:
     for arm in others:
         if arm["name"] == RECIPE:
             continue
-        # No plan changes the encoder, so its noise is left out.
-        gain = total / sum({**stages(arm), "encoder": spent["encoder"]}.values())
+        unchanged = {} if arm["acts_in_encoder"] else {"encoder": spent["encoder"]}  # without its noise
+        gain = total / sum({**stages(arm), **unchanged}.values())
         verdict = "" if gain >= WORTHWHILE else ", so it is no help to speed here"
         memory = f"{arm['cache_bytes'] / stock['cache_bytes']:.0%} of the cache"
         removed = f" It removed nothing: {arm['reason']}." if arm["reason"] else ""

@@ -11,6 +11,7 @@ from tqdm import tqdm
 from vlmprune.bench.arms import Arm
 from vlmprune.bench.measure import interleaved, paired_ratio, peak_bytes, spread
 from vlmprune.engine.accounting import key_value_bytes
+from vlmprune.models import family_of
 from vlmprune.plan import Plan
 
 BENCH_VERSION = 1
@@ -33,6 +34,7 @@ def run_bench(
     notes = []
     for plan in plans:
         name = "+".join(method.name for method in plan.methods)
+        plan = plan.fitted(family_of(model), model.config.text_config.num_hidden_layers)
         arms[name] = Arm(model, request, plan, settings=settings if plan.bound else {})
         if name == "fastv" and (obstacle := too_large_for_eager(model, request)):
             notes.append(obstacle)
@@ -63,6 +65,7 @@ def run_bench(
             {
                 "name": name,
                 "plan": arm.plan and str(arm.plan),
+                "acts_in_encoder": bool(arm.plan and arm.plan.needs_encoder),
                 "seconds": {
                     **{x: spread(stage(name, x)) for x in STAGES},
                     "per_token": spread(decodes[name]),

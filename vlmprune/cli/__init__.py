@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Sequence
 
 from vlmprune import __version__
-from vlmprune.cli import bench, check, demo, evaluate, inspect, methods, run
+from vlmprune.cli import bench, check, demo, evaluate, inspect, methods, run, tune
 from vlmprune.cli.arguments import Parser
 from vlmprune.cli.output import one_line
 from vlmprune.errors import VLMPruneError
@@ -22,7 +22,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=f"vlmprune {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND")
-    for command in (run, methods, inspect, bench, evaluate, check, demo):
+    for command in (run, methods, inspect, bench, evaluate, tune, check, demo):
         command.add_parser(commands)
     try:
         arguments = parser.parse_args(argv)

@@ -81,7 +81,7 @@ def add_request_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def add_plan_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--method", metavar="M", help="a method, or two joined by + (default: fastv)")
+    parser.add_argument("--method", metavar="M", help="a method, or several joined by + (default: fastv)")
     parser.add_argument("--config", metavar="YAML", help="a plan's file, instead of --method")
     add_option_arguments(parser)
 

@@ -22,9 +22,11 @@ def main(arguments: argparse.Namespace) -> None:
         return
     for method in listing:
         print(f"{', '.join([method['name'], *method['aliases']])} [{method['stage']}]  {method['summary']}")
+        if not method["reads_question"]:
+            print("    It ignores the question, so what it keeps serves a whole chat.")
         for name, option in method["options"].items():
             setting = name if option["default"] is None else f"{name}={option['default']}"
-            print(f"    {setting:<20}{option['help']}")
+            print(f"    {setting:<24}{option['help']}")
         print()
 
 
@@ -35,6 +37,7 @@ def _describe(name: str) -> dict[str, Any]:
         "aliases": [alias for alias, target in ALIASES.items() if target == name],
         "stage": method.stage,
         "summary": method.__doc__,
+        "reads_question": method.reads_question,
         "options": {
             field.name: {"default": getattr(method, field.name), "help": field.metadata["help"]}
             for field in fields(method)

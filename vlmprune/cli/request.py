@@ -46,7 +46,7 @@ class ChosenModel:
         pick_dtype(arguments.dtype, self.device)  # a bad name should not wait for a download
         default_edge = SMALL_EDGE if small or any(isinstance(x, Video) for x in visuals) else DEFAULT_EDGE
         edge = arguments.longest_edge or (default_edge if self.name == DEFAULT_MODEL else None)
-        self.checkpoint = Checkpoint.open(self.name, edge)
+        self.longest_edge, self.checkpoint = edge, Checkpoint.open(self.name, edge)
         self.dtype = self.checkpoint.dtype_for(arguments.dtype, self.device)
 
     def inputs(self, visuals: Sequence[Part], prompt: str) -> Any:

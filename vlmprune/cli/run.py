@@ -85,8 +85,8 @@ def _check_request(arguments: argparse.Namespace, plan: Plan) -> None:
     check_prompt(arguments.prompt)
     if (path := arguments.overlay) is None:
         return
-    if plan.tokens is None:
-        raise OptionError("--overlay draws what a token method kept, and this plan has none")
+    if plan.methods == [plan.cache]:
+        raise OptionError("--overlay draws what a vision or token method kept, and this plan has none")
     if path.suffix.lower() not in (".png", ".jpg", ".jpeg", ".webp") or path.is_dir():
         raise OptionError(f"--overlay must name a .png, .jpg or .webp file, not {path}")
     if not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
@@ -126,7 +126,4 @@ def _comparison(stock: Timing, pruned: Timing) -> str:
         ratio = f"{before / after:.2f}x" if before and after else "-"
         rows.append([stage, _milliseconds(before), _milliseconds(after), ratio])
     share = stock.encoder / stock.first_token
-    return (
-        f"{table(rows)}\n"
-        f"One run each. The encoder, which the plan leaves alone, is {share:.0%} of stock's first token."
-    )
+    return f"{table(rows)}\nOne run each. The encoder is {share:.0%} of stock's first token."

@@ -25,8 +25,9 @@ PLANS = [*METHODS, "fastv+lookm"]
 EVENT: dict[str, Any] = {"concurrency_limit": 8, "show_progress": "hidden", "api_visibility": "private"}
 HEADER = '<div class="vp-head"><h1>vlmprune</h1><p>How many image tokens does <b>{model}</b> need?</p></div>'
 LEGEND = (
-    '<p class="vp-note">Dark patches were dropped; marked words differ from the unpruned answer. '
-    "Each time is from one run. The picture is encoded once, and charged to every column.</p>"
+    '<p class="vp-note">Dark patches were dropped, and dim ones merged or seen only in the thumbnail; marked '
+    "words differ from the unpruned answer. Each time is from one run. Columns that encode the picture alike "
+    "share one pass, and each is charged for it.</p>"
 )
 
 
@@ -34,8 +35,8 @@ def serve(studio: Studio, host: str, port: int | None) -> None:
     with tempfile.TemporaryDirectory() as folder:
         examples = write_examples(Path(folder))
         paths, question = next(iter(examples.values()))
-        with studio.asking([open_picture(path) for path in paths], question, Job()) as asked:
-            studio.answer(asked, Column(""), 2)  # so that the first click is quick, and its times fair
+        asked = studio.ask([open_picture(path) for path in paths], question, Job())
+        studio.answer(asked, Column(""), 2)  # so that the first click is quick, and its times fair
         page = _page(Views(studio), examples).queue(max_size=64)
         fonts: dict[str, Any] = {
             "font": ["system-ui", "sans-serif"],
@@ -59,6 +60,7 @@ def serve(studio: Studio, host: str, port: int | None) -> None:
 
 def _page(views: Views, examples: dict[str, tuple[list[str], str]]) -> gr.Blocks:
     last_layer, first = views.studio.layers - 1, next(iter(examples.values()))
+    plans = list(filter(views.studio.fits, PLANS))
     with gr.Blocks(
         title="vlmprune", analytics_enabled=False, delete_cache=(3600, 86_400), fill_width=True
     ) as page:
@@ -92,7 +94,7 @@ def _page(views: Views, examples: dict[str, tuple[list[str], str]]) -> gr.Blocks
             with gr.Column(scale=4, min_width=300), gr.Tabs():
                 with gr.Tab("Budgets"):
                     with gr.Row(equal_height=True):
-                        method = gr.Dropdown(PLANS, value="fastv", label="Method", filterable=False)
+                        method = gr.Dropdown(plans, value="fastv", label="Method", filterable=False)
                         budgets = gr.CheckboxGroup(
                             BUDGETS, value=[50, 25, 10], label="Budgets", scale=3, min_width=280
                         )
@@ -101,7 +103,7 @@ def _page(views: Views, examples: dict[str, tuple[list[str], str]]) -> gr.Blocks
                 with gr.Tab("Methods"):
                     with gr.Row(equal_height=True):
                         methods = gr.CheckboxGroup(
-                            PLANS, value=["fastv", "lookm", "snapkv"], label="Methods", scale=3, min_width=280
+                            plans, value=["fastv", "lookm", "snapkv"], label="Methods", scale=3, min_width=280
                         )
                         budget = gr.Dropdown(BUDGETS, value=25, label="Budget", filterable=False)
                         go = _buttons(views, "Compare methods")

@@ -1,10 +1,9 @@
 """What the demo asks of the model. Call it from one thread at a time."""
 
-import hashlib
 import warnings
 from collections import OrderedDict
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -14,17 +13,18 @@ from torch import Tensor
 from vlmprune.api import pruned
 from vlmprune.chat import placed
 from vlmprune.demo.jobs import Job
-from vlmprune.encoding import Encoded, encode, replaying, visuals_of
+from vlmprune.encoding import Encoded, Visual, encode, encoder_part, replaying, visuals_of
 from vlmprune.engine.accounting import key_value_bytes
 from vlmprune.engine.compat import CACHE_KEYWORD
 from vlmprune.errors import VLMPruneWarning
 from vlmprune.inspection import Inspection, inspect
 from vlmprune.loading import Checkpoint
+from vlmprune.plan import Plan, plan_for_call
 from vlmprune.timing import Timing, timed_generate
 from vlmprune.viz.holdings import cache_split, share_held
 from vlmprune.viz.overlay import dimmed, overlay, side_by_side
 
-REMEMBERED_PICTURES = 32
+REMEMBERED_ENCODINGS = 64
 SHOWN_EDGE = 640
 
 
@@ -52,44 +52,54 @@ class Column:
 class Asked:
     inputs: Any
     shown: list[Image.Image]
-    image_tokens: int
-    encoder_seconds: float
+    visuals: list[Visual]
+    job: Job
+
+    @property
+    def image_tokens(self) -> int:
+        return sum(visual.tokens for visual in self.visuals)
 
 
 class Studio:
     def __init__(self, model: Any, checkpoint: Checkpoint) -> None:
         self.model, self.checkpoint, self.family = model, checkpoint, checkpoint.family(model)
         self.layers: int = checkpoint.config.text_config.num_hidden_layers
-        self._encoded: OrderedDict[bytes, Encoded] = OrderedDict()
+        self._encoded: OrderedDict[str, Encoded] = OrderedDict()
 
-    @contextmanager
-    def asking(self, pictures: Sequence[Image.Image], question: str, job: Job) -> Iterator[Asked]:
-        """Within this, the pictures cost no more encoding."""
+    def fits(self, method: str) -> bool:
+        """Whether this model takes the method at all; `k` is the visitor's to set."""
+        return plan_for_call(method).misfit(self.checkpoint.family) is None
+
+    def ask(self, pictures: Sequence[Image.Image], question: str, job: Job) -> Asked:
         inputs = placed(self.checkpoint.inputs(pictures, question), self.model.device, self.model.dtype)
-        encoded = []
-        for number, visual in enumerate(visuals_of(self.family, inputs), 1):
-            pixels = b"".join(
-                repr(x.shape).encode() + x.float().cpu().numpy().tobytes() for x in visual.inputs.values()
-            )
-            key = hashlib.sha256(pixels).digest()
-            if key not in self._encoded:
-                job.status = f"Encoding picture {number}, once for all columns"
-                self._encoded[key] = encode(self.model, visual)
-            self._encoded.move_to_end(key)
-            encoded.append((visual, self._encoded[key]))
-        while len(self._encoded) > REMEMBERED_PICTURES:
-            self._encoded.popitem(last=False)
         shown = [picture.copy() for picture in pictures]
         for picture in shown:
             picture.thumbnail((SHOWN_EDGE, SHOWN_EDGE))
-        with replaying(self.model, encoded):
-            yield Asked(inputs, shown, sum(x.tokens for x, _ in encoded), sum(x.seconds for _, x in encoded))
+        return Asked(inputs, shown, list(visuals_of(self.family, inputs)), job)
+
+    def _encode(self, asked: Asked, plan: Plan | None) -> list[tuple[Visual, Encoded]]:
+        """Once for all the plans that treat the encoder alike."""
+        part, encoded, status = encoder_part(plan), [], asked.job.status
+        for number, visual in enumerate(asked.visuals, 1):
+            key = repr((visual.content, part))
+            if key not in self._encoded:
+                asked.job.status = f"Encoding picture {number}"
+                self._encoded[key] = encode(self.model, visual, part)
+            self._encoded.move_to_end(key)
+            encoded.append((visual, self._encoded[key]))
+        while len(self._encoded) > REMEMBERED_ENCODINGS:
+            self._encoded.popitem(last=False)
+        asked.job.status = status
+        return encoded
 
     def answer(self, asked: Asked, column: Column, max_new_tokens: int) -> None:
         """Fill in the column, its answer word by word."""
         model, processor = self.model, self.checkpoint.processor
+        plan = self.checkpoint.check(plan_for_call(column.plan)) if column.plan else None
+        encoded = self._encode(asked, plan)
         with (
-            pruned(model, **column.plan) if column.plan else nullcontext(),
+            replaying(model, encoded),
+            nullcontext() if plan is None else pruned(model, plan.methods),
             warnings.catch_warnings(record=True) as warned,
         ):
             warnings.simplefilter("always", VLMPruneWarning)
@@ -98,7 +108,8 @@ class Studio:
             output, timing = timed_generate(
                 model, **asked.inputs, **settings, streamer=streamer, return_dict_in_generate=True
             )
-        cache, timing = output[CACHE_KEYWORD], replace(timing, encoder=timing.encoder + asked.encoder_seconds)
+        cache = output[CACHE_KEYWORD]
+        timing = replace(timing, encoder=timing.encoder + sum(x.seconds for _, x in encoded))
         if not column.plan:
             size = key_value_bytes(cache)
             column.measures = Measures(
@@ -119,13 +130,15 @@ class Studio:
             picture = dimmed(asked.shown, images, processor, held)
             kept = float(held[[position for image in images for position in image._span.positions()]].sum())
         notes = [str(x.message) for x in warned if issubclass(x.category, VLMPruneWarning)]
+        notes += [f"Encoded {report.encoder}"] if report.encoder else []
         notes += [*report.notes, *([f"Nothing was removed: {report.reason}"] if report.reason else [])]
         column.measures = Measures(
             picture, asked.image_tokens, kept, report.cache_bytes, timing, split, notes
         )
 
     def inspect(self, asked: Asked, budget: float, max_new_tokens: int) -> Inspection:
-        return inspect(self.model, budget=budget, max_new_tokens=max(2, max_new_tokens), **asked.inputs)
+        with replaying(self.model, self._encode(asked, None)):
+            return inspect(self.model, budget=budget, max_new_tokens=max(2, max_new_tokens), **asked.inputs)
 
 
 class _Streamer:

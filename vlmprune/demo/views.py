@@ -44,7 +44,7 @@ class Form:
         plan: dict[str, Any] = {"method": method}
         for name in method.split("+"):
             plan |= {"k": self.k} if name == "fastv" else {}
-            plan["keep" if METHODS[name].stage == "tokens" else "budget"] = percent / 100
+            plan[METHODS[name].sized_by] = percent / 100
         return Column(title, plan, percent / 100)
 
 
@@ -63,8 +63,7 @@ class Views:
 
     def _run(self, form: Form, work: Callable[[Job, Asked], None]) -> Iterator[Job]:
         def whole(job: Job) -> None:
-            with self.studio.asking(form.pictures(), form.question, job) as asked:
-                work(job, asked)
+            work(job, self.studio.ask(form.pictures(), form.question, job))
 
         return self.jobs.run(form.visitor, whole)
 

@@ -117,7 +117,7 @@ def _prompt_report(call: Call, tally: Tally) -> Report:
         flops=sum(map(tally.flops, numbers)),
         stock_flops=stock_flops,
         rows=tuple(rows),
-        encoder=call.plan.vision and _encoder_report([trace for i in numbers for trace in call.traces[i]]),
+        encoder=_encoder_report([x for i in numbers for x in call.traces[i]]) if call.plan.vision else None,
     )
 
 
@@ -133,7 +133,7 @@ def _encoder_report(traces: list[Trace]) -> EncoderReport:
 def _image_report(span: ImageSpan, dropped: set[int], view: View, trace: Trace | None) -> ImageReport:
     positions = span.positions()
     indices = tuple(i for i, position in enumerate(positions) if position not in dropped)
-    kept, effort = tuple(positions[i] for i in indices), trace and tuple(trace.effort.tolist())
+    kept, effort = tuple(positions[i] for i in indices), tuple(trace.effort.tolist()) if trace else None
     return ImageReport(len(positions), kept, indices, span.frame, span, view, effort)
 
 

@@ -106,12 +106,13 @@ class Attention:
 
 def received_from_all(queries: Tensor, keys: Tensor, bias: Tensor | None, scale: float) -> Tensor:
     """[batch, keys] in an encoder, where every query sees every key: summed over queries, mean over heads."""
-    keys, total = keys.detach().float().mT, 0.0
+    keys = keys.detach().float().mT
+    total = keys.new_zeros(len(keys), keys.shape[3])
     logits = BLOCK_LOGITS.get(keys.device.type, DEFAULT_BLOCK_LOGITS) // keys[:, :, 0].numel()
     for block in queries.detach().split(max(LEAST_QUERIES, logits), dim=2):
         scores = _product(block.float() * scale, keys)
         total += (scores if bias is None else scores + bias).softmax(dim=-1).sum(dim=(1, 2))
-    return total / keys.new_tensor(keys.shape[1])
+    return total / keys.shape[1]
 
 
 def step_logits(query: Tensor, keys: Tensor, scale: float) -> Tensor:

@@ -49,7 +49,8 @@ class TowerHooks:
             tap.detach(attention)
 
     def _encode(self, modality: str, original: Callable[..., Any], inputs: dict[str, Any]) -> Any:
-        if (current := self.current()) is None:
+        # One modality's entry may call the other's.
+        if _ENCODING.get() is not None or (current := self.current()) is None:
             return original(**inputs)
         (request, rows), tower = current, self.towers[modality]
         assert request.plan is not None

@@ -74,7 +74,7 @@ class Question:
         if source := self._messages_source():
             return _from_messages(source(self.doc), self.frames)
         context, _, visuals = self.instance.args[:3]
-        return (_user_turn(context, visuals(self.doc) if callable(visuals) else None, self.frames),)
+        return (user_turn(context, visuals(self.doc) if callable(visuals) else None, self.frames),)
 
     def all_rounds(self, responder: Responder) -> list[str]:
         """Each round's prompt comes whole from the task, given the answers so far."""
@@ -96,7 +96,7 @@ class Question:
                 visuals, text, finished, _, carried = self.instance.args[3](self.doc, **state)
                 if finished:
                     return answers
-                chat = (_user_turn(text, visuals, self.frames),)
+                chat = (user_turn(text, visuals, self.frames),)
         raise UnsupportedError(f"task {self.instance.task_name} asked for more than {MAX_ROUNDS} rounds")
 
 
@@ -122,7 +122,7 @@ def _visual(visual: Any, frames: int) -> Part:
     )
 
 
-def _user_turn(text: str, visuals: Sequence[Any] | None, frames: int) -> Turn:
+def user_turn(text: str, visuals: Sequence[Any] | None, frames: int) -> Turn:
     """Pictures stand where the text marks each of them, and else before it."""
     pictures, pieces = [_visual(visual, frames) for visual in visuals or []], MARKS.split(text)
     if len(pieces) != len(pictures) + 1:

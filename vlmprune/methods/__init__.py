@@ -27,7 +27,7 @@ from vlmprune.methods.vision.tome import ToMe
 
 _VISION = (Ink, Tiles, ToMe)
 _TOKENS = (Novel, FastV, DivPrune, SCOPE, MMTok, CDPruner, PyramidDrop, Feather, EVS, Random, Grid)
-_CACHE = (Focus, LookM, H2O, SnapKV, Window)
+_CACHE = (LookM, H2O, SnapKV, Window, Focus)
 METHODS: dict[str, type[Method]] = {method.name: method for method in (Auto, *_VISION, *_TOKENS, *_CACHE)}
 ALIASES = {"sink": "window"}
 

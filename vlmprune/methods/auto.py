@@ -26,6 +26,8 @@ class Auto(Method):
         effort = float(self.effort)
         if family not in MEASURED_FAMILIES:
             return DivPrune(keep=effort)
-        if effort == 1:
-            return ToMe(patches=1.0)
+        return ToMe(patches=1.0) if effort == 1 else self.as_ink()
+
+    def as_ink(self) -> Ink:
+        effort = float(self.effort)
         return Ink(blank=round(effort**2, 4), photo_tiles=round(max(0.0, 2 * effort - 1), 4))

@@ -25,6 +25,7 @@ class Treatment:
     image_tokens: int | None = None  # shrink the pictures until they make about this many
     share: float = 1.0  # the same as a share of the unpruned model's, by which a video loses frames instead
     blind: bool = False
+    longest_edge: int | None = None
 
 
 @dataclass(frozen=True)
@@ -80,7 +81,7 @@ class Arm:
         def sized(count: int) -> TokenMethod:
             return method.with_options({"keep": _keep(count)})
 
-        total, target = unpruned.image_tokens, self.layer_average
+        total, target = unpruned.image_tokens, float(self.layer_average)
         above = bisect_left(range(total), target, key=lambda n: sized(n).layer_average(total, layers))
         candidates = map(sized, (above, above - 1))
         return replace(

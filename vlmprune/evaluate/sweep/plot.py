@@ -11,9 +11,9 @@ from vlmprune.viz.plots import COLOURS, MARKERS
 
 BASELINE_MARKERS = {"unpruned": "*", "random": "x", "resize": "+", "no image": "."}
 PANELS = (
+    (None, "seconds", "Accuracy against speed", "Time, encoder included"),
     ("tokens", "image_tokens_layer_average", "Token methods", "Image tokens, averaged over layers"),
     ("cache", "cache_bytes", "Cache methods", "Cache bytes"),
-    (None, "seconds", "All", "Time, encoder included"),
 )
 
 
@@ -36,7 +36,7 @@ def save_plot(results: Mapping[str, Any], path: Path) -> None:
                 points,
                 [100 * x[cost] / (arms[0][cost] or 1) for x in points],
                 methods,
-                joined=bool(stage),
+                joined=bool(stage) or points[0]["stage"] == "vision",
             )
         if not shown:
             axis.text(0.5, 0.5, "No unpruned score above zero", ha="center", transform=axis.transAxes)
@@ -46,7 +46,7 @@ def save_plot(results: Mapping[str, Any], path: Path) -> None:
         axis.spines[["top", "right"]].set_visible(False)
     axes[0].set_ylabel("Score kept (% of unpruned), with 95% interval")
     axes[0].set_ylim(bottom=0)
-    handles, labels = axes[-1].get_legend_handles_labels()
+    handles, labels = axes[0].get_legend_handles_labels()
     if handles:
         figure.legend(
             handles, map(_plain, labels), loc="outside lower center", ncols=3 * len(panels), frameon=False

@@ -74,7 +74,7 @@ class Bench:
         self, chat: Chat, treatment: Treatment, asked: Mapping[str, Any] | str, repeat: int
     ) -> Measured:
         """`asked` is the generation settings, or the answer whose likelihood is wanted."""
-        edge = None
+        edge = treatment.longest_edge
         if treatment.image_tokens is not None and videos_in(chat):
             chat = with_fewer_frames(chat, treatment.share)
         elif treatment.image_tokens is not None and pictures_in(chat):

@@ -11,12 +11,10 @@ from lmms_eval.api.task import ConfigurableTask
 from vlmprune.errors import OptionError
 from vlmprune.evaluate.tasks.entry import TaskEntry
 from vlmprune.evaluate.tasks.generated import GENERATORS, ITEMS
-from vlmprune.evaluate.tasks.metrics import METRICS
+from vlmprune.evaluate.tasks.metrics import METRICS, instructed
 from vlmprune.evaluate.tasks.rows import Row, read_rows
 from vlmprune.pictures import open_picture
 from vlmprune.video import is_video
-
-QUESTION = "{question}"  # in an instruction that should not simply follow it
 
 
 class LocalTask(ConfigurableTask):
@@ -32,8 +30,7 @@ class LocalTask(ConfigurableTask):
             instruction = (
                 METRICS[doc["metric"]].instruction if entry.instruction is None else entry.instruction
             )
-            template = instruction if QUESTION in instruction else f"{QUESTION}\n{instruction}"
-            return template.replace(QUESTION, doc["question"]).strip()
+            return instructed(doc["question"], instruction)
 
         def score(doc: Mapping[str, Any], results: Sequence[str]) -> dict[str, Any]:
             return {label: METRICS[doc["metric"]].score(results[0], doc["answers"])}

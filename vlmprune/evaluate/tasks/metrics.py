@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
 
+QUESTION = "{question}"  # in an instruction that should not simply follow it
 SHORT = "Answer the question using a single word or phrase."
 
 
@@ -89,3 +90,8 @@ METRICS = {
     "caption": Metric(_caption, "", 64, cider),
 }
 DEFAULT_METRIC = "exact"
+
+
+def instructed(question: str, instruction: str) -> str:
+    template = instruction if QUESTION in instruction else f"{QUESTION}\n{instruction}"
+    return template.replace(QUESTION, question).strip()

@@ -31,7 +31,9 @@ class Row:
     metric: str
 
 
-def read_rows(path: Path, metric: str | None = None, limit: int | None = None) -> list[Row]:
+def read_rows(
+    path: Path, metric: str | None = None, limit: int | None = None, needs_answers: bool = True
+) -> list[Row]:
     """All rows are checked, and the first `limit` have their pictures opened. `metric` overrides theirs."""
     if metric is not None and metric not in METRICS:
         raise OptionError(f"unknown metric {metric!r} for {path}; {suggestion(metric, METRICS)}")
@@ -41,7 +43,7 @@ def read_rows(path: Path, metric: str | None = None, limit: int | None = None) -
         records, delimiter = read_records(path, {"question", "prompt", "query"})
         for line, cells in records:
             try:
-                row = _row(cells, line, path.parent, metric, delimiter)
+                row = _row(cells, line, path.parent, metric, delimiter, needs_answers)
                 if rows and METRICS[row.metric].aggregate is not METRICS[rows[0].metric].aggregate:
                     raise InputError("captions are scored as a set, so they need a file of their own")
                 for image in [
@@ -60,11 +62,16 @@ def read_rows(path: Path, metric: str | None = None, limit: int | None = None) -
 
 
 def _row(
-    cells: list[tuple[str, Any]], line: int, folder: Path, metric: str | None, delimiter: str | None
+    cells: list[tuple[str, Any]],
+    line: int,
+    folder: Path,
+    metric: str | None,
+    delimiter: str | None,
+    needs_answers: bool,
 ) -> Row:
     def column(name: str) -> list[str]:
         found = [(key, value) for key, value in cells if COLUMNS[name].fullmatch(key)]
-        if not found:
+        if not found and (needs_answers or name != "answers"):
             raise InputError(
                 f"there is no {name} among {', '.join(key for key, _ in cells) or 'its columns'}"
             )
@@ -78,7 +85,7 @@ def _row(
     images, questions, answers = column("image"), column("question"), column("answers")
     if len(questions) != 1:
         raise InputError("the question is empty" if not questions else "there is more than one question")
-    if not answers:
+    if needs_answers and not answers:
         raise InputError("there is no answer")
     named = dict(cells)
     metric = metric or column_name(named.get("metric") or "") or DEFAULT_METRIC
@@ -115,7 +122,7 @@ def _texts(name: str, value: object) -> list[str]:
 def _check_answers(answers: list[str], metric: str, delimiter: str | None) -> None:
     if metric not in METRICS:
         raise InputError(f"unknown metric {metric!r}; {suggestion(metric, METRICS)}")
-    if metric == "vqa" and len(answers) < LEAST_VQA_ANSWERS:
+    if metric == "vqa" and 0 < len(answers) < LEAST_VQA_ANSWERS:
         raise InputError(f"the vqa metric needs {LEAST_VQA_ANSWERS} or more people's answers; use exact")
     for answer in answers:
         if metric == "yes_no" and answer.lower().rstrip(".") not in ("yes", "no"):

@@ -37,7 +37,7 @@ class Feather(ProgressiveMethod):
         if cut.is_last:
             return last
         return bisect_left(
-            range(cut.total), last, lo=last, key=lambda n: cut.total * _final_share(n / cut.total)
+            range(cut.total), float(last), lo=last, key=lambda n: cut.total * _final_share(n / cut.total)
         )
 
     def spared(self, tokens: ImageTokens, cut: Cut) -> Tensor | None:

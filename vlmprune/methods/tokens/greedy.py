@@ -43,7 +43,7 @@ def cover(stands_in: Tensor, worth: Tensor | None, count: int) -> list[int]:
     matrix = stands_in.cpu().contiguous().numpy()
     scale = np.ones(len(matrix), np.float32) if worth is None else worth.cpu().numpy()
     covered = np.zeros(matrix.shape[1], np.float32)
-    gains, chosen = np.full(len(matrix), np.inf, np.float32), []
+    gains, chosen = np.full(len(matrix), np.inf, np.float32), list[int]()
     fresh = np.zeros(len(matrix), bool)
     while len(chosen) < count:
         best = int(gains.argmax())

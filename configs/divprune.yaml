@@ -1,0 +1,4 @@
+# DivPrune (arXiv:2503.02175), at 128 of LLaVA-1.5's 576 tokens.
+version: 1
+method: divprune
+keep: 128

@@ -1,0 +1,4 @@
+# SCOPE (arXiv:2510.24214), at 128 of LLaVA-1.5's 576 tokens.
+version: 1
+method: scope
+keep: 128

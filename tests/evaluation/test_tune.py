@@ -1,0 +1,197 @@
+"""`vlmprune tune`. Times are made from the counted work, so that no test depends on the machine."""
+
+import json
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image
+
+from vlmprune import prune
+from vlmprune.cli import main
+from vlmprune.evaluate.responder import ModelResponder
+from vlmprune.evaluate.sweep.trial import Bench
+from vlmprune.evaluate.tasks.rows import Row
+from vlmprune.loading import Checkpoint
+from vlmprune.plan import make_plan
+from vlmprune.tune.items import by_picture, read_items, split
+from vlmprune.tune.judge import Asking, Outcome, agreement, label
+from vlmprune.tune.search import Search
+
+
+@pytest.fixture
+def runs(monkeypatch):
+    calls, run = [], Bench._run
+
+    def counted(*arguments):
+        calls.append(cost := run(*arguments))
+        encoder = cost.image_tokens * cost.encoder_share
+        return replace(
+            cost, encoder_seconds=encoder, prefill_seconds=cost.image_tokens_layer_average, decode_seconds=1
+        )
+
+    monkeypatch.setattr(Bench, "_run", counted)
+    return calls
+
+
+@pytest.fixture
+def tune(tmp_path, monkeypatch, checkpoints, runs, capsys):
+    monkeypatch.chdir(tmp_path)
+    for i in range(6):
+        Image.effect_mandelbrot((90, 60), (-2 + i / 4, -1, 1, 1 - i / 6), 9 + i).convert("RGB").save(
+            f"{i}.png"
+        )
+    Path("asked.csv").write_text("image,question\n" + "".join(f"{i}.png,w{i} w9\n" for i in range(6)))
+
+    def tune(*flags, variant="idefics3", status=0):
+        assert main(["tune", "--model", checkpoints(variant), "--max-new-tokens", "8", *flags]) == status
+        printed = capsys.readouterr()
+        return printed.err if status else json.loads(printed.out) if "--json" in flags else printed.out
+
+    return tune
+
+
+def test_the_saved_plan_keeps_what_was_reported_and_a_rerun_resumes(tune, checkpoints, runs):
+    flags = ["asked.csv", "--floor", "1%", "--methods", "tome,novel,focus", "--json"]
+    result = tune(*flags, "--longest-edge", "32")
+    assert (result["verdict"], result["quality"]) == ("plan", "agreement")
+    assert result["plan"]["config"]["method"] == "tome+novel"
+    assert any("Not tried: focus" in note for note in result["notes"])
+
+    checkpoint = Checkpoint.open(checkpoints("idefics3"), 32)
+    model = checkpoint.load(torch.device("cpu"), torch.float32)
+    chats = [Asking(False, 1).chat(row) for row in split(read_items(["asked.csv"], None, None), 100, 0)[1]]
+    responder = ModelResponder(model, checkpoint.processor)
+    stock = responder.generate(chats, {"max_new_tokens": 8})
+    prune(model, config="plan.yaml")
+    kept = sum(map(agreement, responder.generate(chats, {"max_new_tokens": 8}), stock)) / 3
+    assert result["plan"]["held_out"]["kept"]["value"] == pytest.approx(kept)
+
+    runs.clear()
+    assert "--force" in tune(*flags, status=2)
+    assert tune(*flags, "--longest-edge", "32", "--force") == result
+    assert runs == []
+
+
+@pytest.mark.parametrize("variant", ["idefics3", "qwen2-vl"])
+def test_resizing_can_win(tune, variant):
+    words = "|".join(f"w{i}" for i in range(66))
+    Path("right.csv").write_text(
+        "image,question,answers\n" + "".join(f"{i}.png,w1,{words}\n" for i in range(4))
+    )
+    said = tune("right.csv", "--metric", "contains", "--methods", "grid", variant=variant)
+    assert (
+        "Resizing is better" in said
+        and "100% (100 to 100) of the unpruned score" in said
+        and "too few" in said
+    )
+
+
+def test_nothing_may_be_safe_and_then_nothing_is_written(tune):
+    said = tune(
+        *(f"{i}.png" for i in range(6)),
+        "--prompt",
+        "w3",
+        "--floor",
+        "1.0",
+        "--methods",
+        "grid",
+        variant="llava",
+    )
+    assert "Nothing is safe" in said and "grid keep=0.75" in said
+    assert not Path("plan.yaml").exists()
+
+
+@pytest.mark.parametrize(
+    ("variant", "tried"),
+    [("llava", {"ink", "tome", "novel", "divprune", "fastv"}), ("qwen3-vl", {"novel", "divprune", "fastv"})],
+)
+def test_by_default_it_tries_what_fits_the_model(tune, variant, tried):
+    result = tune("asked.csv", "--limit", "4", "--max-new-tokens", "2", "--json", variant=variant)
+    assert {x["config"]["method"] for x in result["tried"] if x["config"] and "+" not in x["name"]} == tried
+
+
+def test_labels_that_are_partial_or_never_met(tune):
+    rows = "image,question,answer\n" + "".join(f"{i}.png,w1,cat\n" for i in range(5))
+    Path("some.csv").write_text(rows + "5.png,w1,\n,w2,dog\n")
+    result = tune("some.csv", "--methods", "grid", "--floor", "1.0", "--json")
+    assert result["quality"] == "agreement"
+    assert [note[:19] for note in result["notes"]] == ["6 of 7 items were u", "1 of the items have"]
+    Path("wrong.csv").write_text(rows)
+    assert "scores 0 on the tuning items" in tune("wrong.csv", "--force", status=2)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["0.png", "1.png"], "need a --prompt"),
+        (["0.png", "1.png", "./0.png", "2.png", "--prompt", "w1"], "and has 3"),
+        (["0.png", "1.png", "2.png", "gone.png", "--prompt", "w1"], "gone.png"),
+        ([".", "--prompt", "w1"], "is a folder"),
+        (["asked.csv", "0.png"], "give it alone"),
+        (["asked.csv", "--floor", "95"], "--floor"),
+        (["asked.csv", "--out", "asked.csv"], "must name a .yaml"),
+        (["asked.csv", "--out", "no/plan.yaml"], "missing or read-only"),
+        (["asked.csv", "--cache-dir", "0.png"], "cannot use"),
+        (["asked.csv", "--metric", "anls"], "needs one for every item"),
+        (["asked.csv", "--methods", "auto"], "single methods"),
+        (["asked.csv", "--methods", "inc"], "did you mean 'ink'"),
+    ],
+)
+def test_bad_input(tune, runs, flags, message):
+    assert message in tune(*flags, status=2)
+    assert runs == []
+
+
+def test_the_search_stops_at_a_fall_joins_stages_and_trusts_only_held_out_items():
+    tuning = {
+        "tome patches=0.8": (1.3, 1.0),
+        "tome patches=0.6": (1.6, 0.96),
+        "tome patches=0.4": (2.5, 0.9),
+        "grid keep=0.8": (1.1, 0.99),
+        "grid keep=0.6": (1.2, 0.5),
+        "tome patches=0.6 + grid keep=0.8": (1.8, 0.95),
+    }
+    held_out = {"tome patches=0.6 + grid keep=0.8": (1.8, 0.94), "tome patches=0.6": (1.5, 0.95)}
+
+    def judge(figures):
+        return lambda x: Outcome(figures[label(x)][0], {"value": figures[label(x)][1]})
+
+    sizes = (0.8, 0.6, 0.4, 0.2)
+    ladders = [
+        [make_plan(x, None, {size: n}) for n in sizes] for x, size in [("tome", "patches"), ("grid", "keep")]
+    ]
+    search = Search(judge(tuning), judge(held_out), 0.95)
+    assert label(search.best_plan(ladders).treatment) == "tome patches=0.6"
+    assert [label(x.treatment) for x in search.tried] == list(tuning)
+
+
+@given(
+    st.lists(st.lists(st.sampled_from("abcdefghijkl"), min_size=1, max_size=2), max_size=12),
+    st.integers(0, 9),
+)
+def test_no_picture_is_on_both_sides(pictures, seed):
+    rows = [Row(str(i), own, "?", [], "exact") for i, own in enumerate([*pictures, "w", "x", "y", "z"])]
+    halves = split(rows, 100, seed)
+    assert sorted(row.id for half in halves for row in half) == sorted(row.id for row in rows)
+    first, second = ({picture for row in half for picture in row.images} for half in halves)
+    assert not first & second
+    assert min(len(by_picture(half)) for half in halves) >= 2
+
+
+@pytest.mark.parametrize(
+    ("a", "b", "expected"),
+    [
+        ("Yes.", "yes", 1),
+        ("12.50", "12.80", 0),
+        ("-3", "3", 0),
+        ("a red cup", "a blue cup", 2 / 3),
+        ("", "no", 0),
+        ("+", "=", 0),
+    ],
+)
+def test_agreement(a, b, expected):
+    assert agreement(a, b) == pytest.approx(expected)

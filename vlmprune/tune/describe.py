@@ -1,0 +1,54 @@
+"""A tuning's result in words, a table and a config."""
+
+import json
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import yaml
+
+Result = Mapping[str, Any]
+QUALITIES = {"score": "of the unpruned score", "agreement": "agreement with the unpruned answers"}
+FEW_ITEMS = 25
+
+
+def _kept(kept: Result) -> str:
+    interval = (
+        "" if kept["low"] is None else f" ({max(0, kept['low']) * 100:.0f} to {kept['high'] * 100:.0f})"
+    )
+    return f"{kept['value']:.0%}{interval}"
+
+
+def table_rows(result: Result) -> list[list[str]]:
+    def cells(outcome: Result | None) -> list[str]:
+        return ["-", "-"] if outcome is None else [f"{outcome['speed_up']:.2f}x", _kept(outcome["kept"])]
+
+    header = ["", "tuning: speed", "kept (95% interval)", "held out: speed", "kept"]
+    return [header, *([x["name"], *cells(x["tuning"]), *cells(x["held_out"])] for x in result["tried"])]
+
+
+def _finding(result: Result, kind: str) -> str:
+    outcome, items = result[kind]["held_out"], result["items"]["held_out"]
+    return (
+        f"{outcome['speed_up']:.2f}x as fast, with {_kept(outcome['kept'])} {QUALITIES[result['quality']]}, "
+        f"on {items} held-out items"
+    )
+
+
+def verdict(result: Result) -> Iterator[str]:
+    if result["verdict"] == "nothing":
+        yield f"Nothing is safe: no candidate is both faster and up to the floor of {result['floor']:.0%}."
+        return
+    if result["verdict"] == "resize":
+        yield f"Resizing is better than any plan: {result['resize']['name']} is {_finding(result, 'resize')}."
+    if result["plan"]:
+        yield f"The fastest safe plan is {result['plan']['name']}: {_finding(result, 'plan')}."
+    low = result[result["verdict"]]["held_out"]["kept"]["low"]
+    if low is None or low < result["floor"] or result["items"]["held_out"] < FEW_ITEMS:
+        yield "These items are too few to rule out a quality below the floor: more would settle it."
+
+
+def config_text(result: Result) -> str:
+    setting = f"{json.dumps(result['model'])}, {result['environment']['dtype']}"
+    edge = f", longest edge {result['longest_edge']}" if result["longest_edge"] else ""
+    header = f"# From vlmprune tune, for {setting}{edge}:\n# {_finding(result, 'plan')}.\n"
+    return header + yaml.safe_dump(result["plan"]["config"], sort_keys=False)

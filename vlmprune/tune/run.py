@@ -1,0 +1,84 @@
+"""Tuning, from a loaded model to a verdict."""
+
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+from vlmprune.chat import pictures_in
+from vlmprune.evaluate.responder import ModelResponder
+from vlmprune.evaluate.sweep.features import FeatureStore, model_fingerprint
+from vlmprune.evaluate.sweep.journal import Journal
+from vlmprune.evaluate.sweep.trial import Bench
+from vlmprune.evaluate.tasks.rows import Row
+from vlmprune.loading import Checkpoint
+from vlmprune.plan import Plan
+from vlmprune.tune.judge import Asking, Judge, label
+from vlmprune.tune.search import Candidate, Search
+
+TUNE_VERSION = 1
+LEAST_STAGE_SHARE = 0.1
+RESIZED_SHARES = (0.6, 0.35, 0.15)  # of the image tokens
+
+
+def run_tuning(
+    model: Any,
+    checkpoint: Checkpoint,
+    ladders: Sequence[Sequence[Plan]],
+    halves: tuple[list[Row], list[Row]],
+    asking: Asking,
+    floor: float,
+    folder: Path,
+) -> dict[str, Any]:
+    fingerprint, plans = model_fingerprint(model), [ladder[0] for ladder in ladders]
+    store = FeatureStore(folder / "encoded", model, checkpoint.family(model), fingerprint, plans)
+    responder = ModelResponder(model, checkpoint.processor)
+    bench = Bench(responder, store, Journal(folder / "answers", 0), fingerprint)
+    tuning, held_out = Judge(bench, asking, halves[0], "tuning"), Judge(bench, asking, halves[1], "held-out")
+
+    shares, notes = tuning.stage_shares(), []
+    for stage in sorted({plan.methods[0].stage for plan in plans}):
+        if shares[stage] < LEAST_STAGE_SHARE:
+            names = ", ".join(plan.methods[0].name for plan in plans if plan.methods[0].stage == stage)
+            notes.append(f"Not tried: {names}, which could save {shares[stage]:.0%} of the time at most.")
+    search = Search(tuning, held_out, floor)
+    plan = search.best_plan([x for x in ladders if shares[x[0].methods[0].stage] >= LEAST_STAGE_SHARE])
+    size = search.best_size(_smaller_edges(tuning))
+    speeds = {name: x.held_out.speed_up for name, x in (("plan", plan), ("resize", size)) if x and x.held_out}
+    return {
+        "version": TUNE_VERSION,
+        "verdict": max(speeds, key=lambda name: speeds[name], default="nothing"),
+        "floor": floor,
+        "quality": "score" if asking.by_labels else "agreement",
+        "items": {"tuning": len(halves[0]), "held_out": len(halves[1])},
+        "plan": plan and _described(plan),
+        "resize": size and _described(size),
+        "tried": [_described(candidate) for candidate in search.tried],
+        "notes": notes,
+    }
+
+
+def _smaller_edges(judge: Judge) -> list[int]:
+    """Sizes that suit the item with a middling number of image tokens."""
+    middle = median(cost.image_tokens for cost in judge.unpruned)
+    row, cost = min(
+        zip(judge.rows, judge.unpruned, strict=True), key=lambda x: abs(x[1].image_tokens - middle)
+    )
+    sizes, bench = [picture.size for picture in pictures_in(judge.asking.chat(row))], judge.bench
+    edges = {
+        bench.family.longest_edge_for(bench.responder.processor, sizes, round(share * cost.image_tokens))
+        for share in (RESIZED_SHARES if sizes else ())
+    }
+    return sorted(filter(None, edges), reverse=True)
+
+
+def _described(candidate: Candidate) -> dict[str, Any]:
+    plan = candidate.treatment.plan
+    return {
+        "name": label(candidate.treatment),
+        "config": plan and plan.to_config(),
+        "longest_edge": candidate.treatment.longest_edge,
+        "tuning": asdict(candidate.tuning),
+        "held_out": candidate.held_out and asdict(candidate.held_out),
+    }
