@@ -122,7 +122,10 @@ def test_methods_lists_each_with_its_options(capsys):
     assert main(["methods", "--json"]) == 0
     listing = json.loads(capsys.readouterr().out)
     assert [method["name"] for method in listing] == list(METHODS)
-    assert listing[0]["options"]["k"]["default"] == 3
+    by_name = {method["name"]: method for method in listing}
+    assert by_name["fastv"]["options"]["k"]["default"] == 3
+    assert [by_name[name]["reads_question"] for name in ("fastv", "divprune")] == [True, False]
+    assert None not in [method["reads_question"] for method in listing]
     assert main(["methods"]) == 0
     assert "sinks=4" in capsys.readouterr().out
 

@@ -77,5 +77,5 @@ def test_imports_point_one_way(folder, banned):
 
 def test_the_engine_names_no_method():
     source = " ".join(path.read_text().lower() for path in (ROOT / "vlmprune" / "engine").glob("*.py"))
-    everyday_words = {"window", "random", "grid", "tiles"}
+    everyday_words = {"window", "random", "grid", "tiles", "auto"}
     assert set(re.findall("[a-z0-9]+", source)) & set(METHODS) <= everyday_words

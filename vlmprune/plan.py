@@ -49,7 +49,7 @@ class Plan:
     def fitted(self, family: type[Family], layers: int) -> Plan:
         """With `auto` settled, once the model is found able to follow it."""
         if self.auto is not None:
-            choice: Any = self.auto.choice_for(family.name)
+            choice: Any = self.auto.choice_for(family.is_measured)
             return replace(self, auto=None, **{choice.stage: choice}).fitted(family, layers)
         if family.spatial_positions and self.renumbers:
             raise OptionError(

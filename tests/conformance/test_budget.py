@@ -230,8 +230,8 @@ def test_a_growing_cache_is_seldom_copied_and_stays_below_stocks(plan):
     model, addresses = prune(tiny_model(), **plan), []
 
     def measure(module, args, output):
-        cache = output[CACHE]
-        assert storage_bytes(cache) == cache.report.cache_bytes < cache.report.stock_cache_bytes
+        cache, report = output[CACHE], output[CACHE].report
+        assert storage_bytes(cache) == report.cache_bytes < report.stock_cache_bytes
         addresses.append(cache.layers[-1].keys.data_ptr())
 
     model.register_forward_hook(measure)

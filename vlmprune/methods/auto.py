@@ -8,12 +8,10 @@ from vlmprune.methods.vision.ink import Ink
 from vlmprune.methods.vision.tome import ToMe
 from vlmprune.options import share
 
-MEASURED_FAMILIES = ("idefics3",)
-
 
 @dataclass(frozen=True, kw_only=True)
 class Auto(Method):
-    """The best plan that we know for the model: ink on SmolVLM, and divprune on the others."""
+    """The best plan that we know for the model: ink where that has been measured, and else divprune."""
 
     stage, sized_by, reads_question = "auto", "effort", False
 
@@ -22,9 +20,9 @@ class Auto(Method):
     def __post_init__(self) -> None:
         self._normalise(effort=share("effort", self.effort))
 
-    def choice_for(self, family: str) -> Method:
+    def choice_for(self, is_measured: bool) -> Method:
         effort = float(self.effort)
-        if family not in MEASURED_FAMILIES:
+        if not is_measured:
             return DivPrune(keep=effort)
         return ToMe(patches=1.0) if effort == 1 else self.as_ink()
 

@@ -44,6 +44,7 @@ class Family(ABC):
         False  # whether a later turn must bring the seen pictures again
     )
     chat_template: ClassVar[str | None] = None  # for checkpoints that ship without one
+    is_measured: ClassVar[bool] = False  # whether `auto` follows measurements on its real weights
     overflows_float16: ClassVar[bool] = False
     closing_token_id: int | None = None
 
