@@ -28,4 +28,4 @@ class Auto(Method):
 
     def as_ink(self) -> Ink:
         effort = float(self.effort)
-        return Ink(blank=round(effort**2, 4), photo_tiles=round(max(0.0, 2 * effort - 1), 4))
+        return Ink(blank=max(0.01, round(effort**1.5, 2)), photo_tiles=round(max(0.0, 2 * effort - 1), 4))

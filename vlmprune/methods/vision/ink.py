@@ -24,7 +24,7 @@ class Ink(Tiles):
 
     sized_by, needs_tiles = "blank", False
 
-    blank: float | str = option(0.25, "encoder tokens for each blank patch")
+    blank: float | str = option(0.35, "encoder tokens for each blank patch")
 
     def __post_init__(self) -> None:
         self._normalise(blank=share("blank", self.blank))
