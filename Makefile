@@ -4,7 +4,7 @@ BIN := .venv/bin
 OLDEST := .venv/transformers-5.17
 KVPRESS := .venv/kvpress/bin/python
 SITE := import sysconfig; print(sysconfig.get_path('purelib'))
-BENCH := $(BIN)/vlmprune bench --methods fastv,lookm,h2o,snapkv,window
+BENCH := $(BIN)/vlmprune bench --methods fastv,lookm,h2o,snapkv,window,focus,divprune,tome
 PYTEST := env OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadgroup
 
 .PHONY: run test lint test-newest test-oldest browser gpu

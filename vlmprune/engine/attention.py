@@ -1,5 +1,6 @@
 """The attention that keys receive, computed from the queries and keys of a layer's own call."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -75,33 +76,37 @@ class Attention:
         size = BLOCK_LOGITS.get(device.type, DEFAULT_BLOCK_LOGITS) // (batch * heads * keys.shape[3])
         size = min(max(size, LEAST_QUERIES), MOST_QUERIES)
         total = keys.new_zeros(batch, keys.shape[1], keys.shape[3])
+        # Every block works in this: on a CPU, fresh memory costs about as much as the arithmetic.
+        scratch = keys.new_empty(batch * heads * min(size, last + 1 - first) * keys.shape[3])
         for start in range(first, last + 1, size):
             stop = min(start + size, last + 1)
-            block = self._probabilities(keys, start, stop)
+            block = self._logits(keys, start, stop, scratch)
+            torch.softmax(block, dim=-1, out=block)
             block_weights = weights[:, None, None, start:stop].repeat(1, 1, 1, group)
             total[..., : block.shape[3]] += _product(block_weights, block)[:, :, 0]
             if use is not None:
                 use(block, start, stop)
         return total
 
-    def _probabilities(self, keys: Tensor, start: int, stop: int) -> Tensor:
+    def _logits(self, keys: Tensor, start: int, stop: int, scratch: Tensor) -> Tensor:
         """[batch, kv_heads, group * queries, keys up to the last of these queries]"""
         batch, _, new, dim = self.queries.shape
         count, reach = stop - start, keys.shape[3] - new + stop
         queries = self.queries[:, :, start:stop].detach()
         grouped = (queries.float() * self.scale).reshape(batch, keys.shape[1], -1, dim)
-        if self.sight is not None and self.index is not None:
+        shape = *grouped.shape[:3], keys.shape[3] if self.sight is not None else reach
+        logits = torch.matmul(grouped, keys[..., : shape[3]], out=scratch[: math.prod(shape)].view(shape))
+        if self.sight is not None:
+            assert self.index is not None
             visible = self.sight.visible(self.index.to(keys.device), slice(start, stop))[:, :, None]
-            logits = _product(grouped, keys)
             logits.unflatten(2, (-1, count)).masked_fill_(~visible, UNSEEN)
-            return logits.softmax(dim=-1)
-        logits = _product(grouped, keys[..., :reach])
+            return logits
         if count > 1:
             future = torch.ones(count, count, dtype=torch.bool, device=keys.device).triu_(1)
             logits.unflatten(2, (-1, count))[..., -count:].masked_fill_(future, UNSEEN)
         if self.present is not None:
             logits.masked_fill_(~self.present[:, None, None, :reach], UNSEEN)
-        return logits.softmax(dim=-1)
+        return logits
 
 
 def received_from_all(queries: Tensor, keys: Tensor, bias: Tensor | None, scale: float) -> Tensor:
