@@ -57,7 +57,7 @@ class Attention:
         new, cos, sin = self.queries.shape[2], cos.float(), sin.float()
 
         def unrotated(states: Tensor, at: Tensor) -> Tensor:
-            own, (c, s) = states[:, at].detach().float(), (x.to(states.device)[at] for x in (cos, sin))
+            own, (c, s) = states.detach()[:, at].float(), (x.to(states.device)[at] for x in (cos, sin))
             first, second = own.chunk(2, dim=-1)
             return (own * c + torch.cat([second, -first], dim=-1) * s) / (c * c + s * s)
 

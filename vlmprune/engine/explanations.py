@@ -37,6 +37,10 @@ def explain(call: Call, report: Report, is_new: bool) -> Report:
     )
     idle = list(dict.fromkeys(why for why in whys if why))
     notes = _floor_notes(call)
+    if saves and encoder is not None and call.plan.vision is not None:
+        notes += filter(
+            None, [call.plan.vision.shortfall(encoder.patches_layer_average / encoder.patches_in)]
+        )
     if call.selection.rows and (call.spans.image & ~call.spans.prompt).any():
         notes.append("images after the first label are part of the answer, and were kept whole")
     if saves or call.selection.removes or evicted:

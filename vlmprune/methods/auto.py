@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from vlmprune.methods.base import Method, option
 from vlmprune.methods.tokens.divprune import DivPrune
 from vlmprune.methods.vision.ink import Ink
-from vlmprune.methods.vision.tome import ToMe
 from vlmprune.options import share
 
 
@@ -21,10 +20,7 @@ class Auto(Method):
         self._normalise(effort=share("effort", self.effort))
 
     def choice_for(self, is_measured: bool) -> Method:
-        effort = float(self.effort)
-        if not is_measured:
-            return DivPrune(keep=effort)
-        return ToMe(patches=1.0) if effort == 1 else self.as_ink()
+        return self.as_ink() if is_measured and self.effort != 1 else DivPrune(keep=float(self.effort))
 
     def as_ink(self) -> Ink:
         effort = float(self.effort)

@@ -20,9 +20,12 @@ from vlmprune.evaluate.sweep.scoring import Score, estimate, share_of
 from vlmprune.evaluate.sweep.trial import Bench
 from vlmprune.evaluate.tasks.metrics import METRICS, instructed
 from vlmprune.evaluate.tasks.rows import Row
+from vlmprune.methods import Method
 from vlmprune.tune.items import by_picture
 
 UNLABELLED_TOKENS = 32
+UNSPACED = "\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff"  # scripts whose characters each count as a word
+WORD = re.compile(rf"(?:(?<!\w)-)?\d+(?:[.,]\d+)*|[{UNSPACED}]|[^\W{UNSPACED}]+")
 
 
 @dataclass(frozen=True)
@@ -51,7 +54,15 @@ class Outcome:
 def label(treatment: Treatment) -> str:
     if treatment.plan is None:
         return "unpruned" if treatment.longest_edge is None else f"longest_edge={treatment.longest_edge}"
-    return " + ".join(f"{x.name} {x.sized_by}={x.options()[x.sized_by]}" for x in treatment.plan.methods)
+    return " + ".join(map(_method_label, treatment.plan.methods))
+
+
+def _method_label(method: Method) -> str:
+    usual = type(method)().options()
+    shown = [
+        f"{name}={x}" for name, x in method.options().items() if name == method.sized_by or x != usual[name]
+    ]
+    return " ".join([method.name, *shown])
 
 
 def agreement(answer: str, unpruned: str) -> float:

@@ -65,6 +65,10 @@ class VisionMethod(Method, ABC):
         """[squares, tokens]: the new token that each becomes part of, numbered from 0; None for no change."""
         return None
 
+    def shortfall(self, share: float) -> str | None:
+        """A note, if leaving the encoder this share of its work is not what was asked for."""
+        return None
+
     @abstractmethod
     def why_idle(self) -> str:
         """For a request in which it saved nothing."""

@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.nn.functional import avg_pool2d, interpolate, unfold
 
 CELL = 32  # pixels
-MARKED, CONTRASTY = 0.12, 0.25
+MARKED, CONTRASTY = 0.07, 0.25
 # Photographs reach about 0.4 and 0.05; pages and charts 0.85 and 0.1.
 LEAST_ONE_SIDEDNESS, LEAST_SHARP_INK = 0.58, 0.085
 SHARPEST_CELLS = 4

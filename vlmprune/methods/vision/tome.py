@@ -12,6 +12,8 @@ from vlmprune.methods.vision.base import Patches, VisionMethod
 from vlmprune.methods.vision.grouping import best_pairs, numbered
 from vlmprune.options import share
 
+CLASS_TOKEN_LEEWAY = 0.03
+
 
 @dataclass(frozen=True, kw_only=True)
 class ToMe(VisionMethod):
@@ -46,6 +48,11 @@ class ToMe(VisionMethod):
         with torch.autocast(keys.device.type, enabled=False):
             targets = best_pairs(-keys[:, ::2] @ keys[:, 1::2].mT, keys.shape[1], merges)
         return pad(numbered(targets) + first, (first, 0))
+
+    def shortfall(self, share: float) -> str | None:
+        if share <= float(self.patches) + CLASS_TOKEN_LEEWAY:
+            return None
+        return f"patches={self.patches} is out of this encoder's reach: its layers got {share:.0%}"
 
     def why_idle(self) -> str:
         return f"patches={self.patches} leaves none to merge"
