@@ -104,6 +104,19 @@ class TestEachMethod:
             model(**{**batch(request), "pixel_values": torch.stack(pixels)})
             assert len(kept_positions(model)) == (24 if keep == 0.5 else keep)
 
+    def test_gradient_checkpointing_changes_no_gradient(self, method):
+        inputs, gradients = batch(prompt("llava", 2, "image", "image", 6)), []
+        labels = inputs["input_ids"].clone()
+        labels[:, :-3] = -100
+        for checkpoints in (False, True):
+            model = prune(tiny_model(), method).train()
+            if checkpoints:
+                model.gradient_checkpointing_enable()
+            with torch.enable_grad():
+                model(**inputs, labels=labels, use_cache=False).loss.backward()
+            gradients.append(model.model.multi_modal_projector.linear_1.weight.grad)
+        assert_close(*gradients)
+
     def test_says_truly_whether_it_reads_the_question(self, method):
         model, chosen = prune(tiny_model(), method, keep=5), set()
         for seed in range(4):

@@ -119,6 +119,21 @@ def test_a_photograph_keeps_its_thumbnail_and_its_most_detailed_tiles(share, kep
     assert (report.reason is None) == (share < 1)
 
 
+def test_a_tile_with_only_faint_print_is_encoded():
+    request = printed("idefics3", 2, (1, 2), 3)
+    request.tiles[1].clamp_(min=0.8)
+    model = prune(tiny_model("idefics3"), "tiles")
+    model(**batch(request))
+    assert last_report(model).encoder.tiles_encoded == 3
+
+
+@pytest.mark.parametrize(("patches", "falls_short"), [(0.8, False), (0.3, True)])
+def test_tome_says_when_it_cannot_merge_enough(patches, falls_short):
+    model = prune(tiny_model(), "tome", patches=patches)
+    model(**batch(prompt("llava", 2, "image", 3)))
+    assert ("out of this encoder's reach" in str(last_report(model))) == falls_short
+
+
 def test_ink_leaves_whole_a_thumbnail_that_stands_for_a_photograph():
     request = prompt("idefics3", 2, (1, 2), 3)
     request.tiles[-1][:, :16] = 0
@@ -175,7 +190,8 @@ def test_auto_follows_its_dial_and_leaves_no_trace(variant):
     stock, work = model(**inputs).logits, []
     for effort in (0.25, 0.5, 0.75, 1.0):
         logits, report = prune(model, "auto", effort=effort)(**inputs).logits, last_report(model)
-        work.append(report.encoder.patches_layer_average if report.encoder else report.image_tokens_out)
+        encoder, tokens = report.encoder, report.image_tokens_out / report.image_tokens_in
+        work.append(tokens * (encoder.patches_layer_average / encoder.patches_in if encoder else 1))
     assert work == sorted(set(work))
     assert torch.equal(logits, stock) and report.reason
     prune(model, "mmtok")(**inputs)

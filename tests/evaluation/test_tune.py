@@ -10,9 +10,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
-from vlmprune import prune
+from vlmprune import Auto, prune
 from vlmprune.cli import main
 from vlmprune.evaluate.responder import ModelResponder
+from vlmprune.evaluate.sweep.arms import Treatment
 from vlmprune.evaluate.sweep.trial import Bench
 from vlmprune.evaluate.tasks.rows import Row
 from vlmprune.loading import Checkpoint
@@ -70,6 +71,8 @@ def test_the_saved_plan_keeps_what_was_reported_and_a_rerun_resumes(tune, checkp
     kept = sum(map(agreement, responder.generate(chats, {"max_new_tokens": 8}), stock)) / 3
     assert result["plan"]["held_out"]["kept"]["value"] == pytest.approx(kept)
 
+    assert all(0 <= end <= 1 for x in result["tried"] for end in x["tuning"]["kept"].values())
+
     runs.clear()
     assert "--force" in tune(*flags, status=2)
     assert tune(*flags, "--longest-edge", "32", "--force") == result
@@ -112,6 +115,12 @@ def test_nothing_may_be_safe_and_then_nothing_is_written(tune):
 def test_by_default_it_tries_what_fits_the_model(tune, variant, tried):
     result = tune("asked.csv", "--limit", "4", "--max-new-tokens", "2", "--json", variant=variant)
     assert {x["config"]["method"] for x in result["tried"] if x["config"] and "+" not in x["name"]} == tried
+
+
+def test_a_label_names_every_option_that_was_changed():
+    assert (
+        label(Treatment(make_plan(Auto(effort=0.75).as_ink(), None, {}))) == "ink photo_tiles=0.5 blank=0.65"
+    )
 
 
 def test_labels_that_are_partial_or_never_met(tune):
@@ -191,6 +200,7 @@ def test_no_picture_is_on_both_sides(pictures, seed):
         ("a red cup", "a blue cup", 2 / 3),
         ("", "no", 0),
         ("+", "=", 0),
+        ("一只黑猫", "一只白猫", 3 / 4),
     ],
 )
 def test_agreement(a, b, expected):

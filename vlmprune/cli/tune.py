@@ -113,6 +113,8 @@ def main(arguments: argparse.Namespace) -> None:
             f"cannot use {error.filename or arguments.cache_dir}: {error.strerror or error}"
         ) from error
     result["notes"] += _notes_on_items(rows, used, arguments.ignore_labels)
+    if not result["saved"] and arguments.out.exists():
+        result["notes"].append(f"{arguments.out} is from before, and was left as it is.")
     if arguments.json:
         print(json.dumps(result))
         return

@@ -12,9 +12,7 @@ FEW_ITEMS = 25
 
 
 def _kept(kept: Result) -> str:
-    interval = (
-        "" if kept["low"] is None else f" ({max(0, kept['low']) * 100:.0f} to {kept['high'] * 100:.0f})"
-    )
+    interval = "" if kept["low"] is None else f" ({kept['low'] * 100:.0f} to {kept['high'] * 100:.0f})"
     return f"{kept['value']:.0%}{interval}"
 
 
@@ -36,12 +34,14 @@ def _finding(result: Result, kind: str) -> str:
 
 def verdict(result: Result) -> Iterator[str]:
     if result["verdict"] == "nothing":
-        yield f"Nothing is safe: no candidate is both faster and up to the floor of {result['floor']:.0%}."
+        yield f"Nothing is safe and faster, at a floor of {result['floor']:.0%}."
         return
     if result["verdict"] == "resize":
         yield f"Resizing is better than any plan: {result['resize']['name']} is {_finding(result, 'resize')}."
     if result["plan"]:
         yield f"The fastest safe plan is {result['plan']['name']}: {_finding(result, 'plan')}."
+    if result["plan"] and result["longest_edge"]:
+        yield f"That is with the processor's longest_edge at {result['longest_edge']}."
     low = result[result["verdict"]]["held_out"]["kept"]["low"]
     if low is None or low < result["floor"] or result["items"]["held_out"] < FEW_ITEMS:
         yield "These items are too few to rule out a quality below the floor: more would settle it."

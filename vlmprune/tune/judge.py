@@ -1,5 +1,6 @@
 """How fast a treatment is on a set of questions, and how much of the quality it keeps."""
 
+import math
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -67,7 +68,7 @@ def _method_label(method: Method) -> str:
 
 def agreement(answer: str, unpruned: str) -> float:
     """The share of words that two answers have in common, in order. A number is one word."""
-    words = [re.findall(r"(?:(?<!\w)-)?\d+(?:[.,]\d+)*|\w+", text.casefold()) for text in (answer, unpruned)]
+    words = [WORD.findall(text.casefold()) for text in (answer, unpruned)]
     return (
         SequenceMatcher(None, words[0], words[1], autojunk=False).ratio()
         if any(words)
@@ -103,7 +104,9 @@ class Judge:
     def __call__(self, treatment: Treatment) -> Outcome:
         unpruned, costs = self.unpruned, self._answers(treatment)
         kept = share_of(self._score(costs, unpruned), self._score(unpruned, unpruned))
-        return Outcome(_seconds(unpruned) / _seconds(costs), estimate([kept]))
+        most = math.inf if self.asking.by_labels else 1.0
+        bounded = {name: x and min(max(x, 0.0), most) for name, x in estimate([kept]).items()}
+        return Outcome(_seconds(unpruned) / _seconds(costs), bounded)
 
     def _answers(self, treatment: Treatment) -> list[Measured]:
         costs = []

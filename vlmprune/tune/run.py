@@ -6,13 +6,15 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
+from vlmprune import __version__
 from vlmprune.chat import pictures_in
 from vlmprune.evaluate.responder import ModelResponder
 from vlmprune.evaluate.sweep.features import FeatureStore, model_fingerprint
-from vlmprune.evaluate.sweep.journal import Journal
+from vlmprune.evaluate.sweep.journal import Journal, digest
 from vlmprune.evaluate.sweep.trial import Bench
 from vlmprune.evaluate.tasks.rows import Row
 from vlmprune.loading import Checkpoint
+from vlmprune.loading.devices import describe_machine
 from vlmprune.plan import Plan
 from vlmprune.tune.judge import Asking, Judge, label
 from vlmprune.tune.search import Candidate, Search
@@ -31,7 +33,9 @@ def run_tuning(
     floor: float,
     folder: Path,
 ) -> dict[str, Any]:
-    fingerprint, plans = model_fingerprint(model), [ladder[0] for ladder in ladders]
+    # Stored times are compared with new ones, so they must come from a like set-up.
+    fingerprint = digest(model_fingerprint(model), describe_machine(model.device, model.dtype), __version__)
+    plans = [ladder[0] for ladder in ladders]
     store = FeatureStore(folder / "encoded", model, checkpoint.family(model), fingerprint, plans)
     responder = ModelResponder(model, checkpoint.processor)
     bench = Bench(responder, store, Journal(folder / "answers", 0), fingerprint)
