@@ -42,6 +42,16 @@ def test_greedy_methods(variant, visual):
         assert_turn_matches(oracle, request, output)
 
 
+@pytest.mark.parametrize("method", ["scope", "mmtok", "novel"])
+def test_a_long_run_of_choices(method):
+    request, model = prompt("llava", 3, *["image"] * 8, QUESTION), tiny_model()
+    sources, positions = Sources(request), request.image_positions
+    prune(model, method, keep=60)(**batch(request))
+    kept, embeds = [positions.index(i) for i in kept_positions(model)], sources.embeds.double()
+    evidence = {"v": embeds[positions], "u": sources.features, "g": sources.saliency, "z": embeds[-QUESTION:]}
+    assert kept == selection_oracle.greedy(getattr(selection_oracle, method)(**evidence), 60, kept)
+
+
 def best(positions, scores, count):
     return sorted(sorted(positions, key=lambda i: -scores[positions.index(i)])[:count])
 

@@ -14,7 +14,7 @@ from vlmprune.errors import InputError
 
 MOST_TOKENS = 32_768  # all pairs of these take 4 GiB
 SPENT = 1e-6  # a variance, where the greatest is 1
-REFRESHED = 16  # the stale gains that are worked out again at a time
+BLOCK = 32  # rows worked on at a time
 
 
 def cosines(left: Tensor, right: Tensor | None = None) -> Tensor:
@@ -36,41 +36,51 @@ def as_scores(chosen: Sequence[int], like: Tensor) -> Tensor:
 
 
 def cover(stands_in: Tensor, worth: Tensor | None, count: int) -> list[int]:
-    """Greedy cover. `stands_in[j, i]` is how well j stands in for i, times i's weight; `worth` scales gains.
+    """Greedy cover. `stands_in[i, j]` is how well j stands in for i, times i's weight; `worth` scales gains.
 
-    A gain can only fall, so an old one is an upper bound, and only the best few are worked out again.
+    A choice improves the cover of few rows, and only those change the gains.
     """
     matrix = stands_in.cpu().contiguous().numpy()
-    scale = np.ones(len(matrix), np.float32) if worth is None else worth.cpu().numpy()
-    covered = np.zeros(matrix.shape[1], np.float32)
-    gains, chosen = np.full(len(matrix), np.inf, np.float32), list[int]()
-    fresh = np.zeros(len(matrix), bool)
+    scale = 1.0 if worth is None else worth.cpu().numpy()
+
+    def gains_between(rows: np.ndarray, low: np.ndarray, high: np.ndarray) -> np.ndarray:
+        total = np.zeros(matrix.shape[1])
+        for start in range(0, len(rows), BLOCK):
+            own = rows[start : start + BLOCK]
+            block, floor = matrix[own], low[own, None]
+            np.minimum(block, high[own, None], out=block)
+            block -= floor
+            total += np.maximum(block, 0, out=block).sum(axis=0)
+        return total
+
+    covered, chosen = np.zeros(len(matrix), np.float32), list[int]()
+    gains, taken = gains_between(np.arange(len(matrix)), covered, covered + np.inf), np.zeros(matrix.shape[1])
     while len(chosen) < count:
-        best = int(gains.argmax())
-        if fresh[best]:
-            chosen.append(best)
-            np.maximum(covered, matrix[best], out=covered)
-            gains[best] = -np.inf
-            fresh[:] = False
-            continue
-        bounds = np.where(fresh, -np.inf, gains)
-        stale = np.argpartition(bounds, -min(REFRESHED, len(bounds)))[-REFRESHED:]
-        stale = np.append(stale[bounds[stale] > -np.inf], best)
-        rows = matrix[stale]
-        rows -= covered
-        gains[stale], fresh[stale] = np.maximum(rows, 0, out=rows).sum(axis=1) * scale[stale], True
+        chosen.append(best := int((gains * scale - taken).argmax()))
+        better = np.maximum(covered, matrix[:, best])
+        gains -= gains_between(np.flatnonzero(better > covered), covered, better)
+        covered, taken[best] = better, np.inf
     return chosen
 
 
 def greatest_volume(kernel: Tensor, count: int) -> list[int]:
-    """Greedy determinant: Cholesky, pivoting on the greatest variance left. It stops when none is."""
+    """Greedy determinant: Cholesky, pivoting on the greatest variance left. It stops when none is.
+
+    The likeliest next pivots are brought up to date together, so that the factors are read once for all.
+    """
     kernel = kernel.cpu()
     variances, chosen = kernel.diagonal().numpy().copy(), list[int]()
     factors = torch.empty(count, len(kernel))
-    rows = factors.numpy()
+    rows, ready, since = factors.numpy(), dict[int, Tensor](), 0
     while len(chosen) < count and variances[best := int(variances.argmax())] > SPENT:
         step = len(chosen)
-        torch.addmv(kernel[best], factors[:step].T, factors[:step, best], alpha=-1, out=factors[step])
+        if best not in ready:
+            likely = [best, *torch.from_numpy(variances).topk(min(BLOCK, len(kernel))).indices.tolist()]
+            left = kernel[likely].addmm_(factors[:step, likely].T, factors[:step], alpha=-1)
+            ready, since = dict(zip(likely, left, strict=True)), step
+        torch.addmv(
+            ready[best], factors[since:step].T, factors[since:step, best], alpha=-1, out=factors[step]
+        )
         rows[step] /= np.sqrt(variances[best])
         variances -= rows[step] ** 2
         variances[best] = -np.inf

@@ -33,8 +33,8 @@ class MMTok(TokenMethod):
 
     def score(self, tokens: ImageTokens) -> Tensor:
         assert tokens._features is not None
-        words = (cosines(tokens.hidden, tokens.question) / self.text_temperature).softmax(dim=0)
+        words = (cosines(tokens.question, tokens.hidden) / self.text_temperature).softmax(dim=1)
         image = cosines(tokens._features).div_(IMAGE_TEMPERATURE).exp_()
-        image *= IMAGE_WEIGHT / len(tokens) / image.sum(dim=0)
-        stands_in = torch.cat([words / max(1, len(tokens.question)), image], dim=1)
+        image *= IMAGE_WEIGHT / len(tokens) / image.sum(dim=1, keepdim=True)
+        stands_in = torch.cat([words / max(1, len(tokens.question)), image])
         return as_scores(cover(stands_in, None, tokens.count), tokens.hidden)
