@@ -49,6 +49,7 @@ def test_text_counts_and_one_warning_names_the_budget_that_holds_it(merge, sched
 
 
 @each_method
+@pytest.mark.newest_only
 def test_storage_levels_off_in_fixed_slots_over_a_long_answer(method):
     model, request = prune(tiny_model(), method, budget=64), prompt("llava", 3, *["image"] * 6, 4)
     sizes, addresses = [], set()

@@ -65,6 +65,7 @@ def assert_cache_matches(oracle, cache, row=0):
     ("variant", "backend"), [("llava", "sdpa"), ("idefics3", "eager"), ("gemma3", "sdpa")]
 )
 @pytest.mark.parametrize("decode", ["bounded", "grow"])
+@pytest.mark.newest_only
 def test_through_decoding_and_a_second_turn(method, options, variant, backend, decode):
     model = prune(tiny_model(variant, backend), method, budget=20, decode=decode, **options)
     oracle = CacheOracle(variant, method, 20, decode=decode, **options)

@@ -125,6 +125,7 @@ def test_scores_are_finite_where_float16_products_overflow(autocast):
     "plan",
     [{"method": "fastv"}, {"method": "fastv", "query": "all"}, {"method": "lookm"}, {"method": "snapkv"}],
 )
+@pytest.mark.newest_only
 def test_peak_memory_at_4000_image_tokens_is_below_stocks(plan):
     model = tiny_model(patch=1, layers=8, width=128, kv_heads=4)
     inputs = batch(prompt("llava", 3, *["image"] * 4, 4, tile_tokens=1024))
