@@ -101,7 +101,7 @@ def _page(views: Views, examples: dict[str, tuple[list[str], str]]) -> gr.Blocks
                         go = _buttons(views, "Compare budgets")
                     _comparison(go, views.budgets, [*form, method, budgets])
                 with gr.Tab("Methods"):
-                    with gr.Row(equal_height=True):
+                    with gr.Row():
                         methods = gr.CheckboxGroup(
                             plans, value=["fastv", "lookm", "snapkv"], label="Methods", scale=3, min_width=280
                         )
