@@ -20,7 +20,7 @@ class CDPruner(TokenMethod):
 
     relevance: str = option(
         "similar",
-        "tokens similar to the question count as relevant; or opposite, as in the released LLaVA code",
+        "tokens similar to the question count as relevant; or opposite, as in the authors' code",
     )
 
     def __post_init__(self) -> None:

@@ -19,9 +19,7 @@ class MMTok(TokenMethod):
 
     reads_question = True
 
-    text_temperature: float = option(
-        0.02, "how widely a word spreads over tokens; the authors use 0.01 for Qwen"
-    )
+    text_temperature: float = option(0.02, "how widely a word spreads over tokens")
 
     def __post_init__(self) -> None:
         self._normalise(text_temperature=share("text_temperature", self.text_temperature))
