@@ -6,19 +6,18 @@ from typing import Any
 
 import yaml
 
+from vlmprune.evaluate.intervals import with_interval
+
 Result = Mapping[str, Any]
 QUALITIES = {"score": "of the unpruned score", "agreement": "agreement with the unpruned answers"}
 FEW_ITEMS = 25
 
 
-def _kept(kept: Result) -> str:
-    interval = "" if kept["low"] is None else f" ({kept['low'] * 100:.0f} to {kept['high'] * 100:.0f})"
-    return f"{kept['value']:.0%}{interval}"
-
-
 def table_rows(result: Result) -> list[list[str]]:
     def cells(outcome: Result | None) -> list[str]:
-        return ["-", "-"] if outcome is None else [f"{outcome['speed_up']:.2f}x", _kept(outcome["kept"])]
+        return (
+            ["-", "-"] if outcome is None else [f"{outcome['speed_up']:.2f}x", with_interval(outcome["kept"])]
+        )
 
     header = ["", "tuning: speed", "kept (95% interval)", "held out: speed", "kept"]
     return [header, *([x["name"], *cells(x["tuning"]), *cells(x["held_out"])] for x in result["tried"])]
@@ -26,10 +25,8 @@ def table_rows(result: Result) -> list[list[str]]:
 
 def _finding(result: Result, kind: str) -> str:
     outcome, items = result[kind]["held_out"], result["items"]["held_out"]
-    return (
-        f"{outcome['speed_up']:.2f}x as fast, with {_kept(outcome['kept'])} {QUALITIES[result['quality']]}, "
-        f"on {items} held-out items"
-    )
+    kept = f"{with_interval(outcome['kept'])} {QUALITIES[result['quality']]}"
+    return f"{outcome['speed_up']:.2f}x as fast, with {kept}, on {items} held-out items"
 
 
 def verdict(result: Result) -> Iterator[str]:

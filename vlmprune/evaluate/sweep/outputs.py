@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from vlmprune.evaluate.intervals import with_interval
 from vlmprune.evaluate.sweep.plot import save_plot
 
 RESULTS_VERSION = 1
@@ -68,17 +69,6 @@ def _escaped(text: str) -> str:
     return re.sub(r"([\\`*\[\]<>|&]|(?<![^\W_])_|_(?![^\W_]))", r"\\\1", " ".join(text.split()))
 
 
-def _kept(kept: Mapping[str, float | None]) -> str:
-    if kept["value"] is None:
-        return "-"
-    interval = (
-        ""
-        if kept["low"] is None or kept["high"] is None
-        else f" ({kept['low'] * 100:.0f} to {kept['high'] * 100:.0f})"
-    )
-    return f"{kept['value']:.0%}{interval}"
-
-
 def table_rows(results: Mapping[str, Any]) -> list[list[str]]:
     """The header, and then a row for each arm."""
     tasks, unpruned = results["tasks"], results["arms"][0]
@@ -97,7 +87,7 @@ def table_rows(results: Mapping[str, Any]) -> list[list[str]]:
             [
                 arm["name"],
                 *(f"{arm['scores'][task]['value'] * scale:.1f}" for task, scale in scales.items()),
-                _kept(arm["kept"] if arm is not unpruned else {**arm["kept"], "low": None}),
+                with_interval(arm["kept"] if arm is not unpruned else {**arm["kept"], "low": None}),
                 f"{arm['image_tokens_layer_average']:.0f}",
                 f"{arm['cache_bytes'] / unpruned['cache_bytes']:.0%}",
                 f"{arm['seconds']:.2f}",
