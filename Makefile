@@ -32,7 +32,7 @@ test-oldest: .venv/.dev $(OLDEST)/.done
 # The CUDA tests, and the benchmark at true 7B size.
 gpu: .venv/.dev $(KVPRESS)
 	$(BIN)/python -c "import torch; assert torch.cuda.is_available(), 'there is no CUDA GPU'"
-	$(BIN)/pytest -q -rs tests/test_cuda.py
+	$(BIN)/pytest -q -rs tests/conformance/test_cuda.py
 	for shape in llava-1.5-7b llava-next-7b onevision-7b; do \
 		$(BENCH) --shape $$shape --kvpress $(KVPRESS) && $(BENCH) --shape $$shape --batch 4 || exit; \
 	done

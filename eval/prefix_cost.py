@@ -1,4 +1,4 @@
-"""What it costs to compress a picture before its question is known. Needs the eval extra.
+"""What it costs to compress an image before its question is known. Needs the eval extra.
 
 python eval/prefix_cost.py questions.jsonl --limit 40
 """
@@ -17,7 +17,7 @@ from vlmprune.encoding import replaying
 from vlmprune.evaluate.sweep.features import FeatureStore, model_fingerprint
 from vlmprune.evaluate.tasks.metrics import METRICS
 from vlmprune.evaluate.tasks.rows import read_rows
-from vlmprune.loading import Checkpoint
+from vlmprune.io.loading import Checkpoint
 
 PROMPT = (
     "Answer with as few words as possible. Give a number as digits, with no unit and no full stop.\n"

@@ -9,6 +9,7 @@ from vlmprune.requirements import check_transformers
 if TYPE_CHECKING:
     from vlmprune.api import image_prefix, last_report, prune, pruned, unprune
     from vlmprune.inspection import Inspection, inspect
+    from vlmprune.io.images import open_picture
     from vlmprune.methods import (
         EVS,
         H2O,
@@ -34,7 +35,6 @@ if TYPE_CHECKING:
         Window,
     )
     from vlmprune.models import Family, register_family
-    from vlmprune.pictures import open_picture
     from vlmprune.report import Report
     from vlmprune.spans import Tile
     from vlmprune.viz.overlay import overlay
@@ -86,7 +86,7 @@ def __getattr__(name: str) -> object:
     # transformers takes seconds to import, which `--help` and a bad option should not wait for.
     if name in __all__:
         check_transformers()
-        for home in ("report", "pictures", "spans", "methods", "viz.overlay", "models", "api", "inspection"):
+        for home in ("report", "io.images", "spans", "methods", "viz.overlay", "models", "api", "inspection"):
             module = import_module(f"vlmprune.{home}")
             if hasattr(module, name):
                 return getattr(module, name)

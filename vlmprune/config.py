@@ -7,7 +7,7 @@ from typing import Any
 import yaml
 
 from vlmprune.errors import OptionError
-from vlmprune.text import decode_text
+from vlmprune.io.text import decode_text
 
 CONFIG_VERSION = 1
 MAX_CONFIG_BYTES = 100_000

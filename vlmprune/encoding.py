@@ -30,7 +30,7 @@ Features = Tensor | list[Tensor]  # releases and families differ in which they u
 
 @dataclass(frozen=True)
 class Visual:
-    """The encoder's inputs for one picture or video."""
+    """The encoder's inputs for one image or video."""
 
     modality: str
     inputs: dict[str, Any]  # the pixels first
@@ -42,7 +42,7 @@ class Visual:
 
     @cached_property
     def content(self) -> list[tuple[str, torch.Size, str]]:
-        """A digest of the processed pixels, which show the picture and every setting that shaped it."""
+        """A digest of the processed pixels, which show the image and every setting that shaped it."""
         return [
             (name, x.shape, hashlib.sha256(tensor_bytes(x)).hexdigest()) for name, x in self.inputs.items()
         ]
@@ -61,7 +61,7 @@ def tensor_bytes(tensor: Tensor) -> bytes:
 
 
 def visuals_of(family: Family, inputs: Mapping[str, Any]) -> Iterator[Visual]:
-    """For a batch of one. Entries of the pixel inputs go together where they make one picture."""
+    """For a batch of one. Entries of the pixel inputs go together where they make one image."""
     ids = inputs["input_ids"][0].tolist()
     (images,) = family.locate([ids], inputs)
     for modality in family.modalities(inputs):

@@ -13,7 +13,7 @@ class OptionError(VLMPruneError, ValueError):
 
 
 class InputError(VLMPruneError, ValueError):
-    """A picture, prompt or model name that cannot be used."""
+    """An image, prompt or model name that cannot be used."""
 
 
 class UnsupportedError(VLMPruneError):

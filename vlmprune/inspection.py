@@ -44,7 +44,7 @@ class Inspection:
     def attention_map(
         self, pictures: Image.Image | Sequence[Image.Image], processor: Any, layer: int
     ) -> Image.Image:
-        """The pictures, coloured by what the prompt's last token gave each place in this layer."""
+        """The images, coloured by what the prompt's last token gave each place in this layer."""
         if whole_number("layer", layer) >= len(self._attention):
             raise OptionError(f"layer must be from 0 to {len(self._attention) - 1}, not {layer}")
         return heat_map(pictures, self._images, processor, self._attention[layer])

@@ -54,7 +54,7 @@ class Plan:
         if family.spatial_positions and self.renumbers:
             raise OptionError(
                 "positions=compact does not apply to a model whose positions have three axes (M-RoPE): "
-                "they place each token in its picture, and have no gaps to close"
+                "they place each token in its image, and have no gaps to close"
             )
         if (k := max(self.cuts(layers), default=0)) >= layers:
             raise OptionError(
@@ -70,7 +70,7 @@ class Plan:
         if self.vision is not None and not family.encodes_squares:
             return (
                 f"{self.vision.name} does not apply to {family.name} models, whose encoder takes each "
-                "picture whole, at any size: make the pictures smaller with longest_edge instead"
+                "image whole, at any size: make the images smaller with longest_edge instead"
             )
         if self.vision is not None and self.vision.needs_tiles and not family.tiled:
             return f"{family.name} models make no tiles to leave out: use ink or tome"

@@ -1,4 +1,4 @@
-"""Where a request's images lie among its tokens, and where each image token lies in its picture.
+"""Where a request's images lie among its tokens, and where each image token lies in its image.
 
 A *column* is an index into the padded batch. A *position* counts only a row's real tokens, from the
 start of its conversation, so it is the same in a batch as alone.
@@ -17,7 +17,7 @@ from torch.nn.functional import adaptive_avg_pool2d, pad
 Box = tuple[float, float, float, float]
 """Left, top, right, bottom."""
 View = Callable[[Any, int, int, bool], Box]
-"""What a model sees of a picture, from the processor, the width, the height and whether it is a frame."""
+"""What a model sees of an image, from the processor, the width, the height and whether it is a frame."""
 
 
 class Kind:
@@ -84,7 +84,7 @@ class Tile:
         return tokens
 
     def boxes(self) -> Tensor:
-        """[tokens, 4], as fractions of the family's view of the picture. A newline's box is empty."""
+        """[tokens, 4], as fractions of the family's view of the image. A newline's box is empty."""
         cells, shows = self._grid()
         left, top, right, bottom = self.area
         across, down = max(1, self.mosaic[1] * self.columns), max(1, self.mosaic[0] * self.rows)
@@ -95,7 +95,7 @@ class Tile:
 
 @dataclass(frozen=True)
 class ImageSpan:
-    """One picture or frame. `end` is the position after its last token and any closing marker."""
+    """One image or frame. `end` is the position after its last token and any closing marker."""
 
     tiles: tuple[Tile, ...]
     end: int
@@ -114,7 +114,7 @@ class ImageSpan:
         return ImageSpan(tiles, self.end + offset, self.frame)
 
     def follows(self, other: ImageSpan) -> bool:
-        """Whether this is the next frame. Pictures of one layout count, as video may come that way."""
+        """Whether this is the next frame. Images of one layout count, as video may come that way."""
         if self.frame is not None or other.frame is not None:
             return bool(self.frame)
         return [replace(x, start=0) for x in self.tiles] == [replace(x, start=0) for x in other.tiles]

@@ -157,21 +157,21 @@ def test_compact_positions_outrun_the_context_without_drift():
 
 @pytest.mark.parametrize("variant", [*FAMILIES, "qwen3-vl", "gemma3"])
 @pytest.mark.parametrize("method", ["lookm", "snapkv", "fastv+h2o"])
-def test_one_picture_many_questions(variant, method):
-    model, picture = prune(tiny_model(variant), method, budget=24), prompt(variant, 2, "image", 1, (1, 1))
-    questions = [picture + prompt(variant, 3 + i, seed=i) for i in range(3)]
-    if variant == "gemma3":  # the blank line that follows its picture is text
-        del picture.ids[-2:]
+def test_one_image_many_questions(variant, method):
+    model, image = prune(tiny_model(variant), method, budget=24), prompt(variant, 2, "image", 1, (1, 1))
+    questions = [image + prompt(variant, 3 + i, seed=i) for i in range(3)]
+    if variant == "gemma3":  # the blank line that follows its image is text
+        del image.ids[-2:]
     prefix = image_prefix(model, **batch(questions[0]))
-    assert prefix.get_seq_length() == len(picture)
+    assert prefix.get_seq_length() == len(image)
     before = [(x.keys.clone(), x.values.clone(), x.positions.clone()) for x in prefix.layers]
     for question in questions:
         inputs = batch(question)
         forked = generate(model, inputs, 8, cache=prefix.fork())
         inputs = {name: x for name, x in inputs.items() if name not in ("pixel_values", "image_grid_thw")}
-        afresh = generate(model, inputs, 8, cache=model(**batch(picture))[CACHE])
+        afresh = generate(model, inputs, 8, cache=model(**batch(image))[CACHE])
         assert torch.equal(step_logits(forked), step_logits(afresh))
-    assert prefix.get_seq_length() == len(picture)
+    assert prefix.get_seq_length() == len(image)
     for layer, tensors in zip(prefix.layers, before, strict=True):
         assert all(map(torch.equal, (layer.keys, layer.values, layer.positions), tensors))
 

@@ -204,10 +204,10 @@ def test_a_cache_that_the_caller_brings_is_the_one_filled(plan):
 
 
 @every_variant
-@pytest.mark.parametrize("new_picture", [True, False])
-def test_a_second_turn_may_bring_the_pictures_of_the_first_again(variant, new_picture):
+@pytest.mark.parametrize("new_image", [True, False])
+def test_a_second_turn_may_bring_the_images_of_the_first_again(variant, new_image):
     model, firsts = prune(tiny_model(variant), "fastv"), [request(variant), prompt(variant, 2, "video", 3)]
-    seconds = [prompt(variant, 4), prompt(variant, "image" if new_picture else 2, 2, seed=3)]
+    seconds = [prompt(variant, 4), prompt(variant, "image" if new_image else 2, 2, seed=3)]
     inputs = batch(*firsts)
     one = generate(model, inputs)
     only_new = next_turn(one, inputs, *seconds)

@@ -1,4 +1,4 @@
-"""Tokens map to the right pictures and pixels, by the real processors."""
+"""Tokens map to the right images and pixels, by the real processors."""
 
 import re
 from dataclasses import dataclass, replace
@@ -15,8 +15,8 @@ from support.zoo import FAMILIES, IMAGE, VARIANTS, has_mrope, has_video_tokens, 
 from transformers import TextIteratorStreamer, pipeline
 
 from vlmprune import TokenMethod, VLMPruneError, last_report, overlay, prune
-from vlmprune.chat import Turn, chat_inputs
-from vlmprune.video import Video
+from vlmprune.io.chat import Turn, chat_inputs
+from vlmprune.io.video import Video
 
 GREY = (128, 128, 128)
 
@@ -57,7 +57,7 @@ def lit_by_a_mark(model, processor, size, offset, as_inputs, shown, **settings):
     marked = plain.copy()
     x, y = (round(side / 2 + shift * min(size)) for side, shift in zip(size, offset, strict=True))
     marked.paste("red", (x - 3, y - 3, x + 3, y + 3))
-    # InternVL's layout is read from its pixels, so neither picture may be blank.
+    # InternVL's layout is read from its pixels, so neither image may be blank.
     for picture in (plain, marked):
         picture.paste("white", (0, 0, size[0] // 3, 4))
     (tokens,) = recorded_tokens(model, as_inputs(plain, plain))
@@ -109,7 +109,7 @@ def test_the_overlay_lands_on_a_mark_in_the_right_frame(variant):
         assert on_mark and share < 0.27, (size, offset)
 
 
-def test_onevisions_grid_still_covers_the_picture_when_it_is_scaled_down():
+def test_onevisions_grid_still_covers_the_image_when_it_is_scaled_down():
     model, processor = local_model("onevision"), tiny_processor("onevision")
 
     def inputs(plain, picture):
@@ -119,7 +119,7 @@ def test_onevisions_grid_still_covers_the_picture_when_it_is_scaled_down():
         assert lit_by_a_mark(model, processor, (240, 600), offset, inputs, 0) == (True, pytest.approx(1 / 24))
 
 
-def test_onevision_pads_each_of_several_pictures_to_one_tile():
+def test_onevision_pads_each_of_several_images_to_one_tile():
     model, processor = local_model("onevision"), tiny_processor("onevision")
 
     def inputs(plain, picture):
@@ -145,7 +145,7 @@ def test_newlines_count_as_image_tokens_and_show_nothing(variant):
 @pytest.mark.parametrize("system", ["", "w1 w2 w3 w4 w5"])
 @pytest.mark.parametrize("between", ["", " ", " w7 w8 "])
 @pytest.mark.parametrize("with_processor", [False, True])
-def test_pictures_of_different_sizes_are_told_apart_and_no_marker_is_dropped(system, between, with_processor):
+def test_images_of_different_sizes_are_told_apart_and_no_marker_is_dropped(system, between, with_processor):
     model, processor = tiny_model("idefics3"), tiny_processor("idefics3")
     pictures = [Image.new("RGB", size, GREY) for size in [(90, 20), (20, 90), (60, 90)]]
     inputs = processor(
@@ -161,13 +161,13 @@ def test_pictures_of_different_sizes_are_told_apart_and_no_marker_is_dropped(sys
     assert len(held) == len(others) + 3
 
 
-def test_adjacent_llava_pictures_are_told_apart():
+def test_adjacent_llavan_images_are_told_apart():
     (tokens,) = recorded_tokens(tiny_model(), batch(prompt("llava", 2, "image", "image", 2)))
     assert tokens.image.tolist() == [0] * 16 + [1] * 16
     assert tokens.boxes[16 + 6].tolist() == [0.5, 0.25, 0.75, 0.5]
 
 
-def test_a_class_token_that_is_kept_as_a_feature_has_no_place_in_the_picture():
+def test_a_class_token_that_is_kept_as_a_feature_has_no_place_in_the_image():
     inputs = {
         **batch(prompt("llava", 2, "image", 2, tile_tokens=17)),
         "vision_feature_select_strategy": "full",
@@ -176,7 +176,7 @@ def test_a_class_token_that_is_kept_as_a_feature_has_no_place_in_the_picture():
     assert tokens.boxes[:2].tolist() == [[0, 0, 0, 0], [0, 0, 0.25, 0.25]]
 
 
-def test_an_overlay_needs_each_picture_of_the_row():
+def test_an_overlay_needs_each_image_of_the_row():
     model, picture = prune(tiny_model(), "grid"), Image.new("RGB", (40, 30))
     model(**batch(prompt("llava", 2, "image", "image", 2)))
     assert overlay([picture, picture], last_report(model), tiny_processor()).size == (88, 30)

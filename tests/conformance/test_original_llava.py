@@ -19,10 +19,10 @@ from support.zoo import PINPOINTS
 
 from vlmprune import VLMPruneError, image_prefix, last_report, overlay, prune, unprune
 from vlmprune.cli import main
-from vlmprune.loading import Checkpoint
+from vlmprune.io.loading import Checkpoint
 
 pytestmark = pytest.mark.filterwarnings("ignore:lookm had to evict prompt text")
-PICTURES = [Image.effect_mandelbrot(size, (-2, -1, 1, 1), 20).convert("RGB") for size in [(70, 40), (30, 75)]]
+IMAGES = [Image.effect_mandelbrot(size, (-2, -1, 1, 1), 20).convert("RGB") for size in [(70, 40), (30, 75)]]
 ANYRES = {
     "image_aspect_ratio": "anyres",
     "mm_patch_merge_type": "spatial_unpad",
@@ -93,21 +93,21 @@ def live(saved):
 
 
 def package_inputs(saved, *rows):
-    """As the package's own scripts make them. A row is its pictures and its question."""
+    """As the package's own scripts make them. A row is its images and its question."""
     model, tokenizer, _ = saved
-    ids, pictures = [], []
+    ids, images = [], []
     for own, question in rows:
         conversation = conv_templates["vicuna_v1"].copy()
         conversation.append_message("USER", "<image>\n" * len(own) + question)
         conversation.append_message("ASSISTANT", None)
         ids.append(tokenizer_image_token(conversation.get_prompt(), tokenizer, return_tensors="pt"))
-        pictures += own or PICTURES[:1]  # it wants a stand-in for a row with none
+        images += own or IMAGES[:1]  # it wants a stand-in for a row with none
     pad = torch.nn.utils.rnn.pad_sequence
     return {
         "inputs": pad(ids, True, padding_side="left"),
         "attention_mask": pad([torch.ones_like(row) for row in ids], True, padding_side="left"),
-        "images": process_images(pictures, model.get_vision_tower().image_processor, model.config),
-        "image_sizes": [picture.size for picture in pictures],
+        "images": process_images(images, model.get_vision_tower().image_processor, model.config),
+        "image_sizes": [image.size for image in images],
     }
 
 
@@ -122,9 +122,9 @@ def converted(saved):
 
 def test_a_checkpoint_loads_by_name_with_the_packages_prompt_padding_and_logits(saved, live):
     checkpoint, model = converted(saved)
-    for pictures in (PICTURES[:1], PICTURES, []):
-        expected = live(**for_forward(package_inputs(saved, (pictures, "What is this?")))).logits
-        assert_close(model(**checkpoint.inputs(pictures, "What is this?")).logits, expected)
+    for images in (IMAGES[:1], IMAGES, []):
+        expected = live(**for_forward(package_inputs(saved, (images, "What is this?")))).logits
+        assert_close(model(**checkpoint.inputs(images, "What is this?")).logits, expected)
 
 
 @pytest.mark.parametrize(
@@ -132,17 +132,17 @@ def test_a_checkpoint_loads_by_name_with_the_packages_prompt_padding_and_logits(
     [{"method": "fastv", "k": 2}, {"method": "lookm", "budget": 40}, {"method": "fastv+lookm", "budget": 40}],
 )
 def test_a_live_model_equals_the_transformers_class_in_a_padded_batch(saved, live, plan):
-    rows = [(PICTURES, "What is this?"), ([], "Which one?"), (PICTURES[1:], "Which one is it?")]
+    rows = [(IMAGES, "What is this?"), ([], "Which one?"), (IMAGES[1:], "Which one is it?")]
     output = generate(prune(live, **plan), package_inputs(saved, *rows))
     report, (checkpoint, model) = last_report(live), converted(saved)
-    for row, (pictures, question) in enumerate(rows):
-        solo = generate(prune(model, **plan), checkpoint.inputs(pictures, question))
+    for row, (images, question) in enumerate(rows):
+        solo = generate(prune(model, **plan), checkpoint.inputs(images, question))
         assert report.rows[row].to_dict() == last_report(model).rows[0].to_dict()
         assert held_positions(output[CACHE].layers[-1], row) == held_positions(solo[CACHE].layers[-1])
         assert_close(torch.stack(output.logits)[:, row], torch.stack(solo.logits)[:, 0])
     processor = live.get_vision_tower().image_processor
-    assert overlay(PICTURES[1], report, processor, row=2) == overlay(
-        PICTURES[1], last_report(model), checkpoint.processor
+    assert overlay(IMAGES[1], report, processor, row=2) == overlay(
+        IMAGES[1], last_report(model), checkpoint.processor
     )
 
 
@@ -150,12 +150,12 @@ def test_a_live_model_equals_the_transformers_class_in_a_padded_batch(saved, liv
 def test_a_live_model_over_two_turns(saved, live, plan):
     checkpoint, model = converted(saved)
     inputs, twin_inputs = (
-        package_inputs(saved, (PICTURES[:1], "What is this?")),
-        checkpoint.inputs(PICTURES[:1], "What is this?"),
+        package_inputs(saved, (IMAGES[:1], "What is this?")),
+        checkpoint.inputs(IMAGES[:1], "What is this?"),
     )
     one, twin = generate(prune(live, **plan), inputs), generate(prune(model, **plan), twin_inputs)
-    whole, added = package_inputs(saved, (PICTURES, "")), checkpoint.inputs(PICTURES[1:], "Which?")
-    new = package_inputs(saved, (PICTURES[1:], "Which?"))["inputs"]
+    whole, added = package_inputs(saved, (IMAGES, "")), checkpoint.inputs(IMAGES[1:], "Which?")
+    new = package_inputs(saved, (IMAGES[1:], "Which?"))["inputs"]
     ids = torch.cat([inputs["inputs"], one.sequences[:, -5:], new], dim=1)
     two = generate(live, {**whole, "inputs": ids, "attention_mask": torch.ones_like(ids)}, cache=one[CACHE])
     ids = torch.cat([twin.sequences, added["input_ids"]], dim=1)
@@ -168,16 +168,16 @@ def test_a_live_model_over_two_turns(saved, live, plan):
 
 @pytest.mark.parametrize("plan", ["tome+scope", "ink+mmtok", "feather"])
 def test_a_live_models_encoder_is_hooked_as_the_transformers_classes_is(saved, live, plan):
-    rows = [(PICTURES, "What is this?"), (PICTURES[1:], "Which one is it?")]
+    rows = [(IMAGES, "What is this?"), (IMAGES[1:], "Which one is it?")]
     output = generate(prune(live, plan), package_inputs(saved, *rows))
     checkpoint, model = converted(saved)
-    for row, (pictures, question) in enumerate(rows):
-        solo = generate(prune(model, plan), checkpoint.inputs(pictures, question))
+    for row, (images, question) in enumerate(rows):
+        solo = generate(prune(model, plan), checkpoint.inputs(images, question))
         assert_close(torch.stack(output.logits)[:, row], torch.stack(solo.logits)[:, 0])
 
 
 def test_forward_with_labels_a_prefix_and_everything_kept(saved, live):
-    inputs = for_forward(package_inputs(saved, (PICTURES[:1], "What is this?")))
+    inputs = for_forward(package_inputs(saved, (IMAGES[:1], "What is this?")))
     labels = inputs["input_ids"].clone()
     labels[:, :-3] = -100
     stock = live(**inputs, labels=labels).loss
@@ -203,7 +203,7 @@ def test_forward_with_labels_a_prefix_and_everything_kept(saved, live):
 def test_what_the_package_would_get_wrong_is_refused(saved, live, monkeypatch, name, value, message):
     monkeypatch.setattr(live.config, name, value, raising=False)
     with pytest.raises(VLMPruneError, match=message):
-        generate(prune(live, "fastv"), package_inputs(saved, (PICTURES, "Which?"), (PICTURES[:1], "What?")))
+        generate(prune(live, "fastv"), package_inputs(saved, (IMAGES, "Which?"), (IMAGES[:1], "What?")))
 
 
 def test_commands_need_no_package_and_name_a_missing_weight(saved, tmp_path, capsys):

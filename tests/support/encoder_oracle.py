@@ -39,7 +39,7 @@ def _projector(model):
 
 
 class Sources:
-    """Where each image token of a prompt with one kind of picture comes from, found by gradients."""
+    """Where each image token of a prompt with one kind of image comes from, found by gradients."""
 
     def __init__(self, request):
         model, outputs, found = tiny_model(request.variant, "eager").requires_grad_(False), {}, {}

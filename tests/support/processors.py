@@ -11,7 +11,7 @@ CLIP = {"patch_size": 8, "vision_feature_select_strategy": "default", "num_addit
 
 
 def marks(variant):
-    """What stands for a picture and for a video in a prompt's text."""
+    """What stands for an image and for a video in a prompt's text."""
     if has_mrope(variant):
         return "<open><image><close>", "<open><video><close>"
     return "<open>" if variant == "gemma3" else "<image>", "<video>"

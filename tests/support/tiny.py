@@ -83,7 +83,7 @@ def window_of(model, layer):
 class Prompt:
     variant: str
     ids: list
-    tiles: list  # tensors, or for a family with more to say, the pixel inputs of each picture or video
+    tiles: list  # tensors, or for a family with more to say, the pixel inputs of each image or video
 
     def __len__(self):
         return len(self.ids)
@@ -102,7 +102,7 @@ _processor = cache(tiny_processor)
 
 
 def _processed(variant, part, generator):
-    """The ids and the pixel inputs of one picture or video of noise, from the real processor."""
+    """The ids and the pixel inputs of one image or video of noise, from the real processor."""
     rows, columns = (1, 2) if part == "video" else (1, 1) if part == "image" else part
     shape = (FRAMES, rows * TILE_PIXELS - 3, columns * TILE_PIXELS, 3)
     noise = torch.randint(256, shape, generator=generator).numpy().astype(np.uint8)
@@ -123,7 +123,7 @@ def _processed(variant, part, generator):
 
 
 def prompt(variant, *parts, seed=0, tile_tokens=16):
-    """An int is so many words, "image" one tile, (rows, columns) a picture of that many, and "video" one."""
+    """An int is so many words, "image" one tile, (rows, columns) an image of that many, and "video" one."""
     generator = torch.Generator().manual_seed(seed)
     ids, tiles = [], []
 
@@ -195,7 +195,7 @@ def forward(model, inputs, cache=None, **settings):
 
 
 def next_turn(output, inputs, *prompts):
-    """The inputs for a second turn: the conversation so far, then left-padded new text and its pictures."""
+    """The inputs for a second turn: the conversation so far, then left-padded new text and its images."""
     new, answered = batch(*prompts), output.sequences.shape[1] - inputs["input_ids"].shape[1]
     mask = torch.nn.functional.pad(inputs["attention_mask"], (0, answered), value=1)
     ids = torch.cat([output.sequences, new["input_ids"]], dim=1)

@@ -79,7 +79,7 @@ def advice(results: Results, answer_tokens: int) -> Iterator[str]:
     if largest == "encoder":
         yield (
             "The encoder dominates, and no token or cache method touches it: together they could give "
-            f"{total / spent['encoder']:.2f}x at most. Try a vision method, such as ink, or smaller pictures."
+            f"{total / spent['encoder']:.2f}x at most. Try a vision method, such as ink, or smaller images."
         )
     elif largest == "prefill":
         yield "Prefill dominates, which token methods cut. Cache methods only add to it."

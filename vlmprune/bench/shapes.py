@@ -24,7 +24,7 @@ TOKEN_SIZED_TOWER = {
     "num_attention_heads": 1,
     "num_hidden_layers": 2,
 }
-# The rows of a ragged batch, in turn: their share of the pictures, a picture's height and width, and words.
+# The rows of a ragged batch, in turn: their share of the images, an image's height and width, and words.
 RAGGED = (
     (1, (672, 672), WORDS),
     (0.75, (336, 672), 2 * WORDS),
@@ -81,7 +81,7 @@ class Shape:
             return AutoModelForImageTextToText.from_config(self.config(), dtype=dtype).eval()
 
     def request(self, model: Any, batch: int) -> dict[str, Any]:
-        """Ragged rows, padded on the left: each one's pictures, with half of its words on either side."""
+        """Ragged rows, padded on the left: each one's images, with half of its words on either side."""
         rows = [RAGGED[i % len(RAGGED)] for i in range(batch)]
         counts = [max(1, round(share * self.pictures)) for share, _, _ in rows]
         sizes = [size for (_, size, _), count in zip(rows, counts, strict=True) for _ in range(count)]

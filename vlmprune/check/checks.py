@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 
 from vlmprune.api import last_report, pruned
-from vlmprune.chat import Part, Turn, chat_inputs, placed
 from vlmprune.check.reference import forced, logits_of, reference
 from vlmprune.encoding import encode, replaying, visuals_of
 from vlmprune.engine.compat import CACHE_KEYWORD
 from vlmprune.errors import VLMPruneWarning, first_line
+from vlmprune.io.chat import Part, Turn, chat_inputs, placed
 from vlmprune.methods import METHODS
 from vlmprune.models import family_of
 
@@ -34,11 +34,11 @@ class Outcome:
     detail: str
 
 
-def run_checks(model: Any, processor: Any, picture: Part) -> Iterator[Outcome]:
+def run_checks(model: Any, processor: Any, image: Part) -> Iterator[Outcome]:
     family = family_of(model)(model, processor)
 
     def inputs(*questions: str) -> Any:
-        chats = [(Turn("user", (picture, question)),) for question in questions]
+        chats = [(Turn("user", (image, question)),) for question in questions]
         return placed(chat_inputs(processor, model.config, chats), model.device, model.dtype)
 
     solo = inputs(QUESTION)

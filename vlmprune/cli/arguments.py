@@ -6,10 +6,10 @@ from dataclasses import fields
 from typing import Any, NoReturn
 
 from vlmprune.errors import OptionError, suggestion
+from vlmprune.io.video import DEFAULT_FRAMES
 from vlmprune.methods import ALIASES, METHODS
 from vlmprune.options import parse_value
 from vlmprune.plan import Plan, make_plan
-from vlmprune.video import DEFAULT_FRAMES
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 DEVICE_MAP_HELP = "auto, to spread a large model over GPUs, memory and disk"
@@ -30,7 +30,7 @@ class Parser(argparse.ArgumentParser):
         if flag := next((word.partition("=")[0] for word in rest if word.startswith("-")), None):
             known = [name for name in self._option_string_actions if "." in flag or "." not in name]
             self.error(f"unknown option {flag!r}; {suggestion(flag, known)}")
-        if rest and "images" in parsed:  # pictures named on both sides of a flag
+        if rest and "images" in parsed:  # images named on both sides of a flag
             parsed.images, rest = [*parsed.images, *rest], []
         return parsed, rest
 
@@ -62,7 +62,7 @@ def add_model_arguments(parser: argparse.ArgumentParser, model_name: str = "--mo
         "--longest-edge",
         type=positive,
         metavar="PX",
-        help="what SmolVLM and Qwen scale pictures to (default: their own, but less without --model)",
+        help="what SmolVLM and Qwen scale images to (default: their own, but less without --model)",
     )
     add_device_arguments(parser)
     add("--device-map", metavar="MAP", help=DEVICE_MAP_HELP)
@@ -70,7 +70,7 @@ def add_model_arguments(parser: argparse.ArgumentParser, model_name: str = "--mo
 
 def add_request_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("images", nargs="*", metavar="IMAGE", help="picture or video files (default: a bundled photograph)")
+    add("images", nargs="*", metavar="IMAGE", help="image or video files (default: a bundled photograph)")
     add(
         "--prompt",
         metavar="TEXT",

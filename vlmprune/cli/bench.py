@@ -6,7 +6,6 @@ import os
 from typing import Any
 
 from vlmprune.bench.shapes import SHAPES, shape_named
-from vlmprune.chat import Turn, chat_inputs, placed
 from vlmprune.cli.arguments import (
     DEFAULT_MODEL,
     add_model_arguments,
@@ -18,6 +17,7 @@ from vlmprune.cli.arguments import (
 from vlmprune.cli.output import printable, quiet_libraries, table
 from vlmprune.cli.request import ChosenModel, check_prompt, open_visuals
 from vlmprune.errors import InputError, OptionError
+from vlmprune.io.chat import Turn, chat_inputs, placed
 from vlmprune.models import family_for
 from vlmprune.plan import Plan, make_plan, with_shared_options
 
@@ -72,7 +72,7 @@ def main(arguments: argparse.Namespace) -> None:
     from vlmprune.bench.describe import advice, tables
     from vlmprune.bench.kvpress import check_kvpress, run_kvpress
     from vlmprune.bench.run import run_bench, too_large_for_eager
-    from vlmprune.loading.devices import describe_machine, memory_errors
+    from vlmprune.io.loading.devices import describe_machine, memory_errors
 
     if arguments.kvpress:
         check_kvpress(arguments.kvpress)
@@ -134,7 +134,7 @@ def _check_flags(arguments: argparse.Namespace, plans: list[Plan]) -> None:
         arguments.model != DEFAULT_MODEL or any(getattr(arguments, x) for x in MODEL_FLAGS)
     ):
         raise OptionError(
-            "--shape brings its own model and pictures: leave out --model, IMAGE and their options"
+            "--shape brings its own model and images: leave out --model, IMAGE and their options"
         )
     if not arguments.shape and (flag := next((x for x in SHAPE_FLAGS if getattr(arguments, x)), None)):
         raise OptionError(f"--{flag} changes a --shape, and none was given")
@@ -146,7 +146,7 @@ def _check_flags(arguments: argparse.Namespace, plans: list[Plan]) -> None:
 
 
 def _from_shape(arguments: argparse.Namespace, plans: list[Plan]) -> tuple[Any, Any]:
-    from vlmprune.loading import pick_device, pick_dtype
+    from vlmprune.io.loading import pick_device, pick_dtype
 
     shape = shape_named(arguments.shape, *(getattr(arguments, flag) for flag in SHAPE_FLAGS))
     for plan in plans:

@@ -18,8 +18,8 @@ from vlmprune.cli.output import printable, quiet_libraries, table
 from vlmprune.evaluate.extra import require_lmms_eval
 from vlmprune.evaluate.sweep.arms import list_arms
 from vlmprune.evaluate.sweep.settings import LISTS, Sweep
+from vlmprune.io.video import DEFAULT_FRAMES
 from vlmprune.options import parse_value
-from vlmprune.video import DEFAULT_FRAMES
 
 SINGLE_SETTINGS = ("model", "limit", "longest_edge", "frames", "dtype", "include_path")
 
@@ -53,7 +53,7 @@ def add_parser(commands: Any) -> None:
     add("--tokens", **many, metavar="N", help="solve keep for this many image tokens, averaged over layers")
     add("--controls", **many, metavar="C", help="random, resize, no_image (default: all), or none")
     add("--limit", type=positive, metavar="N", help="only the first N items of each task")
-    add("--longest-edge", type=positive, metavar="PX", help="what a tiled model scales pictures to")
+    add("--longest-edge", type=positive, metavar="PX", help="what a tiled model scales images to")
     add("--frames", type=positive, metavar="N", help=f"taken from each video (default: {DEFAULT_FRAMES})")
     add("--include-path", metavar="DIR", help="a folder of lmms-eval task files of your own")
     add(
@@ -63,7 +63,7 @@ def add_parser(commands: Any) -> None:
         default=Path("vlmprune-eval"),
         help="default: %(default)s; reuse it to resume",
     )
-    add("--cache-dir", type=Path, metavar="DIR", help="where encoded pictures are kept (default: in --out)")
+    add("--cache-dir", type=Path, metavar="DIR", help="where encoded images are kept (default: in --out)")
     add("--device", default="auto", help="cpu, cuda, cuda:1, mps (default: the best found)")
     add("--device-map", metavar="MAP", help=DEVICE_MAP_HELP)
     add("--dtype", help="float32, float16, bfloat16 (default: the device's best)")

@@ -34,7 +34,7 @@ def add_parser(commands: Any) -> None:
         "--layer",
         type=parse_value,
         metavar="N",
-        help=f"whose attention to draw on the picture (default: {DEFAULT_LAYER})",
+        help=f"whose attention to draw on the image (default: {DEFAULT_LAYER})",
     )
     add("--json", action="store_true", help="print one JSON object")
     add_model_arguments(parser)
@@ -47,7 +47,7 @@ def main(arguments: argparse.Namespace) -> None:
     if arguments.out is not None:
         import_module("vlmprune.viz.plots")  # now, rather than after the model has run
     elif arguments.layer is not None:
-        raise OptionError("--layer is drawn on the picture, so it needs --out")
+        raise OptionError("--layer is drawn on the image, so it needs --out")
     visuals = open_visuals(arguments.images, arguments.frames)
     chosen = ChosenModel(arguments, visuals=visuals)
     last = chosen.checkpoint.config.text_config.num_hidden_layers - 1
@@ -74,7 +74,7 @@ def main(arguments: argparse.Namespace) -> None:
         print(f"\nImages are {found.image_token_share:.0%} of the tokens. Set k where attention falls off.")
     if (folder := arguments.out) is None:
         return
-    heat = found.attention_map(chosen.seen_pictures(visuals), chosen.checkpoint.processor, layer)
+    heat = found.attention_map(chosen.seen_images(visuals), chosen.checkpoint.processor, layer)
     try:
         folder.mkdir(parents=True, exist_ok=True)
         found.plot_image_share().savefig(folder / "image-share.png")

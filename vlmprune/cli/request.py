@@ -6,14 +6,14 @@ from typing import Any
 
 from PIL import Image
 
-from vlmprune.chat import Part, placed, takes_video
 from vlmprune.cli.arguments import DEFAULT_MODEL
 from vlmprune.cli.output import quiet_libraries
 from vlmprune.errors import InputError, OptionError
-from vlmprune.pictures import SAMPLE_PICTURE, open_picture
-from vlmprune.video import DEFAULT_FRAMES, Video, is_video, open_video
+from vlmprune.io.chat import Part, placed, takes_video
+from vlmprune.io.images import SAMPLE_IMAGE, open_picture
+from vlmprune.io.video import DEFAULT_FRAMES, Video, is_video, open_video
 
-MAX_PICTURES = 64
+MAX_IMAGES = 64
 DEFAULT_EDGE, SMALL_EDGE = 1024, 512  # for the default model, whose own 2048 is slow on a CPU
 
 
@@ -26,11 +26,11 @@ def check_prompt(prompt: str) -> None:
 
 def open_visuals(paths: Sequence[str], frames: int | None) -> list[Image.Image | Video]:
     """With no paths, the bundled photograph."""
-    if len(paths) > MAX_PICTURES:
-        raise InputError(f"{len(paths)} pictures were given, and the limit is {MAX_PICTURES}")
+    if len(paths) > MAX_IMAGES:
+        raise InputError(f"{len(paths)} images were given, and the limit is {MAX_IMAGES}")
     if frames is not None and not any(map(is_video, paths)):
         raise OptionError("--frames is for video files, and none was given")
-    named = paths or [str(SAMPLE_PICTURE)]
+    named = paths or [str(SAMPLE_IMAGE)]
     return [open_video(x, frames or DEFAULT_FRAMES) if is_video(x) else open_picture(x) for x in named]
 
 
@@ -39,7 +39,7 @@ class ChosenModel:
         self, arguments: argparse.Namespace, visuals: Sequence[Part] = (), small: bool = False
     ) -> None:
         quiet_libraries()
-        from vlmprune.loading import Checkpoint, pick_device, pick_dtype  # slow, so after the quick checks
+        from vlmprune.io.loading import Checkpoint, pick_device, pick_dtype  # slow, so after the quick checks
 
         self.name, self.device_map = arguments.model, arguments.device_map
         self.device = pick_device(arguments.device)
@@ -62,7 +62,7 @@ class ChosenModel:
             "dtype": str(self.dtype).removeprefix("torch."),
         }
 
-    def seen_pictures(self, visuals: Sequence[Image.Image | Video]) -> list[Image.Image]:
+    def seen_images(self, visuals: Sequence[Image.Image | Video]) -> list[Image.Image]:
         """One for each image of a report: some encoders make one of every two frames."""
         processor = self.checkpoint.processor
         step = getattr(processor.video_processor, "temporal_patch_size", 1) if takes_video(processor) else 1

@@ -26,13 +26,13 @@ from vlmprune.timing import Timing, timed_generate
 
 
 def add_parser(commands: Any) -> None:
-    summary = "answer a question about pictures with a pruned model"
+    summary = "answer a question about images with a pruned model"
     parser = commands.add_parser("run", help=summary, description=summary)
     add = parser.add_argument
     add_request_arguments(parser)
     add("--max-new-tokens", type=positive, metavar="N", default=64, help="default: %(default)s")
     add("--compare", action="store_true", help="run the stock model too, and set the times side by side")
-    add("--overlay", type=Path, metavar="PNG", help="draw the kept tokens on the pictures, into this file")
+    add("--overlay", type=Path, metavar="PNG", help="draw the kept tokens on the images, into this file")
     add("--json", action="store_true", help="print one JSON object")
     add_model_arguments(parser)
     add_plan_arguments(parser)
@@ -76,9 +76,7 @@ def main(arguments: argparse.Namespace) -> None:
         times = _comparison(stock[1], timing) if stock else table(_stage_times(timing))
         print(printable(f"{answers}\n\n{report}\n\n{', '.join(setup.values())}\n{times}"))
     if arguments.overlay:
-        _save(
-            vlmprune.overlay(chosen.seen_pictures(visuals), report, checkpoint.processor), arguments.overlay
-        )
+        _save(vlmprune.overlay(chosen.seen_images(visuals), report, checkpoint.processor), arguments.overlay)
 
 
 def _check_request(arguments: argparse.Namespace, plan: Plan) -> None:
@@ -92,12 +90,12 @@ def _check_request(arguments: argparse.Namespace, plan: Plan) -> None:
     if not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
         raise InputError(f"cannot write {path}: the folder {path.parent} is missing or read-only")
     if path.exists() and any(os.path.exists(image) and path.samefile(image) for image in arguments.images):
-        raise InputError(f"--overlay would overwrite the input picture {path}")
+        raise InputError(f"--overlay would overwrite the input image {path}")
 
 
-def _save(picture: Any, path: Path) -> None:
+def _save(image: Any, path: Path) -> None:
     try:
-        picture.save(path)
+        image.save(path)
     except (OSError, ValueError) as error:
         raise InputError(f"cannot write {path}: {error}") from None
     print(printable(f"overlay saved to {path}"), file=sys.stderr)

@@ -15,11 +15,11 @@ from vlmprune.errors import InputError, OptionError
 from vlmprune.evaluate.extra import require_lmms_eval
 from vlmprune.evaluate.tasks.metrics import METRICS
 from vlmprune.evaluate.tasks.rows import Row
+from vlmprune.io.images import open_picture
+from vlmprune.io.video import DEFAULT_FRAMES, is_video, open_video
 from vlmprune.options import parse_value, share
-from vlmprune.pictures import open_picture
 from vlmprune.tune.describe import config_text, table_rows, verdict
 from vlmprune.tune.items import read_items, split
-from vlmprune.video import DEFAULT_FRAMES, is_video, open_video
 
 MOST_ITEMS = 5000
 
@@ -32,9 +32,9 @@ def add_parser(commands: Any) -> None:
         "images",
         nargs="+",
         metavar="FILE",
-        help="a JSONL or CSV file of questions, with or without answers; or pictures",
+        help="a JSONL or CSV file of questions, with or without answers; or images",
     )
-    add("--prompt", metavar="TEXT", help="what to ask of each picture")
+    add("--prompt", metavar="TEXT", help="what to ask of each image")
     add(
         "--floor", default="0.95", metavar="X", help="the share of the quality to keep (default: %(default)s)"
     )
@@ -84,7 +84,7 @@ def main(arguments: argparse.Namespace) -> None:
 
     quiet_libraries()
     require_lmms_eval()
-    from vlmprune.loading.devices import describe_machine, memory_errors
+    from vlmprune.io.loading.devices import describe_machine, memory_errors
     from vlmprune.tune.judge import Asking
     from vlmprune.tune.ladders import ladders, named_methods
     from vlmprune.tune.run import run_tuning
@@ -143,7 +143,7 @@ def _check_flags(arguments: argparse.Namespace) -> None:
 def _notes_on_items(rows: list[Row], used: list[Row], ignores_labels: bool) -> list[str]:
     notes = []
     if len(used) < len(rows):
-        notes.append(f"{len(used)} of {len(rows)} items were used: those with a picture, up to --limit.")
+        notes.append(f"{len(used)} of {len(rows)} items were used: those with an image, up to --limit.")
     if not ignores_labels and 0 < (missing := sum(not row.answers for row in used)) < len(used):
         notes.append(f"{missing} of the items have no answer, so all were judged without their answers.")
     return notes

@@ -15,8 +15,8 @@ from vlmprune.demo.jobs import Job
 from vlmprune.demo.studio import Column, Studio
 from vlmprune.demo.views import Form, Views
 from vlmprune.errors import InputError, first_line
+from vlmprune.io.images import open_picture
 from vlmprune.methods import METHODS
-from vlmprune.pictures import open_picture
 
 MAX_UPLOAD = "50mb"
 BUDGETS = [(f"{percent}%", percent) for percent in (75, 50, 25, 10, 5)]
@@ -26,7 +26,7 @@ EVENT: dict[str, Any] = {"concurrency_limit": 8, "show_progress": "hidden", "api
 HEADER = '<div class="vp-head"><h1>vlmprune</h1><p>How many image tokens does <b>{model}</b> need?</p></div>'
 LEGEND = (
     '<p class="vp-note">Dark patches were dropped, and dim ones merged or seen only in the thumbnail; marked '
-    "words differ from the unpruned answer. Each time is from one run. Columns that encode the picture alike "
+    "words differ from the unpruned answer. Each time is from one run. Columns that encode the image alike "
     "share one pass, and each is charged for it.</p>"
 )
 
@@ -68,9 +68,9 @@ def _page(views: Views, examples: dict[str, tuple[list[str], str]]) -> gr.Blocks
         gr.HTML(HEADER.format(model=model))
         with gr.Row():
             with gr.Column(scale=1, min_width=290):
-                pictures = gr.Gallery(
+                images = gr.Gallery(
                     first[0],
-                    label="Pictures",
+                    label="Images",
                     type="filepath",
                     file_types=["image"],
                     interactive=True,
@@ -85,12 +85,12 @@ def _page(views: Views, examples: dict[str, tuple[list[str], str]]) -> gr.Blocks
                 with gr.Row(elem_classes="vp-examples"):
                     for title, example in examples.items():
                         gr.Button(title, size="sm", min_width=70).click(
-                            lambda x=example: x, None, [pictures, question], **EVENT
+                            lambda x=example: x, None, [images, question], **EVENT
                         )
                 with gr.Accordion("Settings", open=False):
                     k = gr.Slider(0, last_layer, min(3, last_layer), step=1, label="FastV's layer k")
                     length = gr.Slider(2, 256, 40, step=1, label="Longest answer, in tokens")
-            form = [pictures, question, k, length]
+            form = [images, question, k, length]
             with gr.Column(scale=4, min_width=300), gr.Tabs():
                 with gr.Tab("Budgets"):
                     with gr.Row(equal_height=True):
@@ -128,10 +128,8 @@ def _buttons(views: Views, label: str) -> gr.Button:
     return go
 
 
-def _form(request: gr.Request, pictures: Any, question: str | None, k: float, length: float) -> Form:
-    return Form(
-        request.session_hash, [path for path, _ in pictures or []], question or "", int(k), int(length)
-    )
+def _form(request: gr.Request, images: Any, question: str | None, k: float, length: float) -> Form:
+    return Form(request.session_hash, [path for path, _ in images or []], question or "", int(k), int(length))
 
 
 def _comparison(go: gr.Button, view: Callable[..., Iterator[tuple[str, ...]]], inputs: list[Any]) -> None:
@@ -144,7 +142,7 @@ def _comparison(go: gr.Button, view: Callable[..., Iterator[tuple[str, ...]]], i
 
     status, columns = (
         gr.HTML(
-            '<p class="vp-status">Pick an example or add your own pictures, then compare.</p>', padding=False
+            '<p class="vp-status">Pick an example or add your own images, then compare.</p>', padding=False
         ),
         gr.HTML(padding=False),
     )
@@ -170,15 +168,15 @@ def _attention(views: Views, form: list[Any]) -> None:
                 continue
             inspection, found = result[0], (result[0], result[1].shown)
             plots = [
-                markup.image(inspection.plot_image_share(), "Attention that the image gets, by layer"),
-                markup.image(inspection.plot_hit_rate(), "SnapKV's hit rate, by layer"),
+                markup.img_tag(inspection.plot_image_share(), "Attention that the image gets, by layer"),
+                markup.img_tag(inspection.plot_hit_rate(), "SnapKV's hit rate, by layer"),
             ]
             yield status, markup.charts(plots), draw(found, values[5]), found
 
     last = views.studio.layers - 1
     with gr.Row(equal_height=True):
         layer = gr.Slider(
-            0, last, min(2, last), step=1, label="Layer to draw on the picture", scale=3, min_width=280
+            0, last, min(2, last), step=1, label="Layer to draw on the image", scale=3, min_width=280
         )
         budget = gr.Dropdown(BUDGETS, value=25, label="SnapKV's budget", filterable=False)
         go = _buttons(views, "Inspect")

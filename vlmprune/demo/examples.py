@@ -4,13 +4,13 @@ import shutil
 from pathlib import Path
 
 from vlmprune.evaluate.tasks.generated import dense_text
-from vlmprune.pictures import SAMPLE_PICTURE
+from vlmprune.io.images import SAMPLE_IMAGE
 
 
 def write_examples(folder: Path) -> dict[str, tuple[list[str], str]]:
-    """By title: picture files, and a question."""
+    """By title: image files, and a question."""
     photo, receipt, item = (
-        str(shutil.copy(SAMPLE_PICTURE, folder)),
+        str(shutil.copy(SAMPLE_IMAGE, folder)),
         str(folder / "receipt.png"),
         dense_text(0, 0),
     )
@@ -18,5 +18,5 @@ def write_examples(folder: Path) -> dict[str, tuple[list[str], str]]:
     return {
         "A photo": ([photo], "Describe this image in one sentence."),
         "Small print": ([receipt], item.question),
-        "Two pictures": ([photo, receipt], "What does each picture show?"),
+        "Two images": ([photo, receipt], "What does each image show?"),
     }

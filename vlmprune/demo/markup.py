@@ -27,12 +27,12 @@ def problem(message: str) -> str:
     return f'<p class="vp-problem" role="alert">{escape(message[:1].upper() + message[1:])}</p>'
 
 
-def image(picture: Image.Image | Figure, description: str) -> str:
-    content, kind = io.BytesIO(), "png" if isinstance(picture, Figure) else "jpeg"
-    if isinstance(picture, Figure):
-        picture.savefig(content, format=kind)
+def img_tag(image: Image.Image | Figure, description: str) -> str:
+    content, kind = io.BytesIO(), "png" if isinstance(image, Figure) else "jpeg"
+    if isinstance(image, Figure):
+        image.savefig(content, format=kind)
     else:
-        picture.save(content, kind, quality=88)
+        image.save(content, kind, quality=88)
     encoded = base64.b64encode(content.getvalue()).decode()
     return f'<img src="data:image/{kind};base64,{encoded}" alt="{escape(description)}">'
 
@@ -78,10 +78,10 @@ class Sheet:
 
     def _card(self, column: Column, measures: Measures | None) -> str:
         unpruned = self.columns[0]
-        badge, picture, figures = "", '<div class="vp-blank"></div>', ""
+        badge, image, figures = "", '<div class="vp-blank"></div>', ""
         if measures is not None and unpruned.measures is not None:
-            picture = image(
-                measures.picture, "The picture, with dropped tokens dimmed" if column.plan else "The picture"
+            image = img_tag(
+                measures.image, "The image, with dropped tokens dimmed" if column.plan else "The image"
             )
             notes = "".join(f'<p class="vp-note">{escape(note)}</p>' for note in measures.notes)
             figures = _figures(measures, unpruned.measures if column.plan else None) + notes
@@ -90,7 +90,7 @@ class Sheet:
                 badge = f'<span class="vp-badge vp-{verdict}">{verdict}</span>'
         answer = marked(column.answer, unpruned.answer) if column.plan else escape(column.answer)
         return (
-            f'<section class="vp-card"><h3>{escape(column.title)}{badge}</h3>{picture}'
+            f'<section class="vp-card"><h3>{escape(column.title)}{badge}</h3>{image}'
             f'<p class="vp-answer">{answer}</p>'
             f"{figures}</section>"
         )
@@ -105,12 +105,12 @@ class Sheet:
             "first token, with encoder": [x.timing.first_token for _, x in done],
         }
         shares = {name: [value / values[-1] for value in values] for name, values in costs.items()}
-        return charts([image(cost_plot([share for share, _ in done], shares), "Cost against budget")])
+        return charts([img_tag(cost_plot([share for share, _ in done], shares), "Cost against budget")])
 
     def split_charts(self) -> str:
         splits = [(x.title, x.measures.split) for x in self.columns if x.measures and x.measures.split]
         return charts(
-            [image(cache_split_plot(*pair), f"The cache of {pair[0]}, by layer") for pair in splits]
+            [img_tag(cache_split_plot(*pair), f"The cache of {pair[0]}, by layer") for pair in splits]
         )
 
 

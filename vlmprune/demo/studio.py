@@ -11,14 +11,14 @@ from PIL import Image
 from torch import Tensor
 
 from vlmprune.api import pruned
-from vlmprune.chat import placed
 from vlmprune.demo.jobs import Job
 from vlmprune.encoding import Encoded, Visual, encode, encoder_part, replaying, visuals_of
 from vlmprune.engine.accounting import key_value_bytes
 from vlmprune.engine.compat import CACHE_KEYWORD
 from vlmprune.errors import VLMPruneWarning
 from vlmprune.inspection import Inspection, inspect
-from vlmprune.loading import Checkpoint
+from vlmprune.io.chat import placed
+from vlmprune.io.loading import Checkpoint
 from vlmprune.plan import Plan, plan_for_call
 from vlmprune.timing import Timing, timed_generate
 from vlmprune.viz.holdings import cache_split, share_held
@@ -30,7 +30,7 @@ SHOWN_EDGE = 640
 
 @dataclass(frozen=True)
 class Measures:
-    picture: Image.Image
+    image: Image.Image
     image_tokens: int
     kept_tokens: float
     cache_bytes: int
@@ -70,11 +70,11 @@ class Studio:
         """Whether this model takes the method at all; `k` is the visitor's to set."""
         return plan_for_call(method).misfit(self.checkpoint.family) is None
 
-    def ask(self, pictures: Sequence[Image.Image], question: str, job: Job) -> Asked:
-        inputs = placed(self.checkpoint.inputs(pictures, question), self.model.device, self.model.dtype)
-        shown = [picture.copy() for picture in pictures]
-        for picture in shown:
-            picture.thumbnail((SHOWN_EDGE, SHOWN_EDGE))
+    def ask(self, images: Sequence[Image.Image], question: str, job: Job) -> Asked:
+        inputs = placed(self.checkpoint.inputs(images, question), self.model.device, self.model.dtype)
+        shown = [image.copy() for image in images]
+        for image in shown:
+            image.thumbnail((SHOWN_EDGE, SHOWN_EDGE))
         return Asked(inputs, shown, list(visuals_of(self.family, inputs)), job)
 
     def _encode(self, asked: Asked, plan: Plan | None) -> list[tuple[Visual, Encoded]]:
@@ -83,7 +83,7 @@ class Studio:
         for number, visual in enumerate(asked.visuals, 1):
             key = repr((visual.content, part))
             if key not in self._encoded:
-                asked.job.status = f"Encoding picture {number}"
+                asked.job.status = f"Encoding image {number}"
                 self._encoded[key] = encode(self.model, visual, part)
             self._encoded.move_to_end(key)
             encoded.append((visual, self._encoded[key]))
@@ -124,17 +124,15 @@ class Studio:
             return
         report, split = cache.report, None
         if cache.history.plan.cache is None:
-            picture, kept = overlay(asked.shown, report, processor), report.image_tokens_out
+            image, kept = overlay(asked.shown, report, processor), report.image_tokens_out
         else:
             held, images, split = share_held(cache), report.rows[0].images, cache_split(cache)
-            picture = dimmed(asked.shown, images, processor, held)
-            kept = float(held[[position for image in images for position in image._span.positions()]].sum())
+            image = dimmed(asked.shown, images, processor, held)
+            kept = float(held[[position for x in images for position in x._span.positions()]].sum())
         notes = [str(x.message) for x in warned if issubclass(x.category, VLMPruneWarning)]
         notes += [f"Encoded {report.encoder}"] if report.encoder else []
         notes += [*report.notes, *([f"Nothing was removed: {report.reason}"] if report.reason else [])]
-        column.measures = Measures(
-            picture, asked.image_tokens, kept, report.cache_bytes, timing, split, notes
-        )
+        column.measures = Measures(image, asked.image_tokens, kept, report.cache_bytes, timing, split, notes)
 
     def inspect(self, asked: Asked, budget: float, max_new_tokens: int) -> Inspection:
         with replaying(self.model, self._encode(asked, None)):

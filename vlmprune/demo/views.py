@@ -12,10 +12,10 @@ from vlmprune.demo.jobs import Job, Jobs
 from vlmprune.demo.studio import Asked, Column, Studio
 from vlmprune.errors import InputError
 from vlmprune.inspection import Inspection
+from vlmprune.io.images import open_picture
 from vlmprune.methods import METHODS
-from vlmprune.pictures import open_picture
 
-MAX_PICTURES, MAX_QUESTION = 8, 4000
+MAX_IMAGES, MAX_QUESTION = 8, 4000
 
 
 @dataclass(frozen=True)
@@ -26,12 +26,12 @@ class Form:
     k: int
     max_new_tokens: int
 
-    def pictures(self) -> list[Image.Image]:
+    def images(self) -> list[Image.Image]:
         """Once all of the form is found to be in order."""
         if not self.paths:
-            raise InputError("add a picture, or pick an example")
-        if len(self.paths) > MAX_PICTURES:
-            raise InputError(f"there are {len(self.paths)} pictures, and the limit is {MAX_PICTURES}")
+            raise InputError("add an image, or pick an example")
+        if len(self.paths) > MAX_IMAGES:
+            raise InputError(f"there are {len(self.paths)} images, and the limit is {MAX_IMAGES}")
         if not self.question.strip():
             raise InputError("the question is empty")
         if len(self.question) > MAX_QUESTION:
@@ -63,7 +63,7 @@ class Views:
 
     def _run(self, form: Form, work: Callable[[Job, Asked], None]) -> Iterator[Job]:
         def whole(job: Job) -> None:
-            work(job, self.studio.ask(form.pictures(), form.question, job))
+            work(job, self.studio.ask(form.images(), form.question, job))
 
         return self.jobs.run(form.visitor, whole)
 
@@ -109,4 +109,4 @@ class Views:
 
     def attention(self, inspection: Inspection, shown: list[Image.Image], layer: int) -> str:
         heat = inspection.attention_map(shown, self.studio.checkpoint.processor, layer)
-        return markup.charts([markup.image(heat, f"Attention over the picture in layer {layer}")])
+        return markup.charts([markup.img_tag(heat, f"Attention over the image in layer {layer}")])

@@ -97,7 +97,7 @@ def _prompt_report(call: Call, tally: Tally) -> Report:
         row, before = call.history.rows[i], call.earlier[i]
         dropped = set(row.gone)
         images = tuple(
-            _image_report(span, dropped, call.family.picture_view(), trace)
+            _image_report(span, dropped, call.family.image_view(), trace)
             for span, trace in zip_longest(call.spans.images[i], call.traces[i])
         )
         rows.append(RowReport(tally.tokens_per_layer(i), row.budget, images))

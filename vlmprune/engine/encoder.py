@@ -51,8 +51,8 @@ class Encoding:
         tiles = [(n, x) for n, image in enumerate(self.images) for x in image.tiles for _ in range(x.squares)]
         if len(tiles) != len(hidden):
             raise UnsupportedError(
-                f"the encoder got {len(hidden)} tiles, and the prompt's pictures have {len(tiles)}: "
-                "pass pixels for just the pictures in the prompt"
+                f"the encoder got {len(hidden)} tiles, and the prompt's images have {len(tiles)}: "
+                "pass pixels for just the images in the prompt"
             )
         if mask is not None and not (mask == mask.new_tensor(not mask.is_floating_point())).all():
             raise UnsupportedError("this plan acts in the image encoder, and cannot for tiles with padding")
@@ -64,8 +64,8 @@ class Encoding:
             raise UnsupportedError(
                 f"{self.method.name} cannot run under the encoder's gradient checkpointing"
             )
-        pictures, thumbnails = torch.tensor([(n, x.thumbnail) for n, x in tiles]).unbind(dim=1)
-        squares = Squares(self.arguments["pixel_values"].detach(), pictures, thumbnails.bool())
+        images, thumbnails = torch.tensor([(n, x.thumbnail) for n, x in tiles]).unbind(dim=1)
+        squares = Squares(self.arguments["pixel_values"].detach(), images, thumbnails.bool())
         with selecting(hidden.device), torch.no_grad():
             encoded = ~self.method.skipped(squares)
         self._squares = squares.only(encoded)

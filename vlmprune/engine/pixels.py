@@ -15,7 +15,7 @@ def pixel_inputs(family: Family, inputs: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def skip_seen_images(family: Family, inputs: dict[str, Any], ids: Tensor, seen: int) -> None:
-    """A processor given the whole conversation returns every picture, though the cache holds some."""
+    """A processor given the whole conversation returns every image, though the cache holds some."""
     for modality, token in family.token_ids.items():
         if family.pixels(modality, inputs) is None or not (ids[:, :seen] == token).any():
             continue
@@ -28,7 +28,7 @@ def skip_seen_images(family: Family, inputs: dict[str, Any], ids: Tensor, seen: 
 
 
 def repeat_by_row(family: Family, inputs: dict[str, Any], given: Mapping[str, Any], repeats: int) -> None:
-    """For beams, transformers 5.17 repeats each picture in place, which mixes up those of one row."""
+    """For beams, transformers 5.17 repeats each image in place, which mixes up those of one row."""
     for modality, token in family.token_ids.items():
         if family.pixels(modality, inputs) is None:
             continue

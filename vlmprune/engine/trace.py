@@ -1,4 +1,4 @@
-"""What one picture's pass through the encoder leaves for the rest of its request."""
+"""What one image's pass through the encoder leaves for the rest of its request."""
 
 from __future__ import annotations
 

@@ -7,8 +7,8 @@ from typing import Any
 
 from vlmprune.errors import OptionError
 from vlmprune.evaluate.extra import require_lmms_eval
+from vlmprune.io.video import DEFAULT_FRAMES
 from vlmprune.options import whole_number
-from vlmprune.video import DEFAULT_FRAMES
 
 
 def evaluate_model(

@@ -17,10 +17,10 @@ from vlmprune.evaluate.processes import join_processes
 from vlmprune.evaluate.requests import Question, respond
 from vlmprune.evaluate.responder import Likelihood, ModelResponder
 from vlmprune.evaluate.tasks.preflight import check_scoring
-from vlmprune.loading import Checkpoint
+from vlmprune.io.loading import Checkpoint
+from vlmprune.io.video import DEFAULT_FRAMES, frame_count
 from vlmprune.options import whole_number
 from vlmprune.plan import make_plan
-from vlmprune.video import DEFAULT_FRAMES, frame_count
 
 NO_METHOD = "none"
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from accelerate import PartialState
 
-from vlmprune.loading import pick_device
+from vlmprune.io.loading import pick_device
 
 
 def join_processes(device_name: str) -> tuple[Any, torch.device]:

@@ -9,11 +9,11 @@ from typing import Any
 
 from PIL import Image
 
-from vlmprune.chat import Chat, Part, Turn
 from vlmprune.errors import UnsupportedError
 from vlmprune.evaluate.responder import Responder
-from vlmprune.pictures import open_picture
-from vlmprune.video import DEFAULT_FRAMES, is_video, open_video
+from vlmprune.io.chat import Chat, Part, Turn
+from vlmprune.io.images import open_picture
+from vlmprune.io.video import DEFAULT_FRAMES, is_video, open_video
 
 MARKS = re.compile("<image>|<video>")
 MAX_ROUNDS = 100
@@ -21,7 +21,7 @@ MAX_ROUNDS = 100
 
 @dataclass
 class Question:
-    """One lmms-eval request. Its pictures are opened only when `chat` is first read."""
+    """One lmms-eval request. Its images are opened only when `chat` is first read."""
 
     instance: Any
     datasets: Mapping[str, Any]
@@ -52,7 +52,7 @@ class Question:
         return str(target(self.doc) if callable(target) else target)
 
     def _messages_source(self) -> Callable[..., Any] | None:
-        """A task's own way to interleave text and pictures, if it has one."""
+        """A task's own way to interleave text and images, if it has one."""
         if self._is_chat_form:
             source: Callable[..., Any] = self.instance.args[1]
             return source
@@ -118,16 +118,16 @@ def _visual(visual: Any, frames: int) -> Part:
     if isinstance(visual, str):
         return open_video(visual, frames) if is_video(visual) else open_picture(visual)
     raise UnsupportedError(
-        f"only pictures and video files are supported, and this task gives a {type(visual).__name__}"
+        f"only images and video files are supported, and this task gives a {type(visual).__name__}"
     )
 
 
 def user_turn(text: str, visuals: Sequence[Any] | None, frames: int) -> Turn:
-    """Pictures stand where the text marks each of them, and else before it."""
-    pictures, pieces = [_visual(visual, frames) for visual in visuals or []], MARKS.split(text)
-    if len(pieces) != len(pictures) + 1:
-        return Turn("user", (*pictures, "".join(pieces)))
-    interleaved = [pieces[0], *(part for pair in zip(pictures, pieces[1:], strict=True) for part in pair)]
+    """Images stand where the text marks each of them, and else before it."""
+    images, pieces = [_visual(visual, frames) for visual in visuals or []], MARKS.split(text)
+    if len(pieces) != len(images) + 1:
+        return Turn("user", (*images, "".join(pieces)))
+    interleaved = [pieces[0], *(part for pair in zip(images, pieces[1:], strict=True) for part in pair)]
     return Turn("user", tuple(part for part in interleaved if not isinstance(part, str) or part) or ("",))
 
 
@@ -140,7 +140,7 @@ def _from_messages(messages: Sequence[Mapping[str, Any]], frames: int) -> Chat:
                 yield _visual(part["url"], frames)
             else:
                 raise UnsupportedError(
-                    f"only pictures and video files are supported, and this task gives {part['type']}"
+                    f"only images and video files are supported, and this task gives {part['type']}"
                 )
 
     return tuple(Turn(message["role"], tuple(parts(message["content"]))) for message in messages)

@@ -5,8 +5,8 @@ from typing import Any, Protocol
 
 import torch
 
-from vlmprune.chat import Chat, chat_inputs, placed, videos_in
 from vlmprune.errors import InputError
+from vlmprune.io.chat import Chat, chat_inputs, placed, videos_in
 
 Likelihood = tuple[float, bool]
 """The answer's mean loss, as lmms-eval's LLaVA wrappers give it, and whether greedy decoding writes it."""

@@ -37,12 +37,10 @@ class Family(ABC):
     video_inputs: ClassVar[tuple[str, ...]] = ()
 
     resizable: ClassVar[bool] = False  # whether `longest_edge` applies
-    tiled: ClassVar[bool] = False  # whether a picture can be tiles and a thumbnail
+    tiled: ClassVar[bool] = False  # whether an image can be tiles and a thumbnail
     encodes_squares: ClassVar[bool] = True  # whether the encoder takes a batch of equal squares
     spatial_positions: ClassVar[bool] = False  # whether a position has three axes (M-RoPE)
-    takes_whole_conversation: ClassVar[bool] = (
-        False  # whether a later turn must bring the seen pictures again
-    )
+    takes_whole_conversation: ClassVar[bool] = False  # whether a later turn must bring the seen images again
     chat_template: ClassVar[str | None] = None  # for checkpoints that ship without one
     is_measured: ClassVar[bool] = False  # whether `auto` follows measurements on its real weights
     overflows_float16: ClassVar[bool] = False
@@ -80,7 +78,7 @@ class Family(ABC):
 
     @abstractmethod
     def pictures(self, inputs: Inputs) -> Iterable[Sequence[Tile]]:
-        """The tiles of each picture in a call's arguments, in the order of their tokens."""
+        """The tiles of each image in a call's arguments, in the order of their tokens."""
 
     def videos(self, inputs: Inputs) -> Iterable[Sequence[Tile]]:
         """Each video in a call's arguments, as a tile for each frame."""
@@ -100,7 +98,7 @@ class Family(ABC):
         return [x for x in self.token_ids if self.pixels(x, inputs) is not None or encoded.get(x) is not None]
 
     def locate(self, rows: list[list[int]], inputs: Inputs) -> list[list[ImageSpan]]:
-        """The pictures and frames in each row's real tokens."""
+        """The images and frames in each row's real tokens."""
         waiting = {self.token_ids[x]: self._frames(x, inputs) for x in self.modalities(inputs)}
         return [list(self._find(ids, waiting)) for ids in rows]
 
@@ -124,7 +122,7 @@ class Family(ABC):
                 raise InputError(MISMATCH)
             yield ImageSpan(tuple(placed), end + (ids[end : end + 1] == [self.closing_token_id]), frame)
 
-    def _each_picture(self, inputs: Inputs, tile: Tile) -> Iterable[Sequence[Tile]]:
+    def _each_image(self, inputs: Inputs, tile: Tile) -> Iterable[Sequence[Tile]]:
         """For a family whose tiles are all alike, which therefore needs no pixels to place them."""
         pixels = self.pixels(IMAGE, inputs)
         return repeat([tile]) if pixels is None else [[tile]] * len(pixels)
@@ -185,7 +183,7 @@ class Family(ABC):
         """The box that tiles are measured against, in pixels. Padding takes it past the edges."""
         return 0, 0, width, height
 
-    def picture_view(self) -> View:
+    def image_view(self) -> View:
         """`view` for this model. It goes into reports, so it must not hold on to the model."""
         return self.view
 
@@ -194,7 +192,7 @@ class Family(ABC):
         raise OptionError(f"longest_edge does not apply to {cls.name} models, which choose their own size")
 
     def longest_edge_for(self, processor: Any, sizes: Sequence[tuple[int, int]], tokens: int) -> int | None:
-        """The smaller size at which pictures make nearest to `tokens`; None to leave them as they are."""
+        """The smaller size at which images make nearest to `tokens`; None to leave them as they are."""
         return None
 
     # How the model differs from a plain causal decoder behind a table of embeddings.

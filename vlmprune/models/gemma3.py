@@ -1,4 +1,4 @@
-"""Gemma 3: one pooled tile a picture, whose tokens see one another. Sliding layers rotate differently."""
+"""Gemma 3: one pooled tile an image, whose tokens see one another. Sliding layers rotate differently."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -25,7 +25,7 @@ class Gemma3(Family):
 
     def pictures(self, inputs: Inputs) -> Iterable[Sequence[Tile]]:
         side = math.isqrt(self.config.mm_tokens_per_image)
-        return self._each_picture(inputs, Tile(side, side))
+        return self._each_image(inputs, Tile(side, side))
 
     def images_see_ahead(self, inputs: Inputs) -> bool:
         return inputs.get("token_type_ids") is not None

@@ -62,7 +62,7 @@ class Idefics3(Family):
             return ImageSpan(tuple(tiles), end + (ids[end : end + 1] == [wrap]))
 
         spans = []
-        for *mosaic, last in _lines_by_picture(ids, starts, tile_tokens, wrap):
+        for *mosaic, last in _lines_by_image(ids, starts, tile_tokens, wrap):
             if len(last) == 1 and len({len(line) for line in mosaic}) <= 1:
                 spans.append(span(mosaic, last[0]))
             else:  # not the processor's layout, so nothing says that these tiles belong together
@@ -110,18 +110,16 @@ def _real_tiles(pixels: Tensor) -> Tensor:
     return pixels.flatten(2).any(dim=2)
 
 
-def _lines_by_picture(
-    ids: list[int], starts: list[int], tile_tokens: int, wrap: int
-) -> list[list[list[int]]]:
-    """The tiles' starts, by picture and then by line."""
-    pictures = [[[starts[0]]]]
+def _lines_by_image(ids: list[int], starts: list[int], tile_tokens: int, wrap: int) -> list[list[list[int]]]:
+    """The tiles' starts, by image and then by line."""
+    images = [[[starts[0]]]]
     for previous, start in pairwise(starts):
         gap = ids[previous + tile_tokens : start]
-        # Between two pictures, one wrap closes the first and another opens the second.
+        # Between two images, one wrap closes the first and another opens the second.
         if gap.count(wrap) != 1 or gap.index(wrap) > MOST_NEWLINES:
-            pictures.append([[start]])
+            images.append([[start]])
         elif gap[0] == wrap:
-            pictures[-1][-1].append(start)
+            images[-1][-1].append(start)
         else:
-            pictures[-1].append([start])
-    return pictures
+            images[-1].append([start])
+    return images

@@ -1,4 +1,4 @@
-"""InternVL: a mosaic of tiles and then a thumbnail, in one run of tokens. Frames are pictures of one tile."""
+"""InternVL: a mosaic of tiles and then a thumbnail, in one run of tokens. Frames are images of one tile."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -21,7 +21,7 @@ class InternVL(Family):
         return Tile(side, side)
 
     def pictures(self, inputs: Inputs) -> Iterable[Sequence[Tile]]:
-        return self._each_picture(inputs, self._tile())
+        return self._each_image(inputs, self._tile())
 
     def locate(self, rows: list[list[int]], inputs: Inputs) -> list[list[ImageSpan]]:
         tile, pixels, used = self._tile(), inputs.get("pixel_values"), 0

@@ -1,4 +1,4 @@
-"""LLaVA-1.5 and LLaVA-Interleave: each picture is cropped, padded or stretched to one square tile."""
+"""LLaVA-1.5 and LLaVA-Interleave: each image is cropped, padded or stretched to one square tile."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any, ClassVar
@@ -31,4 +31,4 @@ class Llava(Family):
         return Tile(self.side, self.side, before=self.class_tokens - (strategy == "default"))
 
     def pictures(self, inputs: Inputs) -> Iterable[Sequence[Tile]]:
-        return self._each_picture(inputs, self.square(inputs))
+        return self._each_image(inputs, self.square(inputs))

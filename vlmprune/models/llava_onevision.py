@@ -1,4 +1,4 @@
-"""LLaVA-OneVision: any resolution for a lone picture, one padded tile for each of several, pooled frames."""
+"""LLaVA-OneVision: any resolution for a lone image, one padded tile for each of several, pooled frames."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -47,7 +47,7 @@ class LlavaOnevision(LlavaNext):
         selected = super().select(modality, {**inputs, "batch_num_images": None}, by_row)
         if modality != IMAGE:
             return selected
-        # The model tiles just the pictures in groups of one, and lets the last group claim too many.
+        # The model tiles just the images in groups of one, and lets the last group claim too many.
         alone = _alone(inputs)
         wanted = [alone[number] for row in by_row for number in row]
         groups: list[int] = []
@@ -55,7 +55,7 @@ class LlavaOnevision(LlavaNext):
             count = len(list(run))
             groups += [1] * count if is_alone else [max(2, count)]
         if _alone({"batch_num_images": groups})[: len(wanted)] != wanted:
-            raise UnsupportedError("these rows' new pictures cannot be batched: run the rows one by one")
+            raise UnsupportedError("these rows' new images cannot be batched: run the rows one by one")
         return {**selected, "batch_num_images": torch.tensor(groups)}
 
 

@@ -1,4 +1,4 @@
-"""Live models of the original `llava` package, whose prompts hold one placeholder for each picture."""
+"""Live models of the original `llava` package, whose prompts hold one placeholder for each image."""
 
 from ast import literal_eval
 from collections.abc import Iterable, Sequence
@@ -120,7 +120,7 @@ class LlavaOriginal(Family):
             (i + 1 for i, x in enumerate(inputs["input_ids"][0].tolist()) if x == PLACEHOLDER), default=0
         )
 
-    def picture_view(self) -> View:
+    def image_view(self) -> View:
         ratio = getattr(self.config, "image_aspect_ratio", None)
         return {"pad": _padded_view, "anyres": Family.view}.get(str(ratio), cropped_view)
 

@@ -1,4 +1,4 @@
-"""Qwen2-VL, Qwen2.5-VL and Qwen3-VL: one grid of any shape a picture, and positions on three axes."""
+"""Qwen2-VL, Qwen2.5-VL and Qwen3-VL: one grid of any shape an image, and positions on three axes."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -88,7 +88,7 @@ class QwenVL(Family):
 
     @classmethod
     def set_longest_edge(cls, processor: Any, pixels: int) -> None:
-        """These models bound a picture's area, so it is held to that of a square of this edge."""
+        """These models bound an image's area, so it is held to that of a square of this edge."""
         images = processor.image_processor
         area = whole_number("longest_edge", pixels, least=images.patch_size * images.merge_size) ** 2
         least = min(area, images.size["shortest_edge"])

@@ -1,4 +1,4 @@
-"""Video-LLaVA: one tower for pictures, and another for frames, which keep their class token."""
+"""Video-LLaVA: one tower for images, and another for frames, which keep their class token."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace

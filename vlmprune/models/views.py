@@ -1,4 +1,4 @@
-"""The part of a picture that is left once a processor has padded, resized and cropped it."""
+"""The part of an image that is left once a processor has padded, resized and cropped it."""
 
 from typing import Any
 

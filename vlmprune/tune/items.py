@@ -13,30 +13,30 @@ LEAST_GROUPS = 4  # two on each side, for an interval
 
 
 def read_items(paths: Sequence[str], prompt: str | None, metric: str | None) -> list[Row]:
-    """From one question file, or from pictures that all get the same prompt."""
+    """From one question file, or from images that all get the same prompt."""
     if not any(path.lower().endswith(FILE_SUFFIXES) for path in paths):
         if prompt is None:
-            raise OptionError("pictures need a --prompt to ask of each; or give a file of questions")
+            raise OptionError("images need a --prompt to ask of each; or give a file of questions")
         if folder := next((path for path in paths if Path(path).is_dir()), None):
-            raise InputError(f"{folder} is a folder: name the pictures in it, as in {Path(folder, '*.jpg')}")
+            raise InputError(f"{folder} is a folder: name the images in it, as in {Path(folder, '*.jpg')}")
         files = dict.fromkeys(str(Path(path).expanduser().resolve()) for path in paths)
         return [Row(path, [path], prompt, [], DEFAULT_METRIC) for path in files]
     if len(paths) > 1 or prompt is not None:
         raise OptionError(
-            "a question file names its own pictures and questions: give it alone, with no --prompt"
+            "a question file names its own images and questions: give it alone, with no --prompt"
         )
     return read_rows(Path(paths[0]).expanduser(), metric, limit=0, needs_answers=False)
 
 
 def split(rows: Sequence[Row], limit: int, seed: int) -> tuple[list[Row], list[Row]]:
-    """A random sample in two halves that share no picture."""
+    """A random sample in two halves that share no image."""
     sample = Random(seed).sample(
         [row for row in rows if row.images], min(limit, sum(bool(x.images) for x in rows))
     )
-    groups = sorted(by_picture(sample), key=len, reverse=True)
+    groups = sorted(by_image(sample), key=len, reverse=True)
     if len(groups) < LEAST_GROUPS:
         raise InputError(
-            f"tuning needs questions on {LEAST_GROUPS} or more separate pictures, to hold some out, and has "
+            f"tuning needs questions on {LEAST_GROUPS} or more separate images, to hold some out, and has "
             f"{len(groups)}; 50 or more give a result to trust"
         )
     halves: tuple[list[Row], list[Row]] = [], []
@@ -45,12 +45,12 @@ def split(rows: Sequence[Row], limit: int, seed: int) -> tuple[list[Row], list[R
     return halves
 
 
-def by_picture(rows: Sequence[Row]) -> list[list[Row]]:
-    """Rows that share a picture, even through other rows, go together."""
+def by_image(rows: Sequence[Row]) -> list[list[Row]]:
+    """Rows that share an image, even through other rows, go together."""
     groups: list[tuple[set[str], list[Row]]] = []
     for row in rows:
         joined = [group for group in groups if not group[0].isdisjoint(row.images)]
         groups = [group for group in groups if group[0].isdisjoint(row.images)]
-        pictures = set(row.images).union(*(own for own, _ in joined))
-        groups.append((pictures, [*(x for _, members in joined for x in members), row]))
+        images = set(row.images).union(*(own for own, _ in joined))
+        groups.append((images, [*(x for _, members in joined for x in members), row]))
     return [members for _, members in groups]

@@ -12,7 +12,6 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
-from vlmprune.chat import Chat
 from vlmprune.errors import InputError, VLMPruneError
 from vlmprune.evaluate.requests import user_turn
 from vlmprune.evaluate.sweep.arms import Treatment
@@ -21,8 +20,9 @@ from vlmprune.evaluate.sweep.scoring import Score, estimate, share_of
 from vlmprune.evaluate.sweep.trial import Bench
 from vlmprune.evaluate.tasks.metrics import METRICS, instructed
 from vlmprune.evaluate.tasks.rows import Row
+from vlmprune.io.chat import Chat
 from vlmprune.methods import Method
-from vlmprune.tune.items import by_picture
+from vlmprune.tune.items import by_image
 
 UNLABELLED_TOKENS = 32
 UNSPACED = "\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff"  # scripts whose characters each count as a word
@@ -78,7 +78,7 @@ def agreement(answer: str, unpruned: str) -> float:
 
 class Judge:
     def __init__(self, bench: Bench, asking: Asking, rows: Sequence[Row], name: str) -> None:
-        self.bench, self.asking, self.name, groups = bench, asking, name, by_picture(rows)
+        self.bench, self.asking, self.name, groups = bench, asking, name, by_image(rows)
         self.rows = [row for group in groups for row in group]
         self.groups = [number for number, group in enumerate(groups) for _ in group]
 

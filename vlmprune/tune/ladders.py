@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from vlmprune.errors import OptionError
-from vlmprune.loading import Checkpoint
+from vlmprune.io.loading import Checkpoint
 from vlmprune.methods import Auto, FastV, Ink, Method
 from vlmprune.plan import Plan, make_plan
 

@@ -7,14 +7,14 @@ from statistics import median
 from typing import Any
 
 from vlmprune import __version__
-from vlmprune.chat import pictures_in
 from vlmprune.evaluate.responder import ModelResponder
 from vlmprune.evaluate.sweep.features import FeatureStore, model_fingerprint
 from vlmprune.evaluate.sweep.journal import Journal, digest
 from vlmprune.evaluate.sweep.trial import Bench
 from vlmprune.evaluate.tasks.rows import Row
-from vlmprune.loading import Checkpoint
-from vlmprune.loading.devices import describe_machine
+from vlmprune.io.chat import images_in
+from vlmprune.io.loading import Checkpoint
+from vlmprune.io.loading.devices import describe_machine
 from vlmprune.plan import Plan
 from vlmprune.tune.judge import Asking, Judge, label
 from vlmprune.tune.search import Candidate, Search
@@ -69,7 +69,7 @@ def _smaller_edges(judge: Judge) -> list[int]:
     row, cost = min(
         zip(judge.rows, judge.unpruned, strict=True), key=lambda x: abs(x[1].image_tokens - middle)
     )
-    sizes, bench = [picture.size for picture in pictures_in(judge.asking.chat(row))], judge.bench
+    sizes, bench = [image.size for image in images_in(judge.asking.chat(row))], judge.bench
     edges = {
         bench.family.longest_edge_for(bench.responder.processor, sizes, round(share * cost.image_tokens))
         for share in (RESIZED_SHARES if sizes else ())

@@ -1,1 +1,1 @@
-"""Pictures of what a method does."""
+"""Images of what a method does."""

@@ -1,4 +1,4 @@
-"""Pictures, shaded by a value for each of their tokens."""
+"""Images, shaded by a value for each of their tokens."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -20,7 +20,7 @@ MAX_SHEET_HEIGHT = 1024
 
 
 def overlay(pictures: Pictures, report: Report, processor: Any, row: int = 0) -> Image.Image:
-    """One row's pictures, side by side, lit where their tokens were kept.
+    """One row's images, side by side, lit where their tokens were kept.
 
     What was dropped or cropped away is dark, and what only a thumbnail token still covers is half lit.
     Where the encoder merged patches, the light is the share of its work that they got.
@@ -50,7 +50,7 @@ def dimmed(pictures: Pictures, images: Sequence[ImageReport], processor: Any, li
 def heat_map(
     pictures: Pictures, images: Sequence[ImageReport], processor: Any, values: Tensor
 ) -> Image.Image:
-    """`values` are by position. Each is spread over its token's patch, and the pictures share one scale."""
+    """`values` are by position. Each is spread over its token's patch, and the images share one scale."""
     pairs, densities = _paired(pictures, images), []
     for picture, image in pairs:
         boxes = image._span.boxes()
@@ -68,7 +68,7 @@ def heat_map(
 def _paired(pictures: Pictures, images: Sequence[ImageReport]) -> list[tuple[Image.Image, ImageReport]]:
     pictures = [pictures] if isinstance(pictures, Image.Image) else list(pictures)
     if not images or len(pictures) != len(images):
-        raise InputError(f"the request has {len(images)} images, but {len(pictures)} pictures were given")
+        raise InputError(f"the request has {len(images)} images, but {len(pictures)} were given")
     return list(zip(pictures, images, strict=True))
 
 

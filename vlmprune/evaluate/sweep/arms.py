@@ -22,7 +22,7 @@ class Treatment:
     """What is done to one question."""
 
     plan: Plan | None = None
-    image_tokens: int | None = None  # shrink the pictures until they make about this many
+    image_tokens: int | None = None  # shrink the images until they make about this many
     share: float = 1.0  # the same as a share of the unpruned model's, by which a video loses frames instead
     blind: bool = False
     longest_edge: int | None = None

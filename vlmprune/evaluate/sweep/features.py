@@ -1,4 +1,4 @@
-"""Encoding each picture once, and keeping the result on disk with the time that it took."""
+"""Encoding each image once, and keeping the result on disk with the time that it took."""
 
 from __future__ import annotations
 
@@ -71,7 +71,7 @@ class FeatureStore:
         """`plan` is an `encoder_part`."""
         changes = [repr(plan)] if plan and plan.vision else []
         path = self.folder / f"{digest(self.identity, visual.content, *changes)}.safetensors"
-        with FileLock(path.with_suffix(".lock")):  # another process may have reached the same picture
+        with FileLock(path.with_suffix(".lock")):  # another process may have reached the same image
             encoded = None
             # A file that is missing, or that a kill cut short, is simply made again.
             with suppress(FileNotFoundError, SafetensorError):

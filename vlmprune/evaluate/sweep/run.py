@@ -13,7 +13,6 @@ from accelerate.utils import gather_object
 from filelock import FileLock, Timeout
 from tqdm import tqdm
 
-from vlmprune.chat import pictures_in
 from vlmprune.errors import InputError, OptionError, VLMPruneError
 from vlmprune.evaluate.processes import join_processes
 from vlmprune.evaluate.requests import Question, respond
@@ -25,10 +24,11 @@ from vlmprune.evaluate.sweep.outputs import FILES, RESULTS_VERSION, write_output
 from vlmprune.evaluate.sweep.scoring import Answered, Loaded
 from vlmprune.evaluate.sweep.settings import Sweep
 from vlmprune.evaluate.sweep.summary import summarise
-from vlmprune.evaluate.sweep.trial import Bench, Trial, picture_key
+from vlmprune.evaluate.sweep.trial import Bench, Trial, image_key
 from vlmprune.evaluate.tasks.catalogue import Catalogue
-from vlmprune.loading import Checkpoint
-from vlmprune.loading.devices import describe_machine
+from vlmprune.io.chat import images_in
+from vlmprune.io.loading import Checkpoint
+from vlmprune.io.loading.devices import describe_machine
 
 
 def run_sweep(
@@ -78,7 +78,7 @@ def run_sweep(
             **summarise(tasks, answered, arms, folder),
         }
         if "resize" in sweep.controls and not checkpoint.family.resizable:
-            results["notes"].append("There is no resize control: this model chooses its own picture size.")
+            results["notes"].append("There is no resize control: this model chooses its own image size.")
         write_text(folder / "config.yaml", sweep.to_yaml(folder))
         write_outputs(results, folder)
         return results
@@ -132,8 +132,8 @@ def _answer(bench: Bench, task: Loaded, doc_id: int, arms: Sequence[Arm], frames
     ]
     layers = bench.model.config.text_config.num_hidden_layers
     try:
-        pictures = digest([picture_key(picture) for picture in pictures_in(questions[0].chat)] or doc_id)
-        document = Answered(doc_id, pictures, {}, {})
+        images = digest([image_key(image) for image in images_in(questions[0].chat)] or doc_id)
+        document = Answered(doc_id, images, {}, {})
         measured: dict[str, Measured] = {}
         for arm in arms:
             treatment = arm.treatment(measured, layers)

@@ -26,7 +26,7 @@ class Answered:
     """One document under every arm."""
 
     doc_id: int
-    pictures: str  # equal for documents that show the same ones
+    images: str  # equal for documents that show the same ones
     responses: dict[str, list[list[Any]]]  # by arm, then by request, then by repeat
     costs: dict[str, list[Measured]]
 
@@ -44,7 +44,7 @@ class Loaded:
 @dataclass
 class Score:
     value: float
-    left_out: np.ndarray  # the value with each group of pictures left out in turn
+    left_out: np.ndarray  # the value with each group of images left out in turn
     by_document: list[float | None]
 
 
@@ -65,19 +65,17 @@ def score_arm(
 
     aggregate = _aggregator(loaded, folder)
     scored = [
-        (item, document.pictures) for item, document in zip(items, answered, strict=True) if item is not None
+        (item, document.images) for item, document in zip(items, answered, strict=True) if item is not None
     ]
     if not scored:
         raise InputError(
             f"no item of {loaded.name} has a value for {metric}: choose another, as {loaded.name}:METRIC"
         )
-    pictures = {key: number for number, key in enumerate(dict.fromkeys(key for _, key in scored))}
-    groups = min(len(pictures), MOST_GROUPS if isinstance(scored[0][0], Real) else MOST_GROUPS_IF_SLOW)
+    images = {key: number for number, key in enumerate(dict.fromkeys(key for _, key in scored))}
+    groups = min(len(images), MOST_GROUPS if isinstance(scored[0][0], Real) else MOST_GROUPS_IF_SLOW)
     if groups < 2 or JUDGE_METRICS.search(metric):  # a judge is paid for each call
         groups = 0
-    left_out = [
-        aggregate([item for item, key in scored if pictures[key] % groups != g]) for g in range(groups)
-    ]
+    left_out = [aggregate([item for item, key in scored if images[key] % groups != g]) for g in range(groups)]
     # Last, as some metrics also write the file that a leaderboard wants.
     value = aggregate([item for item, _ in scored])
     return Score(value, np.array(left_out), [_as_number(item) for item in items])

@@ -13,8 +13,8 @@ import yaml
 from vlmprune.config import read_settings
 from vlmprune.errors import OptionError, suggestion
 from vlmprune.evaluate.tasks.entry import TaskEntry
+from vlmprune.io.video import DEFAULT_FRAMES, frame_count
 from vlmprune.options import Amount, amount, choice, whole_number
-from vlmprune.video import DEFAULT_FRAMES, frame_count
 
 SWEEP_VERSION = 1
 CONTROLS = ("random", "resize", "no_image")

@@ -13,16 +13,6 @@ from typing import Any
 import torch
 
 from vlmprune.api import last_report, pruned
-from vlmprune.chat import (
-    Chat,
-    Part,
-    Turn,
-    pictures_in,
-    takes_video,
-    videos_in,
-    with_fewer_frames,
-    without_pictures,
-)
 from vlmprune.encoding import Visual, encoder_part, replaying, visuals_of
 from vlmprune.engine.accounting import key_value_bytes, layer_flops
 from vlmprune.engine.compat import CACHE_KEYWORD
@@ -31,8 +21,18 @@ from vlmprune.evaluate.responder import Likelihood, ModelResponder, generate_arg
 from vlmprune.evaluate.sweep.arms import Treatment
 from vlmprune.evaluate.sweep.features import FeatureStore
 from vlmprune.evaluate.sweep.journal import Journal, Measured, digest
+from vlmprune.io.chat import (
+    Chat,
+    Part,
+    Turn,
+    images_in,
+    takes_video,
+    videos_in,
+    with_fewer_frames,
+    without_images,
+)
+from vlmprune.io.video import Video
 from vlmprune.timing import Timing, clock, timed_generate
-from vlmprune.video import Video
 
 
 class Bench:
@@ -77,15 +77,15 @@ class Bench:
         edge = treatment.longest_edge
         if treatment.image_tokens is not None and videos_in(chat):
             chat = with_fewer_frames(chat, treatment.share)
-        elif treatment.image_tokens is not None and pictures_in(chat):
-            sizes = [picture.size for picture in pictures_in(chat)]
+        elif treatment.image_tokens is not None and images_in(chat):
+            sizes = [image.size for image in images_in(chat)]
             edge = self.family.longest_edge_for(self.responder.processor, sizes, treatment.image_tokens)
         seen = digest(self.chat_key(chat), edge, treatment.blind, asked if isinstance(asked, str) else None)
         key = digest(self.identity, seen, repr(treatment.plan), asked, repeat)
         if key not in self.journal.entries:
             if seen not in self._prepared:
                 self._prepared[seen] = self._prepare(
-                    without_pictures(chat) if treatment.blind else chat, edge, asked
+                    without_images(chat) if treatment.blind else chat, edge, asked
                 )
             self._warm_up()
             torch.manual_seed(
@@ -173,12 +173,12 @@ class Bench:
 
 def _part_key(part: Part) -> object:
     if isinstance(part, Video):
-        return [picture_key(frame) for frame in part.frames], part.metadata()
-    return part if isinstance(part, str) else picture_key(part)
+        return [image_key(frame) for frame in part.frames], part.metadata()
+    return part if isinstance(part, str) else image_key(part)
 
 
-def picture_key(picture: Any) -> str:
-    return digest(picture.size, hashlib.sha256(picture.tobytes()).hexdigest())
+def image_key(image: Any) -> str:
+    return digest(image.size, hashlib.sha256(image.tobytes()).hexdigest())
 
 
 @dataclass

@@ -21,16 +21,16 @@ class Item:
 
 
 def needle(seed: int, number: int) -> Item:
-    """Three pictures among filler text. The code is in a picture for even items, and in the text for odd."""
+    """Three images among filler text. The code is in an image for even items, and in the text for odd."""
     random = Random(f"needle {seed} {number}")
-    code, place, in_picture = str(random.randrange(1000, 10_000)), random.randrange(3), number % 2 == 0
+    code, place, in_image = str(random.randrange(1000, 10_000)), random.randrange(3), number % 2 == 0
     text = ""
     for section in range(3):
         lines = [
             f"The shop has {random.choice(GOODS.split())} on shelf {random.choice('ABCDEFGH')}."
             for _ in range(4)
         ]
-        if section == place and not in_picture:
+        if section == place and not in_image:
             lines.insert(random.randrange(len(lines)), f"The secret code is {code}.")
         text += f"<image>{' '.join(lines)}\n"
 
@@ -38,7 +38,7 @@ def needle(seed: int, number: int) -> Item:
         return [
             _shapes(
                 Random(f"shapes {seed} {number} {i}"),
-                f"Secret code: {code}" if in_picture and i == place else "",
+                f"Secret code: {code}" if in_image and i == place else "",
             )
             for i in range(3)
         ]
@@ -47,8 +47,8 @@ def needle(seed: int, number: int) -> Item:
 
 
 def _shapes(random: Random, label: str) -> Image.Image:
-    picture = Image.new("RGB", (640, 320), "white")
-    pen = ImageDraw.Draw(picture)
+    image = Image.new("RGB", (640, 320), "white")
+    pen = ImageDraw.Draw(image)
     for _ in range(7):
         x, y, size = random.randrange(560), random.randrange(240), random.randrange(40, 110)
         random.choice([pen.ellipse, pen.rectangle])((x, y, x + size, y + size), fill=random.choice(COLOURS))
@@ -57,7 +57,7 @@ def _shapes(random: Random, label: str) -> Image.Image:
         left, top, right, bottom = pen.textbbox(corner, label, font)
         pen.rectangle((left - 12, top - 12, right + 12, bottom + 12), fill="white", outline="black")
         pen.text(corner, label, "black", font)
-    return picture
+    return image
 
 
 def dense_text(seed: int, number: int) -> Item:
@@ -71,14 +71,14 @@ def dense_text(seed: int, number: int) -> Item:
     asked = random.choice(list(prices))
 
     def draw() -> list[Image.Image]:
-        picture = Image.new("RGB", (512, 1024), "white")
-        pen, font = ImageDraw.Draw(picture), ImageFont.load_default(26)
+        image = Image.new("RGB", (512, 1024), "white")
+        pen, font = ImageDraw.Draw(image), ImageFont.load_default(26)
         pen.text((256, 50), "RECEIPT", "black", ImageFont.load_default(36), anchor="mm")
         lines = [*prices.items(), ("total", f"{sum(cents) / 100:.2f}")]
         for i, (name, price) in enumerate(lines):
             pen.text((70, 110 + 42 * i), name.capitalize(), "black", font)
             pen.text((442, 110 + 42 * i), price, "black", font, anchor="ra")
-        return [picture]
+        return [image]
 
     return Item(f"What is the price of the {asked}?", prices[asked], draw)
 

@@ -13,8 +13,8 @@ from vlmprune.evaluate.tasks.entry import TaskEntry
 from vlmprune.evaluate.tasks.generated import GENERATORS, ITEMS
 from vlmprune.evaluate.tasks.metrics import METRICS, instructed
 from vlmprune.evaluate.tasks.rows import Row, read_rows
-from vlmprune.pictures import open_picture
-from vlmprune.video import is_video
+from vlmprune.io.images import open_picture
+from vlmprune.io.video import is_video
 
 
 class LocalTask(ConfigurableTask):
@@ -22,7 +22,7 @@ class LocalTask(ConfigurableTask):
 
     def __init__(self, config: TaskEntry | Mapping[str, Any], limit: int | None = None) -> None:
         entry = config if isinstance(config, TaskEntry) else _from_yaml(config)
-        self._rows, pictures = _from_file(entry, limit) if entry.is_file else _generated(entry, limit)
+        self._rows, images = _from_file(entry, limit) if entry.is_file else _generated(entry, limit)
         names = {row.metric for row in self._rows}
         label = next(iter(names)) if len(names) == 1 else "score"
 
@@ -42,7 +42,7 @@ class LocalTask(ConfigurableTask):
                 "task": entry.name or _default_name(entry),
                 "test_split": "test",
                 "output_type": "generate_until",
-                "doc_to_visual": pictures,
+                "doc_to_visual": images,
                 "doc_to_text": text,
                 "doc_to_target": lambda doc: doc["answers"],
                 "process_results": score,

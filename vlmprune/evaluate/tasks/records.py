@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from vlmprune.errors import InputError
-from vlmprune.text import decode_text
+from vlmprune.io.text import decode_text
 
 MAX_FILE_BYTES = 200_000_000
 MOST_TITLE_ROWS = 20

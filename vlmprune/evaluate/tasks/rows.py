@@ -1,4 +1,4 @@
-"""A user's file of pictures, questions and answers, checked row by row."""
+"""A user's file of images, questions and answers, checked row by row."""
 
 import ast
 import re
@@ -11,8 +11,8 @@ from typing import Any
 from vlmprune.errors import InputError, OptionError, suggestion
 from vlmprune.evaluate.tasks.metrics import DEFAULT_METRIC, METRICS
 from vlmprune.evaluate.tasks.records import LineError, column_name, read_records
-from vlmprune.pictures import open_picture
-from vlmprune.video import is_video, open_video
+from vlmprune.io.images import open_picture
+from vlmprune.io.video import is_video, open_video
 
 COLUMNS = {
     "image": re.compile(r"(images?|pictures?|videos?|image_(path|file)s?|file_?name)(_?\d+)?"),
@@ -34,7 +34,7 @@ class Row:
 def read_rows(
     path: Path, metric: str | None = None, limit: int | None = None, needs_answers: bool = True
 ) -> list[Row]:
-    """All rows are checked, and the first `limit` have their pictures opened. `metric` overrides theirs."""
+    """All rows are checked, and the first `limit` have their images opened. `metric` overrides theirs."""
     if metric is not None and metric not in METRICS:
         raise OptionError(f"unknown metric {metric!r} for {path}; {suggestion(metric, METRICS)}")
     rows: list[Row] = []
@@ -133,10 +133,10 @@ def _check_answers(answers: list[str], metric: str, delimiter: str | None) -> No
 
 def _locate(image: str, folder: Path) -> str:
     if "://" in image:
-        raise InputError(f"pictures are not downloaded: replace {image} with a file's path")
+        raise InputError(f"images are not downloaded: replace {image} with a file's path")
     for spelling in (image, image.replace("\\", "/")):
         for form in (spelling, *(unicodedata.normalize(name, spelling) for name in ("NFC", "NFD"))):
             with suppress(OSError, RuntimeError):
                 if (path := folder / Path(form).expanduser()).is_file():
                     return str(path.resolve())
-    raise InputError(f"picture {image} was not found from {folder}")
+    raise InputError(f"image {image} was not found from {folder}")

@@ -19,7 +19,7 @@ from vlmprune.options import Amount, amount, choice
 BUDGET_FLOOR = 32
 ALL_QUERIES = sys.maxsize
 SCHEDULE_HELP = "how layers share the total: flat, pyramid (most to the first) or middle"
-# Where answers were measured to read the picture, as shares of the depth.
+# Where answers were measured to read the image, as shares of the depth.
 MIDDLE, MIDDLE_WIDTH, LEAST_OUTSIDE_THE_MIDDLE = 0.62, 0.13, 16
 
 

@@ -1,4 +1,4 @@
-"""A cache for the place in the picture that the question points to."""
+"""A cache for the place in the image that the question points to."""
 
 from dataclasses import dataclass
 
@@ -32,7 +32,7 @@ class Focus(CacheMethod):
         return 1.0 + OBSERVERS * (from_end == 1)
 
     def rescore(self, entries: Entries, received: Tensor) -> Tensor:
-        # The heads that will read the answer off the picture have yet to look; others have found the place.
+        # The heads that will read the answer off the image have yet to look; others have found the place.
         is_image = (entries.kinds == Kind.IMAGE) & (entries.index >= 0)
         own = received.lerp(pooled(received, entries, ~is_image, "avg", 3), NEIGHBOURS) * is_image
         index, tokens = entries.index.clamp(min=0).flatten(1).long(), tuple(entries.given)

@@ -24,13 +24,13 @@ class ImageTokens:
     attention: Tensor | None
     """[N]: what the prompt's last token gave each in layer k-1, averaged over heads. None when k is 0."""
     image: Tensor
-    """[N]: which of the prompt's pictures each belongs to, from 0."""
+    """[N]: which of the prompt's images each belongs to, from 0."""
     thumbnail: Tensor
-    """[N]: true for the tokens of a tiled picture's small overview."""
+    """[N]: true for the tokens of a tiled image's small overview."""
     cells: Tensor
-    """[N, 2]: row and column in the picture's grid of tokens. A thumbnail has a grid of its own."""
+    """[N, 2]: row and column in the image's grid of tokens. A thumbnail has a grid of its own."""
     boxes: Tensor
-    """[N, 4]: left, top, right and bottom, as fractions of the encoder's view of the picture."""
+    """[N, 4]: left, top, right and bottom, as fractions of the encoder's view of the image."""
     previous: Tensor
     """[N]: the token at the same place in the frame before, or -1 if there is none."""
     count: int

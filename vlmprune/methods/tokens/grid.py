@@ -10,7 +10,7 @@ from vlmprune.methods.tokens.base import ImageTokens, TokenMethod, ignoring_hidd
 
 @dataclass(frozen=True, kw_only=True)
 class Grid(TokenMethod):
-    """Keep tokens evenly spaced over each picture: a control that looks at nothing."""
+    """Keep tokens evenly spaced over each image: a control that looks at nothing."""
 
     reads_question = False
 
@@ -22,7 +22,7 @@ class Grid(TokenMethod):
         for grid in grids.unique():
             members = grids == grid
             rank = order[members].argsort(stable=True).argsort()
-            # As a share of its own grid, so that every picture and thumbnail is thinned alike.
+            # As a share of its own grid, so that every image and thumbnail is thinned alike.
             scores[members] = -(rank + 0.5) / len(rank)
         return scores
 

@@ -15,7 +15,7 @@ IMAGE_TEMPERATURE, IMAGE_WEIGHT = 0.2, 0.5
 
 @dataclass(frozen=True, kw_only=True)
 class MMTok(TokenMethod):
-    """Keep the tokens that best cover both the question's words and the picture (arXiv:2508.18264)."""
+    """Keep the tokens that best cover both the question's words and the image (arXiv:2508.18264)."""
 
     reads_question = True
 

@@ -15,22 +15,20 @@ from vlmprune.methods.base import Method
 
 @dataclass(frozen=True)
 class Squares:
-    """The encoder's batch: tiles, thumbnails, frames and whole pictures. All but pixels are on the CPU."""
+    """The encoder's batch: tiles, thumbnails, frames and whole images. All but pixels are on the CPU."""
 
     pixels: Tensor  # [squares, channels, height, width]
-    picture: Tensor  # [squares]: which picture each belongs to
+    image: Tensor  # [squares]: which image each belongs to
     thumbnail: Tensor  # [squares]
 
     def only(self, chosen: Tensor) -> Squares:
         return (
-            self
-            if chosen.all()
-            else Squares(self.pixels[chosen], self.picture[chosen], self.thumbnail[chosen])
+            self if chosen.all() else Squares(self.pixels[chosen], self.image[chosen], self.thumbnail[chosen])
         )
 
-    def by_picture(self) -> Iterator[slice]:
+    def by_image(self) -> Iterator[slice]:
         end = 0
-        for count in self.picture.unique_consecutive(return_counts=True)[1].tolist():
+        for count in self.image.unique_consecutive(return_counts=True)[1].tolist():
             end += count
             yield slice(end - count, end)
 

@@ -1,4 +1,4 @@
-"""What pixels say of a picture. Contrasts are shares of the picture's own range, so faint print counts."""
+"""What pixels say of an image. Contrasts are shares of the image's own range, so faint print counts."""
 
 import torch
 from torch import Tensor
@@ -12,7 +12,7 @@ SHARPEST_CELLS = 4
 
 
 def brightness(pixels: Tensor) -> Tensor:
-    """[squares, 1, height, width] for the squares of one picture."""
+    """[squares, 1, height, width] for the squares of one image."""
     grey = pixels.float().mean(dim=1, keepdim=True)
     return grey / (grey.max() - grey.min()).clamp(min=1e-6)
 

@@ -13,7 +13,7 @@ from vlmprune.methods.vision.grouping import best_pairs, numbered, pooled
 from vlmprune.methods.vision.tiles import Tiles
 from vlmprune.options import share
 
-BLANK = 0.05  # a standard deviation of normalised pixels; less in a faint picture
+BLANK = 0.05  # a standard deviation of normalised pixels; less in a faint image
 BESIDE_INK = 4.0  # the weight of a blank patch that touches a marked one, whose text it comes to carry
 ROUND = 0.2  # the share of tokens that merge at a time
 
@@ -57,10 +57,10 @@ class Ink(Tiles):
 def _blank_weights(patches: Patches) -> Tensor:
     """[squares, patches]; 0 for one that stays as it is."""
     squares, parts = patches.squares, []
-    for picture in squares.by_picture():
-        pixels = squares.pixels[picture]
+    for image in squares.by_image():
+        pixels = squares.pixels[image]
         blank = unevenness(pixels, patches.side) <= BLANK * (pixels.max() - pixels.min()).clamp(max=1)
-        if squares.thumbnail[picture].all():  # it is all that is left of the picture
+        if squares.thumbnail[image].all():  # it is all that is left of the image
             blank = torch.zeros_like(blank)
         beside = max_pool2d((~blank).float(), 3, stride=1, padding=1)
         parts.append((blank * (1 + (BESIDE_INK - 1) * beside)).flatten(1))

@@ -26,9 +26,9 @@ class Tiles(VisionMethod):
 
     def skipped(self, squares: Squares) -> Tensor:
         skipped = torch.zeros_like(squares.thumbnail)
-        for picture in squares.by_picture():
-            if (thumbnail := squares.thumbnail[picture]).any():
-                skipped[picture][~thumbnail] = self._needless(squares.pixels[picture][~thumbnail]).cpu()
+        for image in squares.by_image():
+            if (thumbnail := squares.thumbnail[image]).any():
+                skipped[image][~thumbnail] = self._needless(squares.pixels[image][~thumbnail]).cpu()
         return skipped
 
     def _needless(self, tiles: Tensor) -> Tensor:

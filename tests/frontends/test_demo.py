@@ -7,7 +7,6 @@ import shutil
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import numpy as np
 import psutil
@@ -15,6 +14,7 @@ import pytest
 import torch
 from PIL import Image
 from playwright.sync_api import expect, sync_playwright
+from support.paths import ROOT
 from support.server import serving
 from support.tiny import decoder_of, save_checkpoint
 
@@ -22,10 +22,9 @@ from vlmprune import last_report, overlay, pruned
 from vlmprune.demo import markup
 from vlmprune.demo.studio import Column, Studio
 from vlmprune.demo.views import Form, Views
-from vlmprune.loading import Checkpoint
+from vlmprune.io.loading import Checkpoint
 from vlmprune.methods import METHODS
 
-ROOT = Path(__file__).parents[1]
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
 pytestmark = pytest.mark.xdist_group("demo")
 
@@ -81,9 +80,9 @@ def press(page, name):
     page.get_by_role("button", name=name, exact=True).click()
 
 
-def direct(studio, picture, question, **plan):
+def direct(studio, image, question, **plan):
     checkpoint = studio.checkpoint
-    inputs = checkpoint.inputs([picture], question)
+    inputs = checkpoint.inputs([image], question)
     with pruned(studio.model, **plan):
         tokens = studio.model.generate(**inputs, max_new_tokens=40)[0, inputs["input_ids"].shape[1] :]
     return checkpoint.processor.decode(tokens, skip_special_tokens=True).strip(), last_report(studio.model)
@@ -94,18 +93,18 @@ def test_an_upload_is_compared_at_three_budgets(page, folder, studio):
     page.get_by_label("Question").fill("w1 w2")
     press(page, "Compare budgets")
     expect(page.get_by_role("status").filter(has_text="Done")).to_be_visible()
-    cards, picture = page.locator(".vp-card").all(), Image.open(folder / "0.png")
+    cards, image = page.locator(".vp-card").all(), Image.open(folder / "0.png")
     assert len(cards) == 4
     answers = set()
     for card, keep, kept in zip(cards, [1.0, 0.5, 0.25, 0.1], [112, 56, 28, 11], strict=True):
-        answer, report = direct(studio, picture, "w1 w2", method="fastv", k=3, keep=keep)
+        answer, report = direct(studio, image, "w1 w2", method="fastv", k=3, keep=keep)
         assert card.locator(".vp-answer").inner_text() == answer
         assert card.locator("dd").first.inner_text() == f"{kept} of 112"
         assert (card.locator("mark").count() > 0) == (answer != cards[0].locator(".vp-answer").inner_text())
         shown = Image.open(
             io.BytesIO(base64.b64decode(card.locator("img").get_attribute("src").split(",")[1]))
         )
-        expected = overlay(picture, report, studio.checkpoint.processor)
+        expected = overlay(image, report, studio.checkpoint.processor)
         assert np.abs(np.asarray(shown, float) - np.asarray(expected, float)).mean() < 3
         answers.add(answer)
     assert len(answers) > 1
@@ -131,27 +130,27 @@ def test_bad_input_gets_a_message_and_the_other_views_still_work(page, folder):
     (folder / "cut.png").write_bytes((folder / "0.png").read_bytes()[:500])
     Image.new("1", (13_000, 13_000)).save(folder / "huge.png")
     for name, message in [
-        ("cut.png", "picture cut.png: it is truncated"),
+        ("cut.png", "image cut.png: it is truncated"),
         ("huge.png", "huge.png is too large"),
     ]:
         upload(page, folder / name)
         refused(message)
     clear(page)
-    refused("Add a picture")
+    refused("Add an image")
     (folder / "heavy.png").write_bytes(bytes(51 * 2**20))
     page.locator("#pictures input[type=file]").set_input_files(folder / "heavy.png")
     expect(page.get_by_text("exceed the maximum allowed size").first).to_be_visible()
 
-    press(page, "Two pictures")
-    expect(page.get_by_label("Question")).to_have_value("What does each picture show?")
+    press(page, "Two images")
+    expect(page.get_by_label("Question")).to_have_value("What does each image show?")
     page.get_by_role("tab", name="Methods").click()
     press(page, "Compare methods")
     expect(page.get_by_alt_text("The cache of snapkv, by layer")).to_be_visible()
     page.get_by_role("tab", name="Attention").click()
     press(page, "Inspect")
-    expect(page.get_by_alt_text("Attention over the picture in layer 2")).to_be_visible()
+    expect(page.get_by_alt_text("Attention over the image in layer 2")).to_be_visible()
     page.get_by_role("slider", name="Layer to draw").press("ArrowRight")
-    expect(page.get_by_alt_text("Attention over the picture in layer 3")).to_be_visible()
+    expect(page.get_by_alt_text("Attention over the image in layer 3")).to_be_visible()
 
 
 def test_it_listens_on_this_machine_only(browser):
@@ -164,7 +163,7 @@ def form(folder, visitor):
     return Form(visitor, [str(folder / f"{visitor}.png")], f"w{visitor}", 1, 40)
 
 
-def test_two_visitors_at_once_get_their_own_and_a_picture_is_encoded_once(folder, studio):
+def test_two_visitors_at_once_get_their_own_and_an_image_is_encoded_once(folder, studio):
     views, encodings, plans = (
         Views(studio),
         [],
@@ -178,23 +177,21 @@ def test_two_visitors_at_once_get_their_own_and_a_picture_is_encoded_once(folder
     pages = [*ThreadPoolExecutor(2).map(visit, [0, 1]), visit(0)]
     assert len(encodings) == 2
     for visitor, page in zip([0, 1, 0], pages, strict=True):
-        picture, (method, options) = Image.open(folder / f"{visitor}.png"), plans[visitor]
-        stock = direct(studio, picture, f"w{visitor}", method="fastv", keep=1.0)[0]
-        assert (
-            markup.marked(direct(studio, picture, f"w{visitor}", method=method, **options)[0], stock) in page
-        )
+        image, (method, options) = Image.open(folder / f"{visitor}.png"), plans[visitor]
+        stock = direct(studio, image, f"w{visitor}", method="fastv", keep=1.0)[0]
+        assert markup.marked(direct(studio, image, f"w{visitor}", method=method, **options)[0], stock) in page
 
 
 def test_every_method_on_offer_answers_as_it_does_directly(folder, studio):
     page = list(Views(studio).methods(form(folder, 0), list(filter(studio.fits, METHODS)), 25))[-1][1]
-    picture = Image.open(folder / "0.png")
-    stock = direct(studio, picture, "w0", method="fastv", keep=1.0)[0]
+    image = Image.open(folder / "0.png")
+    stock = direct(studio, image, "w0", method="fastv", keep=1.0)[0]
     for plan in (
         {"method": "auto", "effort": 0.25},
         {"method": "tome", "patches": 0.25},
         {"method": "scope", "keep": 0.25},
     ):
-        assert markup.marked(direct(studio, picture, "w0", **plan)[0], stock) in page
+        assert markup.marked(direct(studio, image, "w0", **plan)[0], stock) in page
     assert page.count('class="vp-answer"') == len(METHODS) + 1
     assert page.count("patches, averaged over layers") == 4
 

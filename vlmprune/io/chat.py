@@ -1,4 +1,4 @@
-"""Conversations of text, pictures and video, and the model inputs that they make."""
+"""Conversations of text, images and video, and the model inputs that they make."""
 
 import math
 import warnings
@@ -11,7 +11,7 @@ import torch
 from PIL import Image
 
 from vlmprune.errors import InputError, VLMPruneWarning
-from vlmprune.video import Video
+from vlmprune.io.video import Video
 
 MOST_OVERRUN = 8  # times the context, for a benchmark item that a stock run would answer anyway
 
@@ -27,9 +27,9 @@ class Turn:
 Chat = tuple[Turn, ...]
 
 
-def pictures_in(chat: Chat) -> list[Image.Image]:
+def images_in(chat: Chat) -> list[Image.Image]:
     """With a video's frames in its place."""
-    return [x for turn in _as_pictures(chat) for x in turn.parts if isinstance(x, Image.Image)]
+    return [x for turn in _as_images(chat) for x in turn.parts if isinstance(x, Image.Image)]
 
 
 def videos_in(chat: Chat) -> list[Video]:
@@ -43,7 +43,7 @@ def with_fewer_frames(chat: Chat, share: float) -> Chat:
     )
 
 
-def without_pictures(chat: Chat) -> Chat:
+def without_images(chat: Chat) -> Chat:
     return tuple(
         Turn(turn.role, tuple(x for x in turn.parts if isinstance(x, str)) or ("",)) for turn in chat
     )
@@ -56,8 +56,8 @@ def takes_video(processor: Any) -> bool:
 def chat_inputs(processor: Any, config: Any, chats: Sequence[Chat], may_overrun: bool = False) -> Any:
     """A left-padded batch that asks for the assistant's turn."""
     _check_text(processor, chats)
-    if not takes_video(processor) or _would_lose_pictures(processor, chats):
-        chats = [_as_pictures(chat) for chat in chats]
+    if not takes_video(processor) or _would_lose_images(processor, chats):
+        chats = [_as_images(chat) for chat in chats]
     texts = [processor.apply_chat_template(_messages(chat), add_generation_prompt=True) for chat in chats]
     bos = processor.tokenizer.bos_token
     try:
@@ -74,9 +74,9 @@ def chat_inputs(processor: Any, config: Any, chats: Sequence[Chat], may_overrun:
     inputs.pop("video_metadata", None)
     tokens, limit = inputs["input_ids"].shape[1], _context_length(config.text_config)
     if tokens > limit:
-        problem = f"the prompt and its pictures make {tokens:,} tokens, and the model's limit is {limit:,}"
+        problem = f"the prompt and its images make {tokens:,} tokens, and the model's limit is {limit:,}"
         if not may_overrun or tokens > MOST_OVERRUN * limit:
-            raise InputError(f"{problem}: use fewer or smaller pictures, fewer frames, or less text")
+            raise InputError(f"{problem}: use fewer or smaller images, fewer frames, or less text")
         warnings.warn(f"{problem}, so its answer may be poor", VLMPruneWarning, stacklevel=2)
     return inputs
 
@@ -93,10 +93,10 @@ def _context_length(config: Any) -> int:
     return int(config.max_position_embeddings * stretch)
 
 
-def _would_lose_pictures(processor: Any, chats: Sequence[Chat]) -> bool:
-    """Some processors return frames under the same name as pictures, in place of them."""
-    has_pictures = any(isinstance(x, Image.Image) for chat in chats for turn in chat for x in turn.parts)
-    return has_pictures and "pixel_values" in processor.video_processor.model_input_names
+def _would_lose_images(processor: Any, chats: Sequence[Chat]) -> bool:
+    """Some processors return frames under the same name as images, in place of them."""
+    has_images = any(isinstance(x, Image.Image) for chat in chats for turn in chat for x in turn.parts)
+    return has_images and "pixel_values" in processor.video_processor.model_input_names
 
 
 def _check_text(processor: Any, chats: Sequence[Chat]) -> None:
@@ -104,10 +104,10 @@ def _check_text(processor: Any, chats: Sequence[Chat]) -> None:
     marks = {str(mark) for owner in owners for name in names if (mark := getattr(owner, name, None))}
     for text in (x for chat in chats for turn in chat for x in turn.parts if isinstance(x, str)):
         if mark := next((mark for mark in marks if mark in text), None):
-            raise InputError(f"remove {mark} from the prompt: pictures are placed for you")
+            raise InputError(f"remove {mark} from the prompt: images are placed for you")
 
 
-def _as_pictures(chat: Chat) -> Chat:
+def _as_images(chat: Chat) -> Chat:
     def flattened(parts: tuple[Part, ...]) -> tuple[Part, ...]:
         return tuple(x for part in parts for x in (part.frames if isinstance(part, Video) else [part]))
 
@@ -116,8 +116,8 @@ def _as_pictures(chat: Chat) -> Chat:
 
 def _visuals(processor: Any, chats: Sequence[Chat]) -> dict[str, Any]:
     parts = [[part for turn in chat for part in turn.parts] for chat in chats]
-    pictures = [[x for x in row if isinstance(x, Image.Image)] for row in parts]
-    visuals: dict[str, Any] = {"images": pictures} if any(pictures) else {}
+    images = [[x for x in row if isinstance(x, Image.Image)] for row in parts]
+    visuals: dict[str, Any] = {"images": images} if any(images) else {}
     if videos := [x for row in parts for x in row if isinstance(x, Video)]:
         settings = processor.video_processor
         # Encoders either take frames in pairs, or stack their videos, which must then be equally long.

@@ -5,6 +5,7 @@ from pathlib import Path
 import datasets
 import pytest
 from PIL import Image
+from support.paths import ROOT
 
 from vlmprune import VLMPruneError
 from vlmprune.evaluate.sweep.arms import list_arms
@@ -17,7 +18,7 @@ from vlmprune.evaluate.tasks.generated import GENERATORS
 from vlmprune.evaluate.tasks.metrics import METRICS, cider
 from vlmprune.evaluate.tasks.rows import read_rows
 
-EVAL = Path(__file__).parents[2] / "eval"
+EVAL = ROOT / "eval"
 
 
 @pytest.fixture
@@ -77,9 +78,9 @@ HEAD = 'image,question,answer,metric\nimg/a.png,"Two\nlines?",x,\n'
 @pytest.mark.parametrize(
     ("name", "text", "message"),
     [
-        ("a.csv", HEAD + "img/gone.png,Why?,x,", "line 4: picture img/gone.png was not found"),
-        ("a.csv", HEAD + "a.csv,Why?,x,", "line 4: .*not a picture"),
-        ("a.csv", HEAD + "https://example.com/a.png,Why?,x,", "line 4: pictures are not downloaded"),
+        ("a.csv", HEAD + "img/gone.png,Why?,x,", "line 4: image img/gone.png was not found"),
+        ("a.csv", HEAD + "a.csv,Why?,x,", "line 4: .*not an image"),
+        ("a.csv", HEAD + "https://example.com/a.png,Why?,x,", "line 4: images are not downloaded"),
         ("a.csv", HEAD + "img/a.png,,x,", "line 4: the question is empty"),
         ("a.csv", HEAD + "img/a.png,Why?,,", "line 4: there is no answer"),
         ("a.csv", HEAD + "img/a.png,Red, or blue?,x,exact", "line 4: there are more cells"),
@@ -130,7 +131,7 @@ def test_cider_is_ten_for_copies_and_zero_for_nothing_shared():
 def test_generated_items_follow_their_seed(name):
     def item(seed, number):
         made = GENERATORS[name](seed, number)
-        return made.question, made.answer, [picture.tobytes() for picture in made.draw()]
+        return made.question, made.answer, [image.tobytes() for image in made.draw()]
 
     assert item(0, 3) == item(0, 3)
     assert len({str(item(seed, number)) for seed in (0, 1) for number in (0, 1)}) == 4
@@ -193,7 +194,7 @@ def test_stock_tasks_score_local_rows_in_their_own_schema(tmp_path, monkeypatch,
             ["AB", "b", "c", "d"],
             0.25,
         ),
-        # Per picture: 100 times the share right, and 100 more if both are.
+        # Per image: 100 times the share right, and 100 more if both are.
         "mme": (
             {"question_id": list("aabb"), "category": ["color"] * 4, "answer": yes_no},
             ["Yes", "No", "No", "No"],

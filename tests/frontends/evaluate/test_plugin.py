@@ -20,7 +20,7 @@ from vlmprune.cli.arguments import DEFAULT_MODEL
 from vlmprune.evaluate import evaluate_model
 from vlmprune.evaluate.plugin import VLMPrune
 from vlmprune.evaluate.responder import ModelResponder, generate_arguments
-from vlmprune.pictures import SAMPLE_PICTURE
+from vlmprune.io.images import SAMPLE_IMAGE
 
 TASK = "task: mine\nclass: !function vlmprune.evaluate.LocalTask\nsource: {source}\nmax_new_tokens: 8\n"
 
@@ -36,7 +36,7 @@ def request(kind, *arguments):
 
 def plugin(variant="llava", **settings):
     lm = VLMPrune(prune(tiny_model(variant), "fastv", k=2), processor=tiny_processor(variant), **settings)
-    lm.task_dict = {"t": {"test": [{"picture": Image.effect_mandelbrot((32, 32), (-2, -1, 1, 1), 9)}]}}
+    lm.task_dict = {"t": {"test": [{"image": Image.effect_mandelbrot((32, 32), (-2, -1, 1, 1), 9)}]}}
     return lm
 
 
@@ -57,7 +57,7 @@ def test_a_loaded_model_is_evaluated_under_its_plan_in_real_batches(questions, v
 
 def test_a_likelihood_is_the_answers_mean_loss_with_only_the_prompt_choosing():
     lm, continuations = plugin(batch_size=3), [" w5", "w6 w7 w8", lambda doc: "w9 w1"]
-    visuals = lambda doc: [doc["picture"]]  # noqa: E731
+    visuals = lambda doc: [doc["image"]]  # noqa: E731
     results = lm.loglikelihood([request("loglikelihood", "w1 w2", text, visuals) for text in continuations])
     processor = lm.responder.processor
     inputs = processor(
@@ -78,8 +78,8 @@ def test_a_multiple_choice_task_is_scored_through_lmms_eval(questions, tmp_path)
     choices = ["w3", "w4", "w5"]
     lm = VLMPrune(model, processor=processor)
     lm.task_dict = {"t": {"test": [{}]}}
-    picture = [open_picture("0.png")]
-    losses = lm.loglikelihood([request("loglikelihood", "w1", x, lambda doc: picture) for x in choices])
+    image = [open_picture("0.png")]
+    losses = lm.loglikelihood([request("loglikelihood", "w1", x, lambda doc: image) for x in choices])
     best = losses.index(min(losses))
     rows = [{"image": "0.png", "q": "w1", "gold": gold} for gold in (best, best, best, (best + 1) % 3)]
     Path("rows.json").write_text(json.dumps(rows))
@@ -96,13 +96,13 @@ def test_a_multiple_choice_task_is_scored_through_lmms_eval(questions, tmp_path)
 @pytest.mark.parametrize("form", ["simple", "chat"])
 def test_each_round_is_given_the_answers_before_it(form):
     lm, settings = plugin(), {"max_new_tokens": 3}
-    visuals = lambda doc: [doc["picture"]]  # noqa: E731
+    visuals = lambda doc: [doc["image"]]  # noqa: E731
 
     def text(doc, round_idx, previous_output, previous_round_info):
         return visuals(doc), previous_output[-1], round_idx == 3, previous_output, None
 
     def messages(doc, round_idx=None, previous_output=("w1",), previous_round_info=None):
-        content = [{"type": "image", "url": doc["picture"]}, {"type": "text", "text": previous_output[-1]}]
+        content = [{"type": "image", "url": doc["image"]}, {"type": "text", "text": previous_output[-1]}]
         turn = [{"role": "user", "content": content}]
         return turn if round_idx is None else (turn, round_idx == 3, previous_output, None)
 
@@ -184,7 +184,7 @@ def test_lmms_evals_command_on_real_weights_keeping_everything_gives_the_unprune
 ):
     monkeypatch.chdir(tmp_path)
     asked = [("Is there a spoon?", "yes"), ("Is there a dog?", "no")]
-    rows = [{"image": str(SAMPLE_PICTURE), "question": q, "answer": a, "metric": "yes_no"} for q, a in asked]
+    rows = [{"image": str(SAMPLE_IMAGE), "question": q, "answer": a, "metric": "yes_no"} for q, a in asked]
     Path("rows.json").write_text(json.dumps(rows))
     Path("mine.yaml").write_text(TASK.format(source="rows.json"))
     arguments = f"pretrained={DEFAULT_MODEL},longest_edge=512,method="

@@ -7,18 +7,18 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
+from support.paths import ROOT
 from support.processors import tiny_processor
 from support.tiny import batch, prompt, save_checkpoint, tiny_model
 from support.zoo import VARIANTS, ZOO, has_video_tokens
 
 import vlmprune
 from vlmprune import Family, VLMPruneError, VLMPruneWarning, last_report, prune, register_family
-from vlmprune.chat import Turn, chat_inputs
 from vlmprune.cli import main
-from vlmprune.loading import Checkpoint
+from vlmprune.io.chat import Turn, chat_inputs
+from vlmprune.io.loading import Checkpoint
 from vlmprune.models import FAMILIES
 
-ROOT = Path(__file__).parents[1]
 PAGE = (ROOT / "docs" / "models.md").read_text()
 
 
@@ -35,7 +35,7 @@ def test_the_support_table_is_what_the_suite_runs():
     for name, variant in tested.items():
         assert (listed[name][3] == "video tokens") == has_video_tokens(variant)
     run_for_real = re.findall(
-        r'"(HuggingFaceTB/[^"]+)"', (ROOT / "tests" / "test_real_weights.py").read_text()
+        r'"(HuggingFaceTB/[^"]+)"', (ROOT / "tests" / "frontends" / "test_real_weights.py").read_text()
     )
     assert {name for row in rows for name in re.findall(r"real: `([^`]+)`", row[4])} == set(run_for_real)
     assert all(row[4].startswith(("real: `", "random")) for row in rows)

@@ -53,7 +53,7 @@ def test_auto_is_reported_and_drawn(run):
     assert Image.open("o.png").tobytes() != Image.open("red.png").convert("RGB").tobytes()
 
 
-def test_text_output_with_two_methods_and_pictures_around_a_flag(run):
+def test_text_output_with_two_methods_and_images_around_a_flag(run):
     flags = ["--method", "fastv+window", "--window.positions", "compact", "--budget", "12", "--compare"]
     status, out, _ = run("red.png", *flags, "red.png")
     assert status == 0

@@ -7,17 +7,15 @@ import re
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 from urllib.request import urlopen
 
 import pytest
+from support.paths import ROOT
 from support.server import serving
 from support.tiny import save_checkpoint
 
 import vlmprune
 from vlmprune.methods import METHODS
-
-ROOT = Path(__file__).parents[1]
 
 
 @pytest.mark.packaging

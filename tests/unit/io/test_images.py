@@ -1,4 +1,4 @@
-"""Pictures open as a viewer shows them."""
+"""Images open as a viewer shows them."""
 
 import numpy as np
 import pytest
@@ -10,13 +10,13 @@ RED, BLUE, WHITE = (200, 30, 30), (30, 30, 200), (255, 255, 255)
 
 
 def halves(left=RED, right=BLUE, mode="RGB"):
-    picture = Image.new(mode, (64, 32), left)
-    picture.paste(right, (32, 0, 64, 32))
-    return picture
+    image = Image.new(mode, (64, 32), left)
+    image.paste(right, (32, 0, 64, 32))
+    return image
 
 
-def shown(tmp_path, picture, name, **settings):
-    picture.save(tmp_path / name, **settings)
+def shown(tmp_path, image, name, **settings):
+    image.save(tmp_path / name, **settings)
     opened = open_picture(tmp_path / name)
     assert (opened.mode, opened.size) == ("RGB", (64, 32))
     return pytest.approx([*opened.getpixel((8, 16)), *opened.getpixel((56, 16))], abs=4)
@@ -42,7 +42,7 @@ def test_cmyk_palette_and_animation(tmp_path):
 @pytest.mark.parametrize(
     ("name", "dtype", "white"), [("a.png", "u2", 65535), ("a.tiff", "u2", 65535), ("a.tiff", "f4", 1)]
 )
-def test_deep_pictures_are_scaled_and_not_clipped(tmp_path, name, dtype, white):
+def test_deep_images_are_scaled_and_not_clipped(tmp_path, name, dtype, white):
     values = np.asarray(halves(51, 204, "L")) / 255 * white
     assert shown(tmp_path, Image.fromarray(values.astype(dtype)), name) == [51] * 3 + [204] * 3
 

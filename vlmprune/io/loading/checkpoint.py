@@ -15,10 +15,10 @@ import torch
 from safetensors import SafetensorError
 from transformers import AutoConfig, AutoModelForImageTextToText, AutoProcessor, PreTrainedConfig
 
-from vlmprune.chat import Part, Turn, chat_inputs
 from vlmprune.errors import InputError, VLMPruneError, first_line
-from vlmprune.loading.devices import pick_dtype
-from vlmprune.loading.original_llava import OriginalLlava
+from vlmprune.io.chat import Part, Turn, chat_inputs
+from vlmprune.io.loading.devices import pick_dtype
+from vlmprune.io.loading.original_llava import OriginalLlava
 from vlmprune.models import Family, family_for
 from vlmprune.options import choice
 from vlmprune.plan import Plan

@@ -8,8 +8,8 @@ from typing import Any
 from PIL import Image
 
 from vlmprune.errors import InputError, OptionError
+from vlmprune.io.images import check_size
 from vlmprune.options import whole_number
-from vlmprune.pictures import check_size
 
 DEFAULT_FRAMES, MAX_FRAMES = 8, 1024
 MAX_VIDEO_FRAMES = 2_000_000  # 18 hours at 30 a second
@@ -79,16 +79,16 @@ def open_video(path: str | os.PathLike[str], frames: int = DEFAULT_FRAMES) -> Vi
             indices = _middles(len(times), wanted)
             file.seek(0)
             with av.open(file, "r", options={"format_whitelist": CONTAINERS}) as container:
-                pictures = tuple(_decode(container, times, indices))
+                images = tuple(_decode(container, times, indices))
     except av.FFmpegError:
         raise InputError(
             f"{name} is damaged, or is not an MP4, MOV, MKV, WebM, AVI, WMV or Ogg video"
         ) from None
     except OSError as error:
         raise InputError(f"cannot open video {name}: {error.strerror}") from None
-    if not pictures or len(pictures) < len(indices):
+    if not images or len(images) < len(indices):
         raise InputError(f"{name} is truncated or damaged: not all of its frames can be read")
-    return Video(pictures, tuple(indices), len(times), fps)
+    return Video(images, tuple(indices), len(times), fps)
 
 
 def _survey(container: Any, name: str) -> tuple[list[int | None], float]:
@@ -126,5 +126,5 @@ def _as_shown(frame: Any, stream: Any) -> Image.Image:
     width = frame.width * float(stream.sample_aspect_ratio or 1)
     scale = min(1.0, MAX_FRAME_EDGE / max(width, frame.height))
     size = {"width": max(1, round(width * scale)), "height": max(1, round(frame.height * scale))}
-    picture: Image.Image = frame.to_image(**size)
-    return picture.rotate(frame.rotation, expand=True)  # phones store upright video on its side
+    image: Image.Image = frame.to_image(**size)
+    return image.rotate(frame.rotation, expand=True)  # phones store upright video on its side

@@ -1,15 +1,14 @@
 """Names, objects, options and YAML files become plans, or clear errors."""
 
-from pathlib import Path
-
 import pytest
 import yaml
+from support.paths import ROOT
 
 from vlmprune import FastV, LookM, SnapKV, VLMPruneError, Window
 from vlmprune.methods import METHODS
 from vlmprune.plan import Plan, make_plan
 
-PRESETS = Path(__file__).parents[1] / "configs"
+PRESETS = ROOT / "configs"
 
 
 def plan(method=None, config=None, **options):

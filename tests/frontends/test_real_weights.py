@@ -5,12 +5,12 @@ import torch
 from PIL import Image
 
 from vlmprune import last_report, open_picture, pruned
-from vlmprune.chat import Turn
 from vlmprune.evaluate.responder import ModelResponder
 from vlmprune.evaluate.tasks.generated import dense_text
-from vlmprune.loading import Checkpoint
-from vlmprune.pictures import SAMPLE_PICTURE
-from vlmprune.video import Video
+from vlmprune.io.chat import Turn
+from vlmprune.io.images import SAMPLE_IMAGE
+from vlmprune.io.loading import Checkpoint
+from vlmprune.io.video import Video
 
 pytestmark = pytest.mark.weights
 SMOLVLM, SMOLVLM2 = "HuggingFaceTB/SmolVLM-256M-Instruct", "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
@@ -23,9 +23,9 @@ def smolvlm():
 
 
 @pytest.mark.parametrize("plan", [{"method": "fastv"}, {"method": "fastv+lookm", "budget": 48}])
-def test_the_answer_still_names_what_is_in_the_picture(smolvlm, plan):
+def test_the_answer_still_names_what_is_in_the_image(smolvlm, plan):
     checkpoint, model = smolvlm
-    inputs = checkpoint.inputs([open_picture(SAMPLE_PICTURE)], "What drink is this?")
+    inputs = checkpoint.inputs([open_picture(SAMPLE_IMAGE)], "What drink is this?")
     with pruned(model, **plan):
         tokens = model.generate(**inputs, max_new_tokens=12)[0, inputs["input_ids"].shape[1] :]
     assert any(word in checkpoint.processor.decode(tokens).lower() for word in ("coffee", "espresso"))
@@ -54,7 +54,7 @@ def test_tiles_are_read_from_the_real_tokenizers_ids(smolvlm):
 
 
 def test_evs_on_a_video_keeps_what_appears_in_it():
-    checkpoint, cup = Checkpoint.open(SMOLVLM2), open_picture(SAMPLE_PICTURE).resize((512, 512))
+    checkpoint, cup = Checkpoint.open(SMOLVLM2), open_picture(SAMPLE_IMAGE).resize((512, 512))
     later = cup.copy()
     later.paste("blue", (0, 0, 128, 128))
     inputs = checkpoint.inputs([Video((cup, later), (0, 25), 50, 25.0)], "What drink is this?")

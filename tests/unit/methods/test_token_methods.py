@@ -2,10 +2,10 @@
 
 import re
 from itertools import pairwise
-from pathlib import Path
 
 import pytest
 import torch
+from support.paths import ROOT
 from support.tiny import batch, prompt, tiny_model
 
 from vlmprune import TokenMethod, VLMPruneError, VLMPruneWarning, last_report, prune
@@ -25,7 +25,7 @@ def test_grid_keeps_a_lattice_or_a_chequerboard():
 
 
 @pytest.mark.parametrize("keep", range(2, 128, 9))
-def test_grid_spreads_any_count_over_pictures_and_their_quarters(keep):
+def test_grid_spreads_any_count_over_images_and_their_quarters(keep):
     first, second = kept("grid", prompt("llava", 2, "image", "image", 2, tile_tokens=64), keep=keep)
     assert (len(first), len(second)) == (keep - keep // 2, keep // 2)
     quarters = torch.tensor([i // 32 * 2 + i % 8 // 4 for i in first]).bincount(minlength=4)
@@ -66,7 +66,7 @@ def test_a_last_token_that_is_an_image_is_one_of_the_kept():
 
 
 def test_the_method_in_the_docs_runs():
-    page = (Path(__file__).parents[1] / "docs" / "custom-methods.md").read_text()
+    page = (ROOT / "docs" / "custom-methods.md").read_text()
     model = tiny_model()
     exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], {"model": model})
     model(**batch(prompt("llava", 2, "image", 2)))
@@ -106,7 +106,7 @@ def test_evs_keeps_the_first_frame_and_then_what_changed_most(variant):
     )
 
 
-def test_evs_starts_afresh_in_each_video_and_warns_of_a_lone_picture():
+def test_evs_starts_afresh_in_each_video_and_warns_of_a_lone_image():
     model = prune(tiny_model("next-video"), "evs", keep=8)
     model(**batch(prompt("next-video", 2, "video", "video", 2)))
     assert [len(image.kept_indices) for image in last_report(model).rows[0].images] == [4, 0, 0, 0] * 2

@@ -64,7 +64,7 @@ def count_calls(monkeypatch, owner, name):
 
 
 @pytest.mark.parametrize("variant", ["onevision", "video-llava", "qwen3-vl", "internvl", "gemma3", "smolvlm"])
-def test_other_families_answer_of_pictures_and_video_as_they_do_live(sweep, questions, variant):
+def test_other_families_answer_of_images_and_video_as_they_do_live(sweep, questions, variant):
     write_video(questions.parent / "clip.mp4", 9)
     rows = [json.loads(line) for line in questions.read_text().splitlines()][1:3]
     questions.write_text(json.dumps([*rows, {**rows[0], "image": ["clip.mp4", "0.png"]}]))
@@ -116,7 +116,7 @@ def test_controls_cost_what_their_methods_measured(sweep):
         0,
         80,
         80,
-    ]  # nearest to 70 a picture
+    ]  # nearest to 70 an image
     assert set(column(results, "no image", tokens)) == {0}
     kept = {arm["name"]: arm["kept"]["value"] for arm in results["arms"]}
     methods = [arm for arm in results["arms"] if arm["role"] == "method"]
@@ -136,7 +136,7 @@ def test_a_layer_average_is_solved_for_each_item(sweep):
     assert "missed its target on 1 of 7" in " ".join(results["notes"])
 
 
-def test_each_picture_is_encoded_once_and_its_time_still_counts(sweep, monkeypatch):
+def test_each_image_is_encoded_once_and_its_time_still_counts(sweep, monkeypatch):
     encodings = count_calls(monkeypatch, FeatureStore, "_run_encoder")
     ticks = iter(range(0, 10**6, 100))
     monkeypatch.setattr("vlmprune.encoding.clock", lambda device: next(ticks))
@@ -253,7 +253,7 @@ def test_users_text_stays_text(sweep, questions):
     ],
 )
 def test_bad_input_is_refused_before_the_model_loads(arguments, flags, message, capsys, monkeypatch):
-    monkeypatch.setattr("vlmprune.loading.Checkpoint.load", None)
+    monkeypatch.setattr("vlmprune.io.loading.Checkpoint.load", None)
     assert main([*arguments(), *flags]) == 2
     assert message in capsys.readouterr().err.splitlines()[-1]
 

@@ -12,11 +12,11 @@ from support.tiny import save_checkpoint, tiny_model
 from support.videos import write_video
 
 from vlmprune import VLMPruneError
-from vlmprune.chat import Turn, placed
 from vlmprune.cli import main
 from vlmprune.evaluate.responder import ModelResponder
-from vlmprune.loading import Checkpoint
-from vlmprune.video import Video, open_video
+from vlmprune.io.chat import Turn, placed
+from vlmprune.io.loading import Checkpoint
+from vlmprune.io.video import Video, open_video
 
 
 def numbers(video):

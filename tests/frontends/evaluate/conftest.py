@@ -17,7 +17,7 @@ def checkpoints(tmp_path_factory):
 
 @pytest.fixture
 def questions(tmp_path, monkeypatch):
-    """Seven questions on four pictures, with none, one or two each."""
+    """Seven questions on four images, with none, one or two each."""
     monkeypatch.chdir(tmp_path)
     for i in range(4):
         Image.effect_mandelbrot((90, 60), (-2 + i / 3, -1, 1, 1 - i / 4), 9 + i).convert("RGB").save(

@@ -106,7 +106,7 @@ def _without_image_ids(image_id: int, embeddings: Any, args: tuple[torch.Tensor]
 
 
 class OriginalProcessor:
-    """The package's prompts, and its way of tokenizing the text between pictures piece by piece."""
+    """The package's prompts, and its way of tokenizing the text between images piece by piece."""
 
     image_token = MARK
 
@@ -132,9 +132,9 @@ class OriginalProcessor:
         return f"{system} {''.join(said)}{'ASSISTANT:' if add_generation_prompt else ''}"
 
     def __call__(self, text: Sequence[str], images: Sequence[Sequence[Any]] = (), **_: Any) -> BatchFeature:
-        pictures = [picture for row in images for picture in row]
-        pixels = self.image_processor(pictures, return_tensors="pt") if pictures else {}
-        lengths = iter([self._tokens(picture.height, picture.width) for picture in pictures])
+        flat = [image for row in images for image in row]
+        pixels = self.image_processor(flat, return_tensors="pt") if flat else {}
+        lengths = iter([self._tokens(image.height, image.width) for image in flat])
         rows = []
         for prompt in text:
             first, *later = (self.tokenizer(piece).input_ids for piece in prompt.split(MARK))

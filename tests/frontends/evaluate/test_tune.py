@@ -16,9 +16,9 @@ from vlmprune.evaluate.responder import ModelResponder
 from vlmprune.evaluate.sweep.arms import Treatment
 from vlmprune.evaluate.sweep.trial import Bench
 from vlmprune.evaluate.tasks.rows import Row
-from vlmprune.loading import Checkpoint
+from vlmprune.io.loading import Checkpoint
 from vlmprune.plan import make_plan
-from vlmprune.tune.items import by_picture, read_items, split
+from vlmprune.tune.items import by_image, read_items, split
 from vlmprune.tune.judge import Asking, Outcome, agreement, label
 from vlmprune.tune.search import Search
 
@@ -182,13 +182,13 @@ def test_the_search_stops_at_a_fall_joins_stages_and_trusts_only_held_out_items(
     st.lists(st.lists(st.sampled_from("abcdefghijkl"), min_size=1, max_size=2), max_size=12),
     st.integers(0, 9),
 )
-def test_no_picture_is_on_both_sides(pictures, seed):
-    rows = [Row(str(i), own, "?", [], "exact") for i, own in enumerate([*pictures, "w", "x", "y", "z"])]
+def test_no_image_is_on_both_sides(images, seed):
+    rows = [Row(str(i), own, "?", [], "exact") for i, own in enumerate([*images, "w", "x", "y", "z"])]
     halves = split(rows, 100, seed)
     assert sorted(row.id for half in halves for row in half) == sorted(row.id for row in rows)
-    first, second = ({picture for row in half for picture in row.images} for half in halves)
+    first, second = ({image for row in half for image in row.images} for half in halves)
     assert not first & second
-    assert min(len(by_picture(half)) for half in halves) >= 2
+    assert min(len(by_image(half)) for half in halves) >= 2
 
 
 @pytest.mark.parametrize(

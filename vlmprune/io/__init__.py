@@ -1,0 +1,1 @@
+"""Reading what users bring: images, video, text, chats and checkpoints."""

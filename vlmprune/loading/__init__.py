@@ -1,6 +1,0 @@
-"""Loading a model by name, for the front ends."""
-
-from vlmprune.loading.checkpoint import Checkpoint
-from vlmprune.loading.devices import pick_device, pick_dtype
-
-__all__ = ["Checkpoint", "pick_device", "pick_dtype"]
