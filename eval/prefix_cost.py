@@ -13,11 +13,11 @@ import torch
 
 from vlmprune import VLMPruneWarning, image_prefix, open_picture, pruned
 from vlmprune.cli.arguments import DEFAULT_MODEL
-from vlmprune.encoding import replaying
-from vlmprune.evaluate.sweep.features import FeatureStore, model_fingerprint
 from vlmprune.evaluate.tasks.metrics import METRICS
 from vlmprune.evaluate.tasks.rows import read_rows
 from vlmprune.io.loading import Checkpoint
+from vlmprune.runner.encoder_cache import DiskEncoderCache
+from vlmprune.runner.keys import model_fingerprint
 
 PROMPT = (
     "Answer with as few words as possible. Give a number as digits, with no unit and no full stop.\n"
@@ -35,13 +35,13 @@ def main() -> None:
     warnings.simplefilter("ignore", VLMPruneWarning)
     checkpoint = Checkpoint.open(DEFAULT_MODEL, longest_edge=1024)
     model = checkpoint.load(torch.device("cpu"), torch.float32)
-    store = FeatureStore(arguments.cache_dir, model, checkpoint.family(model), model_fingerprint(model))
+    features = DiskEncoderCache(checkpoint.family(model), [], arguments.cache_dir, model_fingerprint(model))
 
     scores = defaultdict(list)
     for row in read_rows(arguments.questions, limit=arguments.limit)[: arguments.limit]:
         inputs = checkpoint.inputs([open_picture(path) for path in row.images], PROMPT + row.question)
         for method in ("snapkv", "lookm"):
-            with replaying(model, store.encode(inputs)), pruned(model, method, budget=arguments.budget):
+            with features.replaying(inputs), pruned(model, method, budget=arguments.budget):
                 for when, cache in (
                     ("with the question", None),
                     ("before it", image_prefix(model, **inputs)),

@@ -8,11 +8,11 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
-from vlmprune.engine import hooks
-from vlmprune.engine.cache import PrunedCache
 from vlmprune.engine.compat import CACHE_KEYWORD
-from vlmprune.engine.masks import mask_format
-from vlmprune.engine.reports import report_log
+from vlmprune.engine.decoder.masks import mask_format
+from vlmprune.engine.hf import hooks
+from vlmprune.engine.kv.cache import PrunedCache
+from vlmprune.engine.reporting.log import report_log
 from vlmprune.errors import InputError, UnsupportedError, VLMPruneError
 from vlmprune.models import family_of
 from vlmprune.plan import ConfigPath, MethodSpec, make_plan
@@ -39,7 +39,7 @@ def prune(
     plan = make_plan(method, config, options)
     inner = _inner(model)
     family = family_of(inner)(inner, processor)
-    decoder: Any = inner.get_submodule(family.decoder_path)
+    decoder = family.decoder
     plan = plan.fitted(type(family), len(decoder.layers))
     mask_format(decoder.config._attn_implementation)
     hooks.set_plan(inner, plan, family)

@@ -12,9 +12,11 @@ from torch import Tensor
 
 from vlmprune.api import pruned
 from vlmprune.engine.compat import CACHE_KEYWORD
+from vlmprune.engine.decoder.base import OBSERVER
+from vlmprune.engine.hf.wrapping import setting
+from vlmprune.engine.scores import Attention
 from vlmprune.errors import InputError, OptionError
 from vlmprune.methods import CacheMethod, SnapKV
-from vlmprune.methods.cache.base import Entries
 from vlmprune.options import Amount, whole_number
 from vlmprune.report import ImageReport
 from vlmprune.viz.overlay import heat_map
@@ -60,27 +62,6 @@ class Inspection:
         return hit_rate_plot(self.hit_rate, self.budget)
 
 
-@dataclass(frozen=True, kw_only=True)
-class _Probe(CacheMethod):
-    """Evicts nothing, and notes the attention of each call's last token."""
-
-    budget: Amount = 2**31 - 1
-    heads: list[tuple[Tensor, Tensor]] = field(default_factory=list, init=False, compare=False)
-    """Positions and attention, by call, then layer, then KV head."""
-
-    def observers(self, budget: int, is_prompt: bool) -> int:
-        return 1
-
-    def rescore(self, entries: Entries, received: Tensor) -> Tensor:
-        self.heads.extend(
-            zip(entries.index[0].to("cpu", torch.long), received[0].to("cpu", copy=True), strict=True)
-        )
-        return received
-
-    def priority(self, entries: Entries) -> Tensor:
-        return entries.scores
-
-
 def inspect(model: Any, *, budget: Amount = 0.2, max_new_tokens: int = 32, **inputs: Any) -> Inspection:
     """`inputs` is the processor's output for one prompt. It is run twice; the model keeps its plan."""
     ids = inputs.get("input_ids")
@@ -88,7 +69,7 @@ def inspect(model: Any, *, budget: Amount = 0.2, max_new_tokens: int = 32, **inp
         raise InputError("inspect takes the processor's output for one prompt, with its input_ids")
     if budget == 1.0:
         raise OptionError("budget=1.0 keeps everything, so there is no hit rate to find")
-    tokens, probe = whole_number("max_new_tokens", max_new_tokens, least=2), _Probe()
+    tokens = whole_number("max_new_tokens", max_new_tokens, least=2)
 
     def run(method: CacheMethod, **settings: Any) -> Any:
         with pruned(model, method):
@@ -98,16 +79,25 @@ def inspect(model: Any, *, budget: Amount = 0.2, max_new_tokens: int = 32, **inp
         return output[CACHE_KEYWORD]
 
     selected = run(SnapKV(budget=budget), max_new_tokens=1)
-    (row,), length = selected.report.rows, selected.history.rows[0].length
+    (row,), length = selected.report.rows, selected.state.lengths[0]
     if not row.images:
         raise InputError("this prompt holds no image to inspect")
-    run(probe, max_new_tokens=tokens, min_new_tokens=2)
+    masses = []  # by forward and then layer: [kv_heads, prompt tokens]
 
-    attention = torch.zeros(len(probe.heads), length)
-    for given, (positions, received) in zip(attention, probe.heads, strict=True):
+    def observe(attention: Attention) -> None:
+        new = attention.queries.shape[2]
+        mass = attention.mass((torch.arange(new) == new - 1)[None])[0].cpu()
+        positions = attention.index[0, 0].to(
+            "cpu", torch.long
+        )  # nothing is dropped, so indices are positions
         in_prompt = (positions >= 0) & (positions < length)
-        given[positions[in_prompt]] = received[in_prompt]
-    attention = attention.view(-1, len(selected.layers), selected.layers[0].keys.shape[1], length)
+        masses.append(
+            mass.new_zeros(len(mass), length).index_copy_(1, positions[in_prompt], mass[:, in_prompt])
+        )
+
+    with setting(OBSERVER, observe):
+        run(SnapKV(budget=1.0), max_new_tokens=tokens, min_new_tokens=2, prefill_chunk_size=None)
+    attention = torch.stack(masses).unflatten(0, (-1, len(selected.layers)))
     is_image = torch.zeros(length, dtype=torch.bool)
     is_image[[position for image in row.images for position in image.kept_positions]] = True
     of_prompt = attention[0].mean(dim=1)

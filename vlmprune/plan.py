@@ -18,6 +18,14 @@ ConfigPath = str | os.PathLike[str]
 
 
 @dataclass(frozen=True)
+class EncoderPlan:
+    """The part of a plan that affects the encoder's output; the key under which that output is cached."""
+
+    vision: VisionMethod | None
+    records: bool  # whether a token method reads the encoder's features and attention
+
+
+@dataclass(frozen=True)
 class Plan:
     tokens: TokenMethod | None = None
     cache: CacheMethod | None = None
@@ -38,8 +46,10 @@ class Plan:
         return any(method.options().get("positions") == "compact" for method in self.methods)
 
     @property
-    def needs_encoder(self) -> bool:
-        return self.vision is not None or (self.tokens is not None and self.tokens.reads_encoder)
+    def encoder(self) -> EncoderPlan | None:
+        """None if the encoder runs as stock, and nothing is read from it."""
+        records = self.tokens is not None and self.tokens.reads_encoder
+        return EncoderPlan(self.vision, records) if self.vision is not None or records else None
 
     def cuts(self, layers: int) -> tuple[int, ...]:
         """The decoder's layers before which tokens go. Those of unencoded tiles go before the first."""
@@ -67,7 +77,7 @@ class Plan:
 
     def misfit(self, family: type[Family]) -> str | None:
         """Why the family's encoder cannot take the vision method."""
-        if self.vision is not None and not family.encodes_squares:
+        if self.vision is not None and not family.encodes_tiles:
             return (
                 f"{self.vision.name} does not apply to {family.name} models, whose encoder takes each "
                 "image whole, at any size: make the images smaller with longest_edge instead"

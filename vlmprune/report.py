@@ -7,7 +7,9 @@ from itertools import groupby
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from vlmprune.spans import ImageSpan, View
+    from torch import Tensor
+
+    from vlmprune.spans import Box, ImageSpan, View
 
 REPORT_VERSION = 1
 
@@ -21,6 +23,25 @@ class ImageReport:
     _span: ImageSpan = field(repr=False)
     _view: View = field(repr=False)
     _effort: tuple[float, ...] | None = field(default=None, repr=False)  # the encoder's, by token
+
+    def positions(self) -> list[int]:
+        """Of all its tokens, kept or not. The methods below are by token too."""
+        return self._span.positions()
+
+    def boxes(self) -> Tensor:
+        """[tokens, 4], as fractions of its `view`."""
+        return self._span.boxes()
+
+    def in_thumbnail(self) -> Tensor:
+        return self._span.in_thumbnail()
+
+    def effort(self) -> tuple[float, ...]:
+        """The share of stock's encoder work that each token's patches got."""
+        return self._effort or (1.0,) * self.tokens
+
+    def view(self, processor: Any, width: int, height: int) -> Box:
+        """The box, in pixels, that the model saw of an image of this size."""
+        return self._view(processor, width, height, self.frame is not None)
 
     def to_dict(self) -> dict[str, Any]:
         return {

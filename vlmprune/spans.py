@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -40,7 +41,7 @@ class Tile:
     mosaic: tuple[int, int] = (1, 1)
     thumbnail: bool = False
     area: Box = (0.0, 0.0, 1.0, 1.0)  # what the whole mosaic covers, as fractions of the family's view
-    # If it is cut from the middle of several encoded squares: those, down and across, and the patches cut.
+    # If it is cut from the middle of several encoded tiles: those, down and across, and the patches cut.
     source: tuple[int, int, int, int] | None = None
     start: int = 0  # set when the tile is found in a prompt
 
@@ -67,7 +68,7 @@ class Tile:
         return self._grid()[0]
 
     def pooled(self, patches: Tensor) -> Tensor:
-        """[tokens, width] from [squares, patches, width]: each token's mean, and zero for a newline."""
+        """[tokens, width] from [tiles, patches, width]: each token's mean, and zero for a newline."""
         side, width = round(patches.shape[1] ** 0.5), patches.shape[2]
         down, across, rows, columns = self.source or (1, 1, side, side)
         tokens = patches.new_zeros(self.tokens, width)
@@ -129,6 +130,10 @@ class ImageSpan:
         return torch.cat([torch.full((tile.tokens,), tile.thumbnail) for tile in self.tiles])
 
 
+Located = tuple[tuple[ImageSpan, ...], ...]
+"""Images, by row."""
+
+
 @dataclass(frozen=True)
 class SpanMap:
     """The layout of one forward call. Tensors are [batch, columns], on the CPU."""
@@ -137,8 +142,24 @@ class SpanMap:
     prompt: Tensor  # real, and before the answer
     image: Tensor  # real, and holding image features
     positions: Tensor  # -1 for padding
-    images: tuple[tuple[ImageSpan, ...], ...]  # by row
+    images: Located
 
+    @cached_property
+    def prompt_images(self) -> Tensor:
+        """The image tokens that a method may drop: those of an answer stay."""
+        return self.image & self.prompt
+
+    def question(self, row: int) -> Tensor:
+        """The columns of the prompt's text after its last image, or else of all its text."""
+        text, positions = self.prompt[row] & ~self.image[row], self.positions[row]
+        prompt_end = positions[self.prompt[row]].max()
+        images = [image for image in self.images[row] if image.start <= prompt_end]
+        for image in images:
+            text = text & ((positions < image.start) | (positions >= image.end))
+        after = text & (positions >= images[-1].end)
+        return (after if after.any() else text).nonzero()[:, 0]
+
+    @cached_property
     def kinds(self) -> Tensor:
         kinds = torch.where(self.prompt, Kind.TEXT, Kind.ANSWER)
         return kinds.masked_fill_(self.image, Kind.IMAGE).to(torch.int8)

@@ -7,6 +7,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from support.registry import CACHE_METHODS
 from support.tiny import (
     CACHE,
     assert_close,
@@ -25,8 +26,8 @@ from support.zoo import FAMILIES, FIRST_WORD, LAYERS
 
 from vlmprune import VLMPruneError, VLMPruneWarning, image_prefix, last_report, prune
 
-METHODS = ["lookm", "h2o", "snapkv", "window"]
-each_method = pytest.mark.parametrize("method", METHODS)
+FLAT = {"schedule": "flat"}
+each_method = pytest.mark.parametrize("method", CACHE_METHODS)
 quietly = pytest.mark.filterwarnings("ignore:lookm had to evict prompt text")
 
 
@@ -51,7 +52,7 @@ def test_text_counts_and_one_warning_names_the_budget_that_holds_it(merge, sched
 @each_method
 @pytest.mark.newest_only
 def test_storage_levels_off_in_fixed_slots_over_a_long_answer(method):
-    model, request = prune(tiny_model(), method, budget=64), prompt("llava", 3, *["image"] * 6, 4)
+    model, request = prune(tiny_model(), method, budget=64, **FLAT), prompt("llava", 3, *["image"] * 6, 4)
     sizes, addresses = [], set()
 
     def measure(module, args, output):
@@ -75,10 +76,26 @@ def test_storage_levels_off_in_fixed_slots_over_a_long_answer(method):
 
 
 @each_method
+@pytest.mark.newest_only
+def test_a_long_answer_stays_in_the_decode_loop_and_in_its_first_buffers(method):
+    model, seen = prune(tiny_model(), method, budget=32), []
+
+    def measure(module, args, output):  # through no public member, which would make the loop flush
+        cache = output[CACHE]
+        seen.append((cache.state.unflushed, [x.data_ptr() for layer in cache.layers for x in layer.buffers]))
+
+    model.register_forward_hook(measure)
+    cache = generate(model, batch(prompt("llava", 3, *["image"] * 6, 4)), 500)[CACHE]
+    assert seen[1:] == [(step, seen[1][1]) for step in range(499)]
+    assert sum(layer.keys.shape[2] for layer in cache.layers) == 32 * LAYERS
+    assert storage_bytes(cache) == cache.report.cache_bytes
+
+
+@each_method
 def test_grouped_queries_store_each_kv_head_once(method):
     model, inputs = tiny_model(heads=8, kv_heads=2), batch(prompt("llava", 8, *["image"] * 4, 8))
     stock = model(**inputs)[CACHE]
-    cache = prune(model, method, budget="50%")(**inputs)[CACHE]
+    cache = prune(model, method, budget="50%", **FLAT)(**inputs)[CACHE]
     for layer, whole in zip(cache.layers, stock.layers, strict=True):
         assert layer.keys.shape == (1, 2, 40, 4)
         assert 2 * storage_bytes([layer.keys, layer.values]) == storage_bytes([whole.keys, whole.values])
@@ -89,7 +106,7 @@ def test_grouped_queries_store_each_kv_head_once(method):
 def test_a_prompt_within_the_budget_equals_stock_and_the_report_says_why(method):
     model, inputs = tiny_model(), batch(prompt("llava", 15))
     stock = step_logits(generate(model, inputs))
-    assert torch.equal(step_logits(generate(prune(model, method, budget=64), inputs)), stock)
+    assert torch.equal(step_logits(generate(prune(model, method, budget=64, **FLAT), inputs)), stock)
     assert "within its budget of 64" in last_report(model).reason
     generate(model, inputs, 60)
     assert last_report(model).reason is None
@@ -109,14 +126,14 @@ def test_a_fraction_rounds_down_to_a_stated_floor_and_a_count_is_exact(budget, t
 
 @quietly
 @given(
-    method=st.sampled_from(METHODS),
+    method=st.sampled_from(CACHE_METHODS),
     backend=st.sampled_from(["eager", "sdpa"]),
     budget=st.integers(6, 16),
     lengths=st.tuples(st.integers(17, 40), st.integers(2, 9)),
     data=st.data(),
 )
 def test_over_three_turns_no_later_token_moves_an_earlier_logit(method, backend, budget, lengths, data):
-    model = prune(tiny_model(backend=backend), method, budget=budget)
+    model = prune(tiny_model(backend=backend), method, budget=budget, **FLAT)
     cache = model(**batch(prompt("llava", 2, "image", 3)))[CACHE]
     for turn, length in enumerate(lengths):
         ids = torch.tensor([prompt("llava", length, seed=turn).ids])
@@ -132,7 +149,7 @@ def test_over_three_turns_no_later_token_moves_an_earlier_logit(method, backend,
 
 @each_method
 def test_chunked_prefill_never_holds_more_than_the_budget_and_one_chunk(method):
-    model, held = prune(tiny_model(), method, budget=24), []
+    model, held = prune(tiny_model(), method, budget=24, **FLAT), []
 
     def measure(module, args, kwargs, output):
         held.extend(layer.keys.shape[2] for layer in kwargs[CACHE].layers if layer.keys is not None)
@@ -156,7 +173,7 @@ def test_compact_positions_outrun_the_context_without_drift():
 
 
 @pytest.mark.parametrize("variant", [*FAMILIES, "qwen3-vl", "gemma3"])
-@pytest.mark.parametrize("method", ["lookm", "snapkv", "fastv+h2o"])
+@pytest.mark.parametrize("method", [*CACHE_METHODS, "fastv+h2o"])
 def test_one_image_many_questions(variant, method):
     model, image = prune(tiny_model(variant), method, budget=24), prompt(variant, 2, "image", 1, (1, 1))
     questions = [image + prompt(variant, 3 + i, seed=i) for i in range(3)]
@@ -198,7 +215,7 @@ def test_crop_goes_back_as_far_as_nothing_was_removed(plan):
 
 @each_method
 def test_rows_of_a_cache_can_be_picked_and_repeated(method):
-    model = prune(tiny_model(), method, budget=0.5)
+    model = prune(tiny_model(), method, budget=0.5, **FLAT)
     requests = [prompt("llava", 3, *["image"] * 5, 3), prompt("llava", 20)]
     output = generate(model, batch(*requests), 4)
     cache = output[CACHE]

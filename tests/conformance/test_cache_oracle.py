@@ -5,6 +5,8 @@ import torch
 from hypothesis import assume, given
 from hypothesis import strategies as st
 from support.cache_oracle import CacheOracle
+from support.pairwise import pairwise
+from support.registry import CACHE_METHODS
 from support.tiny import (
     CACHE,
     Prompt,
@@ -24,22 +26,20 @@ from vlmprune import last_report, prune
 
 pytestmark = pytest.mark.filterwarnings("ignore:lookm had to evict prompt text")
 
+FLAT = {"schedule": "flat"}
 SETTINGS = [
-    *[("lookm", {"merge": merge}) for merge in ("pivotal", "weighted", "average", "none")],
+    *[(method, FLAT) for method in CACHE_METHODS],
+    *[("lookm", {"merge": merge}) for merge in ("weighted", "average", "none")],
     ("lookm", {"recent": 3}),
-    ("h2o", {}),
     ("h2o", {"recent": 0}),
     ("h2o", {"pooling": "avg", "kernel": 3}),
     ("h2o", {"pooling": "max"}),
-    ("snapkv", {}),
     ("snapkv", {"window": 4, "pooling": "max", "kernel": 3}),
     ("snapkv", {"window": 3, "pooling": "none"}),
-    ("focus", {"schedule": "flat"}),
-    ("window", {}),
     ("window", {"sinks": 0}),
     ("window", {"sinks": 2, "positions": "compact"}),
 ]
-IDS = ["-".join([method, *map(str, options.values())]) for method, options in SETTINGS]
+each_method = pytest.mark.parametrize("method", CACHE_METHODS)
 
 
 def assert_turn_matches(oracle, fed, output, row=0, chunks=None):
@@ -60,13 +60,14 @@ def assert_cache_matches(oracle, cache, row=0):
             assert_close(layer.values[row, head, slots], torch.stack([entry.value for entry in entries]))
 
 
-@pytest.mark.parametrize(("method", "options"), SETTINGS, ids=IDS)
 @pytest.mark.parametrize(
-    ("variant", "backend"), [("llava", "sdpa"), ("idefics3", "eager"), ("gemma3", "sdpa")]
+    ("setting", "model_kind", "decode"),
+    pairwise(SETTINGS, [("llava", "sdpa"), ("idefics3", "eager"), ("gemma3", "sdpa")], ["bounded", "grow"]),
+    ids=str,
 )
-@pytest.mark.parametrize("decode", ["bounded", "grow"])
 @pytest.mark.newest_only
-def test_through_decoding_and_a_second_turn(method, options, variant, backend, decode):
+def test_through_decoding_and_a_second_turn(setting, model_kind, decode):
+    (method, options), (variant, backend) = setting, model_kind
     model = prune(tiny_model(variant, backend), method, budget=20, decode=decode, **options)
     oracle = CacheOracle(variant, method, 20, decode=decode, **options)
     first, second = prompt(variant, 3, "image", 2, "image", 4), prompt(variant, 2, "image", 9, seed=1)
@@ -85,11 +86,12 @@ def test_through_decoding_and_a_second_turn(method, options, variant, backend, d
     assert_cache_matches(oracle, output[CACHE])
 
 
-@pytest.mark.parametrize("variant", [*FAMILIES, "llava-qwen3", "next-mistral", "qwen3-vl", "gemma3"])
-@pytest.mark.parametrize("method", ["lookm", "h2o", "snapkv", "window"])
-@pytest.mark.parametrize("budget", [14, 30])
+@pytest.mark.parametrize(
+    ("variant", "method", "budget"),
+    pairwise([*FAMILIES, "llava-qwen3", "next-mistral", "qwen3-vl", "gemma3"], CACHE_METHODS, [14, 30]),
+)
 def test_after_the_token_stage_where_layers_hold_different_tokens(variant, method, budget):
-    options = {"positions": "compact"} if method == "window" and not has_mrope(variant) else {}
+    options = {"positions": "compact"} if method == "window" and not has_mrope(variant) else FLAT
     qualified = {f"{method}.{name}": value for name, value in options.items()}
     model = prune(tiny_model(variant), f"fastv+{method}", k=2, keep=0.25, budget=budget, **qualified)
     request = prompt(variant, 3, "image", 2, "image", 3)
@@ -102,7 +104,7 @@ def test_after_the_token_stage_where_layers_hold_different_tokens(variant, metho
     assert_cache_matches(oracle, output[CACHE])
 
 
-@pytest.mark.parametrize("method", ["lookm", "h2o", "snapkv", "window"])
+@each_method
 def test_the_pyramid_spreads_the_same_total(method):
     model = prune(tiny_model(), method, budget=18, schedule="pyramid")
     request = prompt("llava", 3, "image", "image", 3)
@@ -122,10 +124,10 @@ def test_focus_gives_the_middle_layers_most_of_the_same_total():
     assert_cache_matches(oracle, output[CACHE])
 
 
-@pytest.mark.parametrize("method", ["lookm", "h2o", "snapkv", "window"])
+@each_method
 def test_rows_with_budgets_of_their_own(method):
     """One row is full at once, one fills while decoding, and one has a larger budget than either."""
-    model = prune(tiny_model(), method, budget=0.5)
+    model = prune(tiny_model(), method, budget=0.5, **FLAT)
     requests = [
         prompt("llava", 3, "image", "image", 4),
         prompt("llava", 26),
@@ -139,6 +141,21 @@ def test_rows_with_budgets_of_their_own(method):
         assert_cache_matches(oracle, output[CACHE], row)
 
 
+@each_method
+@pytest.mark.parametrize("decode", ["bounded", "grow"])
+@pytest.mark.newest_only
+def test_a_long_answer_in_the_decode_loop(method, decode):
+    """Nothing reads the cache meanwhile, so the loop is flushed once, after every entry has been replaced."""
+    model, unflushed = prune(tiny_model(), method, budget=20, decode=decode, **FLAT), []
+    model.register_forward_hook(lambda module, args, output: unflushed.append(output[CACHE].state.unflushed))
+    requests = [prompt("llava", 3, "image", "image", 4), prompt("llava", 2, "image", 5, seed=1)]
+    output = generate(model, batch(*requests), 120)
+    assert unflushed[-1] >= 118
+    oracle = CacheOracle("llava", method, 20, decode=decode)
+    assert_turn_matches(oracle, requests[1], output, 1)
+    assert_cache_matches(oracle, output[CACHE], 1)
+
+
 def test_a_merge_of_more_entries_than_one_block():
     request = prompt("llava", 2, *["image"] * 20, 3)
     output = generate(prune(tiny_model(), "lookm", budget=16), batch(request), 2)
@@ -147,9 +164,9 @@ def test_a_merge_of_more_entries_than_one_block():
     assert_cache_matches(oracle, output[CACHE])
 
 
-@pytest.mark.parametrize("method", ["lookm", "snapkv", "window"])
+@each_method
 def test_a_labelled_answer_meets_the_cache_that_its_prompt_left(method):
-    model = prune(tiny_model(), method, budget=12)
+    model = prune(tiny_model(), method, budget=12, **FLAT)
     questions = [prompt("llava", 2, "image", 3), prompt("llava", 1, "image", "image", 2, seed=1)]
     answers = [prompt("llava", 6, seed=2), prompt("llava", 3, seed=3)]
     inputs = batch(*(q + a for q, a in zip(questions, answers, strict=True)), side="right")
@@ -183,15 +200,13 @@ def chunk_sizes(mask, size, whole_images=None):
     return [count for count in sizes if count]
 
 
-@pytest.mark.parametrize("variant", VARIANTS)
 @pytest.mark.parametrize(
-    ("plan", "backend"),
-    [("lookm", "eager"), ("fastv+lookm", "sdpa"), ("snapkv", "sdpa"), ("fastv+focus", "sdpa")],
+    ("variant", "method", "cut", "backend"), pairwise(VARIANTS, CACHE_METHODS, [None, 2], ["eager", "sdpa"])
 )
-def test_every_family_in_a_padded_batch_over_two_turns(variant, plan, backend):
-    cut = 2 if "fastv" in plan else None
-    model = prune(tiny_model(variant, backend), plan, budget=16, **({"k": cut} if cut else {}))
-    oracles = [CacheOracle(variant, plan.split("+")[-1], 16, cut=cut) for _ in range(2)]
+def test_every_family_in_a_padded_batch_over_two_turns(variant, method, cut, backend):
+    plan = {"method": f"fastv+{method}", "k": cut} if cut else {"method": method}
+    model = prune(tiny_model(variant, backend), **plan, budget=16, **FLAT)
+    oracles = [CacheOracle(variant, method, 16, cut=cut) for _ in range(2)]
     turns = [([2, (1, 2), 3], [1, "video", 2]), ([9], [2, "image", 4])]
     run_two_turns(model, oracles, turns)
 

@@ -9,8 +9,8 @@ from transformers.masking_utils import flash_attention_mask
 
 from vlmprune import FastV, Random, last_report, prune, unprune
 from vlmprune.bench.measure import peak_bytes
-from vlmprune.engine.attention import Attention, step_logits, step_probabilities
-from vlmprune.engine.masks import build_mask
+from vlmprune.engine.decoder.masks import causal_mask
+from vlmprune.engine.scores import Attention, step_logits, step_probabilities
 
 CPU = torch.device("cpu")
 
@@ -115,7 +115,9 @@ def test_scores_are_finite_where_float16_products_overflow(autocast):
     queries, keys = (300 * torch.randn(1, 4, 9, 8)).half(), (300 * torch.randn(1, 2, 9, 8)).half()
     assert (queries[:, :2] @ keys.mT).isinf().any()
     with torch.autocast("cpu", torch.float16, enabled=autocast):
-        received = Attention(queries, keys, None, 1.0).received(torch.ones(1, 9, dtype=torch.bool))
+        received = Attention(queries, keys, torch.arange(9)[None, None], False, 1.0).mass(
+            torch.ones(1, 9, dtype=torch.bool)
+        )
         last = step_probabilities(step_logits(queries[:, :, -1:], keys, 1.0), None)
     assert_close(received.sum(-1), torch.full((1, 2), 9.0))
     assert_close(last.sum(-1), torch.ones(1, 2, 2))
@@ -178,7 +180,7 @@ def test_a_subclass_that_reads_the_hidden_states_gets_them():
 def test_a_padded_prompt_builds_one_mask_for_each_side_of_the_cut(monkeypatch):
     built = []
     monkeypatch.setattr(
-        "vlmprune.engine.visibility.build_mask", lambda *args: built.append(1) or build_mask(*args)
+        "vlmprune.engine.decoder.masks.causal_mask", lambda *args: built.append(1) or causal_mask(*args)
     )
     prune(tiny_model(), "fastv+snapkv", k=2, budget=12)(
         **batch(prompt("llava", 3, "image", 4), prompt("llava", 5))

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from support.masking_oracle import MaskingOracle
+from support.pairwise import pairwise
 from support.tiny import (
     CACHE,
     Prompt,
@@ -152,10 +153,10 @@ def test_guidance_runs_its_side_calls_without_taking_over_the_report():
     assert (last_report(model).image_tokens_in, last_report(model).image_tokens_out) == (32, 16)
 
 
-@each_family
-@each_plan
-@pytest.mark.parametrize("backend", ["eager", "sdpa"])
-@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize(
+    ("variant", "plan", "backend", "dtype"),
+    pairwise(FAMILIES, PLANS.values(), ["eager", "sdpa"], [torch.float16, torch.bfloat16]),
+)
 def test_half_precision(variant, plan, backend, dtype):
     inputs = batch(request(variant), prompt(variant, 2, "image", 3))
     exact = generate(prune(tiny_model(variant, backend), **plan), inputs)

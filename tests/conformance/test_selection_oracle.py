@@ -5,6 +5,7 @@ import torch
 from support import selection_oracle
 from support.encoder_oracle import Sources
 from support.masking_oracle import MaskingOracle, assert_turn_matches
+from support.registry import TOKEN_METHODS
 from support.tiny import CACHE, assert_close, batch, generate, kept_positions, next_turn, prompt, tiny_model
 from support.zoo import FAMILIES, VARIANTS, has_video_tokens
 
@@ -104,7 +105,7 @@ def test_several_cuts_in_a_padded_batch_over_two_turns(variant, backend, positio
             so_far[row] = assert_turn_matches(oracle, whole, output, row)
 
 
-@pytest.mark.parametrize("method", [name for name, _ in GREEDY] + ["pyramiddrop", "feather"])
+@pytest.mark.parametrize("method", TOKEN_METHODS)
 @pytest.mark.newest_only
 class TestEachMethod:
     @pytest.mark.parametrize("keep", [2, 9, 45, 0.5])

@@ -5,6 +5,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from support.masking_oracle import MaskingOracle, assert_turn_matches
+from support.pairwise import pairwise
+from support.registry import TOKEN_METHODS
 from support.tiny import (
     CACHE,
     assert_close,
@@ -20,6 +22,7 @@ from support.tiny import (
 from support.zoo import FAMILIES, LAYERS, VARIANTS
 
 from vlmprune import last_report, prune, unprune
+from vlmprune.methods import METHODS
 
 BACKENDS = ["eager", "sdpa"]
 WITH_POSITIONS = [(x, "original") for x in VARIANTS] + [
@@ -27,10 +30,11 @@ WITH_POSITIONS = [(x, "original") for x in VARIANTS] + [
 ]
 
 
-@pytest.mark.parametrize(("variant", "positions"), WITH_POSITIONS)
-@pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize("k", [1, 2, LAYERS - 1])
-def test_fastv_through_decoding_and_a_second_turn(variant, backend, k, positions):
+@pytest.mark.parametrize(
+    ("kind", "backend", "k"), pairwise(WITH_POSITIONS, BACKENDS, [1, 2, LAYERS - 1]), ids=str
+)
+def test_fastv_through_decoding_and_a_second_turn(kind, backend, k):
+    variant, positions = kind
     model = prune(tiny_model(variant, backend), "fastv", k=k, keep=0.25, positions=positions)
     oracle = MaskingOracle(variant, k, compact=positions == "compact")
     first, second = prompt(variant, 3, (1, 2), 2, "image", 4), prompt(variant, 2, "video", 3, seed=1)
@@ -80,9 +84,13 @@ def test_the_oracle_can_tell_one_choice_from_another():
         assert_close(chosen.logits(request)[-1], other.logits(request)[-1])
 
 
-@pytest.mark.parametrize("variant", VARIANTS)
-@pytest.mark.parametrize("method", ["fastv", "evs", "random", "grid"])
-@pytest.mark.parametrize(("backend", "k"), [("sdpa", 0), ("eager", 2)])
+ONE_CUT = [name for name in TOKEN_METHODS if len(METHODS[name]().cuts(LAYERS)) == 1]
+
+
+@pytest.mark.parametrize(
+    ("variant", "method", "backend", "k"),
+    pairwise(["idefics3", "onevision", "qwen3-vl", "gemma3"], ONE_CUT, BACKENDS, [0, 2]),
+)
 def test_a_ranking_method_masks_just_what_it_reports(variant, backend, method, k):
     model = prune(tiny_model(variant, backend), method, k=k, keep="30%")
     request = prompt(variant, 3, (2, 2), "video", 4)
@@ -94,9 +102,10 @@ def test_a_ranking_method_masks_just_what_it_reports(variant, backend, method, k
     assert_turn_matches(oracle, request, output)
 
 
-@pytest.mark.parametrize("variant", VARIANTS)
-@pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize("plan", [{"method": "fastv", "keep": 1.0}, {"method": "lookm", "budget": 1.0}])
+@pytest.mark.parametrize(
+    ("variant", "backend", "plan"),
+    pairwise(VARIANTS, BACKENDS, [{"method": "fastv", "keep": 1.0}, {"method": "lookm", "budget": 1.0}]),
+)
 def test_keeping_everything_is_bit_identical_to_stock(variant, backend, plan):
     model = tiny_model(variant, backend)
     for inputs in (

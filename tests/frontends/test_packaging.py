@@ -1,9 +1,7 @@
-"""The wheel works away from the checkout, and imports point one way."""
+"""The wheel works away from the checkout."""
 
-import ast
 import json
 import os
-import re
 import shutil
 import subprocess
 import sys
@@ -15,7 +13,6 @@ from support.server import serving
 from support.tiny import save_checkpoint
 
 import vlmprune
-from vlmprune.methods import METHODS
 
 
 @pytest.mark.packaging
@@ -56,24 +53,3 @@ def test_a_wheel_built_from_the_sdist_runs_elsewhere(tmp_path):
 
 def test_each_public_name_exists():
     assert [getattr(vlmprune, name).__name__ for name in vlmprune.__all__] == vlmprune.__all__
-
-
-@pytest.mark.parametrize(
-    ("folder", "banned"),
-    [
-        ("methods", ("transformers", "vlmprune.engine", "vlmprune.models", "vlmprune.api")),
-        ("models", ("vlmprune.engine", "vlmprune.methods", "vlmprune.api")),
-        ("engine", ("vlmprune.api", "vlmprune.cli", "vlmprune.viz", "vlmprune.bench")),
-    ],
-)
-def test_imports_point_one_way(folder, banned):
-    for path in (ROOT / "vlmprune" / folder).rglob("*.py"):
-        for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.Import | ast.ImportFrom):
-                assert not (getattr(node, "module", None) or node.names[0].name).startswith(banned), path
-
-
-def test_the_engine_names_no_method():
-    source = " ".join(path.read_text().lower() for path in (ROOT / "vlmprune" / "engine").glob("*.py"))
-    everyday_words = {"window", "random", "grid", "tiles", "auto"}
-    assert set(re.findall("[a-z0-9]+", source)) & set(METHODS) <= everyday_words

@@ -2,6 +2,8 @@
 
 import transformers
 
+from vlmprune import models
+
 PAD, IMAGE, WRAP, NEWLINE, GLOBAL, ROW_COL, _, VIDEO, OPEN, CLOSE = range(10)
 FIRST_WORD, VOCABULARY = 10, 96
 LAYERS, TILE_PIXELS, SLIDING_WINDOW = 4, 32, 22
@@ -26,7 +28,16 @@ ZOO = {
     "internvl": ("InternVL", "qwen2"),
     "gemma3": ("Gemma3", None),
 }
-VARIANTS = list(ZOO)
+ORIGINAL_LLAVAS = ("LlavaLlamaForCausalLM", "LlavaMistralForCausalLM")  # test_original_llava.py builds these
+
+
+def _variants_of(model_class):
+    variants = [x for x, (name, _) in ZOO.items() if f"{name}ForConditionalGeneration" == model_class]
+    assert variants or model_class in ORIGINAL_LLAVAS, f"{model_class} is registered, so add it to ZOO"
+    return variants
+
+
+VARIANTS = [variant for model_class in models.FAMILIES for variant in _variants_of(model_class)]
 FAMILIES = ["llava", "idefics3"]  # for tests of what no family does differently
 
 

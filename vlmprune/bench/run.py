@@ -10,9 +10,9 @@ from tqdm import tqdm
 
 from vlmprune.bench.arms import Arm
 from vlmprune.bench.measure import interleaved, paired_ratio, peak_bytes, spread
-from vlmprune.engine.accounting import key_value_bytes
 from vlmprune.models import family_of
 from vlmprune.plan import Plan
+from vlmprune.runner.runner import Runner
 
 BENCH_VERSION = 1
 STOCK, AGAIN, RECIPE = "stock", "stock again", "fastv, published recipe"
@@ -30,19 +30,20 @@ def run_bench(
     settings: Mapping[str, Any],
 ) -> dict[str, Any]:
     """`settings` are for `generate` under a cache method."""
-    arms = {STOCK: Arm(model, request), AGAIN: Arm(model, request)}
+    runner = Runner(model)
+    arms = {STOCK: Arm(runner, request), AGAIN: Arm(runner, request)}
     notes = []
     for plan in plans:
         name = "+".join(method.name for method in plan.methods)
         plan = plan.fitted(family_of(model), model.config.text_config.num_hidden_layers)
-        arms[name] = Arm(model, request, plan, settings=settings if plan.bound else {})
+        arms[name] = Arm(runner, request, plan, settings=settings if plan.bound else {})
         if name == "fastv" and (obstacle := too_large_for_eager(model, request)):
             notes.append(obstacle)
         elif name == "fastv":
-            arms[RECIPE] = Arm(model, request, plan, backend="eager")
+            arms[RECIPE] = Arm(runner, request, plan, backend="eager")
     chunking = {"prefill_chunk_size": settings.get("prefill_chunk_size")}
     growing = {
-        name: Arm(model, request, replace(arm.plan, cache=replace(bound, decode="grow")), settings=chunking)
+        name: Arm(runner, request, replace(arm.plan, cache=replace(bound, decode="grow")), settings=chunking)
         for name, arm in arms.items()
         if arm.plan and (bound := arm.plan.bound) and bound.decode == "bounded"
     }
@@ -65,7 +66,7 @@ def run_bench(
             {
                 "name": name,
                 "plan": arm.plan and str(arm.plan),
-                "acts_in_encoder": bool(arm.plan and arm.plan.needs_encoder),
+                "acts_in_encoder": bool(arm.plan and arm.plan.encoder),
                 "seconds": {
                     **{x: spread(stage(name, x)) for x in STAGES},
                     "per_token": spread(decodes[name]),
@@ -74,18 +75,18 @@ def run_bench(
                     **{x: paired_ratio(stage(STOCK, x), stage(name, x)) for x in STAGES[:3]},
                     "per_token": paired_ratio(decodes[STOCK], decodes[name]),
                 },
-                "flop_ratio": arm.report.flop_ratio if arm.report else 1.0,
+                "flop_ratio": arm.start.report.flop_ratio if arm.start.report else 1.0,
                 "decoding_of_limit": limit and paired_ratio(limit, decodes[name]),
                 "growing_of_limit": paired_ratio(limit, decodes[f"{name} grow"])
                 if limit and name in growing
                 else None,
                 "peak_bytes": peaks[name],
-                "cache_bytes": arm.cache_bytes(),
-                "key_value_bytes": key_value_bytes(arm.cache),
-                "reason": arm.report and arm.report.reason,
+                "cache_bytes": arm.start.cache_bytes,
+                "key_value_bytes": arm.start.key_value_bytes,
+                "reason": arm.start.report and arm.start.report.reason,
             }
         )
-    reports = [arm.report for arm in arms.values() if arm.report]
+    reports = [arm.start.report for arm in arms.values() if arm.start.report]
     described = {
         "tokens": request["attention_mask"].sum(dim=1).tolist(),
         "image_tokens": reports[0].image_tokens_in,

@@ -1,6 +1,5 @@
 """Each check compares a pruned run with a reference, or counts what is in the cache."""
 
-import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -9,14 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vlmprune.api import last_report, pruned
 from vlmprune.check.reference import forced, logits_of, reference
-from vlmprune.encoding import encode, replaying, visuals_of
-from vlmprune.engine.compat import CACHE_KEYWORD
-from vlmprune.errors import VLMPruneWarning, first_line
+from vlmprune.errors import first_line
 from vlmprune.io.chat import Part, Turn, chat_inputs, placed
 from vlmprune.methods import METHODS
 from vlmprune.models import family_of
+from vlmprune.plan import make_plan
+from vlmprune.runner.encoder_cache import EncoderCache
+from vlmprune.runner.runner import Result, Runner, cache_of
 
 QUESTION, LONGER = (
     "What is in this picture?",
@@ -42,10 +41,8 @@ def run_checks(model: Any, processor: Any, image: Part) -> Iterator[Outcome]:
         return placed(chat_inputs(processor, model.config, chats), model.device, model.dtype)
 
     solo = inputs(QUESTION)
-    encoded = [(visual, encode(model, visual)) for visual in visuals_of(family, solo)]
-    with torch.no_grad(), replaying(model, encoded), warnings.catch_warnings():
-        warnings.simplefilter("ignore", VLMPruneWarning)  # the budget is meant to be too small for the text
-        checks = Checks(model, model.get_submodule(family.decoder_path), solo)
+    with EncoderCache(family).replaying(solo):  # also for the batch, which shows the same image twice
+        checks = Checks(Runner(model), solo)
         cache_methods = [name for name, method in METHODS.items() if method.stage == "cache"]
         named: dict[str, Callable[[], tuple[bool, str]]] = {
             "keep=1.0 equals stock": checks.keeps_everything,
@@ -69,18 +66,17 @@ def _distance(logits: Tensor, expected: Tensor) -> float:
 
 
 class Checks:
-    def __init__(self, model: Any, decoder: Any, inputs: Any) -> None:
-        self.model, self.decoder, self.inputs = model, decoder, inputs
-        self.length, self.k = inputs["input_ids"].shape[1], min(3, len(decoder.layers) - 1)
+    def __init__(self, runner: Runner, inputs: Any) -> None:
+        self.runner, self.inputs = runner, inputs
+        self.length, self.k = inputs["input_ids"].shape[1], min(3, len(runner.decoder.layers) - 1)
         self.answer = inputs["input_ids"][0, -STEPS:].tolist()  # any words will do
-        self.stock = logits_of(forced(model, inputs, self.answer))
-        eager, self.attention = reference(model, decoder, inputs, self.answer)
-        rounding = max(_distance(self.stock, eager), torch.finfo(model.dtype).eps)
+        self.stock = logits_of(forced(runner, inputs, self.answer))
+        eager, self.attention = reference(runner, inputs, self.answer)
+        rounding = max(_distance(self.stock, eager), torch.finfo(runner.model.dtype).eps)
         self.tolerance = max(LEAST_TOLERANCE, LEEWAY * rounding)
 
-    def _run(self, method: str, inputs: Any = None, **options: Any) -> Any:
-        with pruned(self.model, method, **options):
-            return forced(self.model, inputs or self.inputs, self.answer)
+    def _run(self, method: str, inputs: Any = None, **options: Any) -> Result:
+        return forced(self.runner, inputs or self.inputs, self.answer, make_plan(method, None, options))
 
     def _compare(self, logits: Tensor, expected: Tensor, is_pruned: bool = True) -> tuple[bool, str]:
         error, effect = _distance(logits, expected), _distance(self.stock[-len(expected) :], expected)
@@ -95,9 +91,10 @@ class Checks:
 
     def _fastv(self) -> tuple[Tensor, list[int], list[int]]:
         """Its logits, and the positions of all image tokens and of those kept."""
-        logits = logits_of(self._run("fastv", k=self.k, keep=0.25))
-        images = last_report(self.model).rows[0].images
-        every = [position for image in images for position in image._span.positions()]
+        result = self._run("fastv", k=self.k, keep=0.25)
+        assert result.report is not None
+        logits, images = logits_of(result), result.report.rows[0].images
+        every = [position for image in images for position in image.positions()]
         return logits, every, [position for image in images for position in image.kept_positions]
 
     def drops_as_masking(self) -> tuple[bool, str]:
@@ -107,7 +104,7 @@ class Checks:
         def hidden(layer: int, keys: int) -> Tensor | None:
             return torch.isin(torch.arange(keys), dropped)[None] if layer >= self.k else None
 
-        return self._compare(logits, reference(self.model, self.decoder, self.inputs, self.answer, hidden)[0])
+        return self._compare(logits, reference(self.runner, self.inputs, self.answer, hidden)[0])
 
     def keeps_the_attended(self) -> tuple[bool, str]:
         _, every, kept = self._fastv()
@@ -117,18 +114,18 @@ class Checks:
         detail = f"{len(kept)} of {len(every)} tokens, with {share:.2%} of the most attention possible"
         return len(kept) == round(len(every) / 4) and held >= 0.99 * best, detail
 
-    def _watched(self, method: str, budget: int) -> tuple[Any, list[list[Tensor]]]:
-        """The output, and the positions that each layer held after each call."""
+    def _watched(self, method: str, budget: int) -> tuple[Result, list[list[Tensor]]]:
+        """The result, and the positions that each layer held after each call."""
         held: list[list[Tensor]] = []
 
         def note(module: Any, args: Any, output: Any) -> None:
-            held.append([layer.positions[0].cpu() for layer in output[CACHE_KEYWORD].layers])
+            held.append([layer.positions[0].cpu() for layer in cache_of(output).layers])
 
-        with self.model.register_forward_hook(note):
+        with self.runner.model.register_forward_hook(note):
             return self._run(method, budget=budget), held
 
     def evicts_as_masking(self) -> tuple[bool, str]:
-        output, held = self._watched("h2o", max(BUDGET, self.length // 4))
+        result, held = self._watched("h2o", max(BUDGET, self.length // 4))
 
         def hidden(layer: int, keys: int) -> Tensor | None:
             if keys == self.length:
@@ -136,16 +133,16 @@ class Checks:
             positions = held[keys - self.length - 1][layer]
             return torch.ones(len(positions), keys, dtype=torch.bool).scatter_(1, positions, False)
 
-        expected, _ = reference(self.model, self.decoder, self.inputs, self.answer, hidden)
-        return self._compare(logits_of(output), expected)
+        expected, _ = reference(self.runner, self.inputs, self.answer, hidden)
+        return self._compare(logits_of(result), expected)
 
     def holds_budget(self, method: str) -> tuple[bool, str]:
-        output, held = self._watched(method, BUDGET)
+        result, held = self._watched(method, BUDGET)
         most = max(positions.shape[1] for call in held for positions in call)
-        tensors = [x for layer in output[CACHE_KEYWORD].layers for x in (layer.keys, layer.values)]
+        tensors = [x for layer in result.cache.layers for x in (layer.keys, layer.values)]
         slots = max(x.untyped_storage().nbytes() // x[:, :, 0].nbytes for x in tensors)
         detail = f"at most {most} entries of {BUDGET} after each call, in storage for {slots}"
-        return most == BUDGET and slots <= BUDGET + 1, detail  # decoding keeps one slot spare
+        return most == BUDGET and slots <= BUDGET + 1, detail  # decoding keeps one slot free
 
     def pads(self, batch: Any) -> tuple[bool, str]:
         # These two never choose by a score, which rounding could tip.
@@ -153,15 +150,15 @@ class Checks:
         return self._compare(logits_of(plan(batch)), logits_of(plan()))
 
     def continues(self) -> tuple[bool, str]:
-        with pruned(self.model, "grid", k=self.k, keep=0.25):
-            whole, first = (
-                forced(self.model, self.inputs, answer) for answer in (self.answer, self.answer[:1])
-            )
-            ids = torch.cat([first.sequences, first.sequences.new_tensor([self.answer[1:2]])], dim=1)
-            turn = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
-            second = forced(self.model, turn, self.answer[2:], **{CACHE_KEYWORD: first[CACHE_KEYWORD]})
+        plan = make_plan("grid", None, {"k": self.k, "keep": 0.25})
+        whole, first = (forced(self.runner, self.inputs, x, plan) for x in (self.answer, self.answer[:1]))
+        ids = torch.cat(
+            [first.output.sequences, first.output.sequences.new_tensor([self.answer[1:2]])], dim=1
+        )
+        turn = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+        second = forced(self.runner, turn, self.answer[2:], plan, first.cache)
         return self._compare(logits_of(second), logits_of(whole)[2:])
 
     def restores(self) -> tuple[bool, str]:
-        is_same = torch.equal(logits_of(forced(self.model, self.inputs, self.answer)), self.stock)
+        is_same = torch.equal(logits_of(forced(self.runner, self.inputs, self.answer)), self.stock)
         return is_same, "the logits are identical" if is_same else "the logits have changed"

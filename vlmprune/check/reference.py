@@ -1,7 +1,7 @@
 """The stock model on eager attention, with keys masked where pruning would have removed them."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -9,13 +9,20 @@ import torch
 from torch import Tensor
 from transformers import DynamicCache
 
-from vlmprune.engine.compat import CACHE_KEYWORD
+from vlmprune.plan import Plan
+from vlmprune.runner.runner import Result, Runner
 
 Hidden = Callable[[int, int], Tensor | None]
 """From a layer and the number of keys: which keys are hidden, [kv_heads or 1, keys]."""
 
 
-def forced(model: Any, inputs: Mapping[str, Any], answer: Sequence[int], **settings: Any) -> Any:
+def forced(
+    runner: Runner,
+    inputs: Mapping[str, Any],
+    answer: Sequence[int],
+    plan: Plan | None = None,
+    cache: Any = None,
+) -> Result:
     """`generate` made to write `answer`, so that runs stay comparable where their choices would differ."""
     length = inputs["input_ids"].shape[1]
 
@@ -24,29 +31,20 @@ def forced(model: Any, inputs: Mapping[str, Any], answer: Sequence[int], **setti
         only[:, answer[ids.shape[1] - length]] = 0
         return only
 
-    plain = {"do_sample": False, "num_beams": 1, "eos_token_id": None}
-    wanted = {"output_logits": True, "return_dict_in_generate": True, "max_new_tokens": len(answer)}
-    return model.generate(**inputs, **plain, **wanted, logits_processor=[force], **settings)
+    plain: dict[str, Any] = {"do_sample": False, "num_beams": 1, "eos_token_id": None}
+    wanted = {"output_logits": True, "max_new_tokens": len(answer)}
+    return runner.generate(inputs, plan, cache, **plain, **wanted, logits_processor=[force])
 
 
-def logits_of(output: Any, row: int = 0) -> Tensor:
-    return torch.stack([step[row] for step in output.logits]).float().cpu()
-
-
-@contextmanager
-def _eager(decoder: Any) -> Iterator[None]:
-    before, decoder.config._attn_implementation = decoder.config._attn_implementation, "eager"
-    try:
-        yield
-    finally:
-        decoder.config._attn_implementation = before
+def logits_of(result: Result, row: int = 0) -> Tensor:
+    return torch.stack([step[row] for step in result.output.logits]).float().cpu()
 
 
 def reference(
-    model: Any, decoder: Any, inputs: Mapping[str, Any], answer: Sequence[int], hidden: Hidden | None = None
+    runner: Runner, inputs: Mapping[str, Any], answer: Sequence[int], hidden: Hidden | None = None
 ) -> tuple[Tensor, list[Tensor]]:
     """The logits of each step, and by layer the attention of the prompt's last token, averaged over heads."""
-    attention: list[Tensor] = []
+    decoder, attention = runner.decoder, list[Tensor]()
 
     def hide(number: int, layer: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         mask = kwargs["attention_mask"]
@@ -67,8 +65,8 @@ def reference(
             attention.append(output[1][0, :, -1].float().mean(dim=0).cpu())
 
     cache = DynamicCache()  # with no config, even a sliding layer keeps every key in its place
-    with _eager(decoder), ExitStack() as hooks:
+    with runner.attention("eager"), ExitStack() as hooks:
         for number, layer in enumerate(decoder.layers):
             hooks.enter_context(layer.register_forward_pre_hook(partial(hide, number), with_kwargs=True))
             hooks.enter_context(layer.self_attn.register_forward_hook(note))
-        return logits_of(forced(model, inputs, answer, **{CACHE_KEYWORD: cache})), attention
+        return logits_of(forced(runner, inputs, answer, cache=cache)), attention

@@ -55,13 +55,11 @@ def main(arguments: argparse.Namespace) -> None:
     if layer > last:
         raise OptionError(f"layer must be from 0 to {last}, not {layer}")
 
-    from vlmprune.encoding import encode, replaying, visuals_of
     from vlmprune.inspection import inspect
+    from vlmprune.runner.encoder_cache import EncoderCache
 
     inputs, model = chosen.inputs(visuals, arguments.prompt), chosen.load()
-    with replaying(
-        model, [(x, encode(model, x)) for x in visuals_of(chosen.checkpoint.family(model), inputs)]
-    ):
+    with EncoderCache(chosen.checkpoint.family(model)).replaying(inputs):
         found = inspect(model, budget=budget, max_new_tokens=arguments.max_new_tokens, **inputs)
     if arguments.json:
         print(json.dumps(found.to_dict()))

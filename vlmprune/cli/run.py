@@ -22,7 +22,7 @@ from vlmprune.cli.output import printable, table
 from vlmprune.cli.request import ChosenModel, check_prompt, open_visuals
 from vlmprune.errors import InputError, OptionError
 from vlmprune.plan import Plan
-from vlmprune.timing import Timing, timed_generate
+from vlmprune.runner.timing import Timing
 
 
 def add_parser(commands: Any) -> None:
@@ -44,36 +44,35 @@ def main(arguments: argparse.Namespace) -> None:
     _check_request(arguments, plan)
     visuals = open_visuals(arguments.images, arguments.frames)
     chosen = ChosenModel(arguments, visuals=visuals)
-    checkpoint, device = chosen.checkpoint, chosen.device
+    checkpoint = chosen.checkpoint
     checkpoint.check(plan)
     inputs = chosen.inputs(visuals, arguments.prompt)
-    model = chosen.load()
+    from vlmprune.runner.runner import Result, Runner  # slow, so after the quick checks
 
-    def answer() -> tuple[str, Timing]:
-        output, timing = timed_generate(
-            model, **inputs, max_new_tokens=arguments.max_new_tokens, do_sample=False
-        )
-        new = output[0, inputs["input_ids"].shape[1] :]
-        return checkpoint.processor.decode(new, skip_special_tokens=True).strip(), timing
+    runner = Runner(chosen.load(), checkpoint.processor)
 
-    with vlmprune.pruned(model, plan.methods, processor=checkpoint.processor):
-        if arguments.compare:
-            # Or whichever ran first would pay for warming up. Only a GPU needs the slow, true shapes.
-            warm_up = chosen.inputs([], arguments.prompt) if device.type == "cpu" else inputs
-            model.generate(**warm_up, max_new_tokens=2)
-        text, timing = answer()
-    report = vlmprune.last_report(model)
-    stock = answer() if arguments.compare else None
+    def answer(plan: Plan | None) -> tuple[str, Result]:
+        result = runner.generate(inputs, plan, max_new_tokens=arguments.max_new_tokens, do_sample=False)
+        result.show_warnings()
+        new = result.output.sequences[0, inputs["input_ids"].shape[1] :]
+        return checkpoint.processor.decode(new, skip_special_tokens=True).strip(), result
+
+    if arguments.compare:
+        runner.warm_up(inputs, plan)
+    text, pruned = answer(plan)
+    report, timing = pruned.report, pruned.timing
+    assert report is not None
+    stock = answer(None) if arguments.compare else None
 
     setup = chosen.describe()
     if arguments.json:
         result = {"answer": text, "report": report.to_dict(), "seconds": asdict(timing), **setup}
         if stock:
-            result["stock"] = {"answer": stock[0], "seconds": asdict(stock[1])}
+            result["stock"] = {"answer": stock[0], "seconds": asdict(stock[1].timing)}
         print(json.dumps(result))
     else:
         answers = f"pruned: {text}\nstock:  {stock[0]}" if stock else text
-        times = _comparison(stock[1], timing) if stock else table(_stage_times(timing))
+        times = _comparison(stock[1].timing, timing) if stock else table(_stage_times(timing))
         print(printable(f"{answers}\n\n{report}\n\n{', '.join(setup.values())}\n{times}"))
     if arguments.overlay:
         _save(vlmprune.overlay(chosen.seen_images(visuals), report, checkpoint.processor), arguments.overlay)

@@ -1,6 +1,7 @@
-"""What differs between transformers releases."""
+"""The conventions of transformers that the engine leans on, and what differs between its releases."""
 
-from collections.abc import Mapping
+import sys
+from collections.abc import Callable, Mapping
 from inspect import Parameter, Signature, signature
 from typing import Any
 
@@ -8,6 +9,7 @@ from transformers.models.llama.modeling_llama import LlamaModel
 
 # Renamed from past_key_values in 5.24; callers may still use either.
 CACHE_KEYWORD = "cache" if "cache" in signature(LlamaModel.forward).parameters else "past_key_values"
+PASS_KEYWORD = "vlmprune_pass"  # transformers hands unknown keywords down to the attention function
 
 
 def given_cache(inputs: Mapping[str, Any]) -> Any:
@@ -24,6 +26,12 @@ def naming_the_cache(forward: Signature) -> Signature | None:
         Parameter(CACHE_KEYWORD, Parameter.KEYWORD_ONLY, default=None),
     ]
     return forward.replace(parameters=sorted(parameters, key=lambda parameter: parameter.kind))
+
+
+def modelling_function(module: Any, name: str) -> Callable[..., Any]:
+    """A function from the file that defines the module's `forward`."""
+    function: Callable[..., Any] = getattr(sys.modules[type(module).forward.__module__], name)
+    return function
 
 
 def tokens_to_crop(argument: int, seen: int) -> int:

@@ -1,4 +1,4 @@
-"""Reading a forward call's arguments into a span map."""
+"""Reading a forward's arguments: where its padding, prompt, answer and images are."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -6,24 +6,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vlmprune.engine.cache import history_of
 from vlmprune.engine.compat import given_cache
-from vlmprune.engine.history import History
+from vlmprune.engine.kv.cache import state_of
+from vlmprune.engine.kv.state import BatchState
 from vlmprune.engine.request import Request
 from vlmprune.errors import InputError, UnsupportedError
 from vlmprune.models import Family
-from vlmprune.spans import ImageSpan, SpanMap, number_tokens
+from vlmprune.spans import Located, SpanMap, number_tokens
 
 IGNORED_LABEL = -100
 NEEDS_IDS = "inputs_embeds does not show which tokens are images: pass input_ids"
-Located = tuple[tuple[ImageSpan, ...], ...]
+Inputs = Mapping[str, Any]
 
 
-def detect_spans(
-    family: Family, inputs: Mapping[str, Any], history: History, request: Request, shape: torch.Size
-) -> SpanMap:
+def detect_spans(request: Request, inputs: Inputs, state: BatchState, shape: torch.Size) -> SpanMap:
     """`shape` is the batch and the columns that reached the decoder."""
-    inputs = family.as_decoded(inputs, generating=False)
+    inputs = request.family.as_decoded(inputs, generating=False)
     batch, width = shape
     ids, prompt_end = inputs.get("input_ids"), request.prompt_end
     if ids is None and request.images is None:
@@ -33,21 +31,21 @@ def detect_spans(
             f"the decoder got {width} tokens for {ids.shape[1]} ids, so images cannot be found"
         )
     # What generate feeds after the prompt is never padding, and reading the mask would wait for the device.
-    is_answer = prompt_end is not None and history.columns >= prompt_end
-    real = real_tokens(None if is_answer else inputs.get("attention_mask"), history, batch, width)
-    positions = number_tokens(real, [row.length for row in history.rows] or [0] * batch)
+    is_answer = prompt_end is not None and state.columns >= prompt_end
+    real = real_tokens(None if is_answer else inputs.get("attention_mask"), state, batch, width)
+    positions = number_tokens(real, state.lengths or [0] * batch)
 
     if request.images is None:
-        images = locate_images(family, inputs["input_ids"], real, inputs, history)
-    elif not is_answer:
-        images = tuple(row for row in request.images for _ in range(batch // len(request.images)))  # beams
+        images = locate_images(request.family, inputs["input_ids"], real, inputs, state)
     else:
-        images = ((),) * batch
+        images = tuple(
+            () if is_answer else row for row in request.images for _ in range(request.copies(batch))
+        )
 
-    if width == 1 and history.columns and not any(images):
+    if width == 1 and state.columns and not any(images):
         prompt = torch.zeros_like(real)  # one more token on a cache is decoding, whoever runs the loop
     elif prompt_end is not None:
-        prompt = real & (torch.arange(history.columns, history.columns + width) < prompt_end)
+        prompt = real & (torch.arange(state.columns, state.columns + width) < prompt_end)
     elif (answer := _labelled_answer(inputs)) is not None:
         prompt = real & ((answer & real).cumsum(dim=1) == 0)
     else:
@@ -60,61 +58,65 @@ def detect_spans(
     return SpanMap(real, prompt, image, positions, images)
 
 
-def images_to_encode(
-    family: Family, decoder: Any, request: Request, inputs: Mapping[str, Any] | None
-) -> Located:
-    """By row, those that the encoder is about to get. `inputs` are the forward call's, if it has begun."""
-    assert request.plan is not None
+def images_to_encode(request: Request, inputs: Inputs | None) -> Located:
+    """By row, those that the encoder is about to get. `inputs` are the forward's, if it has begun."""
     if (known := request.resent_images or request.images) is not None:
         ids = None if inputs is None else inputs.get("input_ids")
-        return tuple(row for row in known for _ in range(1 if ids is None else len(ids) // len(known)))
-    decoded = family.as_decoded(inputs or {}, generating=False)
+        return tuple(row for row in known for _ in range(1 if ids is None else request.copies(len(ids))))
+    decoded = request.family.as_decoded(inputs or {}, generating=False)
     if (ids := decoded.get("input_ids")) is None:
         raise UnsupportedError(NEEDS_IDS)
-    history = history_of(given_cache(decoded), request.plan, decoder)
-    real = real_tokens(decoded.get("attention_mask"), history, *ids.shape)
-    return locate_images(family, ids, real, decoded, history)
+    state = state_of(given_cache(decoded), request.plan, request.family.decoder)
+    real = real_tokens(decoded.get("attention_mask"), state, *ids.shape)
+    return locate_images(request.family, ids, real, decoded, state)
 
 
-def locate_images(
-    family: Family, ids: Tensor, real: Tensor, inputs: Mapping[str, Any], history: History
-) -> Located:
-    """The images among a call's new tokens, by their positions in the conversation."""
+def locate_images(family: Family, ids: Tensor, real: Tensor, inputs: Inputs, state: BatchState) -> Located:
+    """The images among a forward's new tokens, by their positions in the conversation."""
     if not family.modalities(inputs):
         return ((),) * len(ids)
     rows = family.locate([row[kept].tolist() for row, kept in zip(ids.cpu(), real, strict=True)], inputs)
-    lengths = [row.length for row in history.rows] or [0] * len(ids)
+    lengths = state.lengths or [0] * len(ids)
     return tuple(tuple(span.moved(n) for span in spans) for spans, n in zip(rows, lengths, strict=True))
 
 
-def real_tokens(mask: Any, history: History, batch: int, width: int) -> Tensor:
-    """[batch, width] on the CPU: which of a call's new tokens are not padding."""
-    if history.rows and len(history.rows) != batch:
+def mrope_positions(family: Family, ids: Tensor, real: Tensor, inputs: Inputs, state: BatchState) -> Tensor:
+    """[3, batch, columns] for a forward's new tokens, going on from those in the cache."""
+    if family.modalities(inputs):
+        own = family.rope_positions(ids, real.to(ids.device), inputs)
+    else:
+        own = number_tokens(real, [0] * len(ids)).clamp_(min=0).to(ids.device).expand(3, -1, -1)
+    rows = zip(state.lengths, state.rows, strict=True)
+    firsts = [length + (row.rope_deltas[-1][1] if row.rope_deltas else 0) for length, row in rows]
+    return own + torch.tensor(firsts or [0], device=ids.device)[:, None]
+
+
+def real_tokens(mask: Any, state: BatchState, batch: int, width: int) -> Tensor:
+    """[batch, width] on the CPU: which of a forward's new tokens are not padding."""
+    if state.rows and len(state.rows) != batch:
         raise InputError(
-            f"the cache holds {len(history.rows)} rows and the input {batch}; "
+            f"the cache holds {len(state.rows)} rows and the input {batch}; "
             "for beams or several samples, call the cache's batch_repeat_interleave first"
         )
     if mask is None:
         return torch.ones(batch, width, dtype=torch.bool)
     if not isinstance(mask, Tensor) or mask.ndim != 2:
         raise UnsupportedError("a ready-made attention mask cannot be shortened: pass the 2-D padding mask")
-    if mask.shape != (batch, history.columns + width):
+    if mask.shape != (batch, state.columns + width):
         raise InputError(
-            f"attention_mask has shape {list(mask.shape)}, but must cover the {history.columns} tokens "
-            f"in the cache and the {width} new ones: [{batch}, {history.columns + width}]"
+            f"attention_mask has shape {list(mask.shape)}, but must cover the {state.columns} tokens "
+            f"in the cache and the {width} new ones: [{batch}, {state.columns + width}]"
         )
     mask = mask.to("cpu", torch.bool)
-    if history.rows and mask[:, : history.columns].sum(dim=1).tolist() != [
-        row.length for row in history.rows
-    ]:
+    if state.rows and mask[:, : state.columns].sum(dim=1).tolist() != state.lengths:
         raise InputError(
             "attention_mask pads the cached tokens differently from the call that cached them: "
             "extend the earlier mask, and put any new padding after it"
         )
-    return mask[:, history.columns :]
+    return mask[:, state.columns :]
 
 
-def _labelled_answer(inputs: Mapping[str, Any]) -> Tensor | None:
+def _labelled_answer(inputs: Inputs) -> Tensor | None:
     if (shifted := inputs.get("shift_labels")) is not None:
         return torch.nn.functional.pad(shifted.cpu()[:, :-1] != IGNORED_LABEL, (1, 0))
     labels = inputs.get("labels")

@@ -1,4 +1,4 @@
-"""Timing the engine's own scoring and choosing, for the benchmark."""
+"""Timing the engine's own scoring and selection."""
 
 import time
 from collections.abc import Iterator

@@ -8,6 +8,7 @@ from vlmprune.methods.cache.h2o import H2O
 from vlmprune.methods.cache.lookm import LookM
 from vlmprune.methods.cache.snapkv import SnapKV
 from vlmprune.methods.cache.window import Window
+from vlmprune.methods.selection import select
 from vlmprune.methods.tokens.base import ImageTokens, TokenMethod
 from vlmprune.methods.tokens.cdpruner import CDPruner
 from vlmprune.methods.tokens.divprune import DivPrune
@@ -59,4 +60,5 @@ __all__ = [
     "TokenMethod",
     "VisionMethod",
     "Window",
+    "select",
 ]

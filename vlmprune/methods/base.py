@@ -14,6 +14,7 @@ class Method:
     stage: ClassVar[str]
     name: ClassVar[str]
     sized_by: ClassVar[str]  # the option that says how much stays
+    revision: ClassVar[int] = 1  # raise it when the method's results change, so that stored ones are remade
     reads_question: ClassVar[bool | None] = None  # whether what stays depends on the text; None if unknown
 
     def __init_subclass__(cls) -> None:
@@ -26,6 +27,11 @@ class Method:
 
     def options(self) -> dict[str, Any]:
         return {item.name: getattr(self, item.name) for item in fields(self) if item.init}
+
+    def changed_options(self) -> dict[str, Any]:
+        """Those that are not at their defaults."""
+        defaults = type(self)().options()
+        return {name: value for name, value in self.options().items() if value != defaults[name]}
 
     def with_options(self, options: dict[str, Any]) -> Self:
         return replace(self, **options) if options else self

@@ -38,7 +38,7 @@ class Family(ABC):
 
     resizable: ClassVar[bool] = False  # whether `longest_edge` applies
     tiled: ClassVar[bool] = False  # whether an image can be tiles and a thumbnail
-    encodes_squares: ClassVar[bool] = True  # whether the encoder takes a batch of equal squares
+    encodes_tiles: ClassVar[bool] = True  # whether the encoder takes a batch of equal square tiles
     spatial_positions: ClassVar[bool] = False  # whether a position has three axes (M-RoPE)
     takes_whole_conversation: ClassVar[bool] = False  # whether a later turn must bring the seen images again
     chat_template: ClassVar[str | None] = None  # for checkpoints that ship without one
@@ -61,6 +61,10 @@ class Family(ABC):
             )
         if processor is not None:
             self._check_processor(processor)
+
+    @property
+    def decoder(self) -> Any:
+        return self.model.get_submodule(self.decoder_path)
 
     def _token_ids(self) -> dict[str, int]:
         video = {VIDEO: self.config.video_token_id} if self.video_inputs else {}
@@ -217,10 +221,10 @@ class Family(ABC):
         """The cosines and sines that a layer uses for these positions."""
         return tuple(decoder.rotary_emb(like, position_ids))
 
-    def images_see_ahead(self, inputs: Inputs) -> bool:
+    def images_are_bidirectional(self, inputs: Inputs) -> bool:
         """Whether an image's tokens attend to one another in both directions."""
         return False
 
-    def take_late_features(self, decoder_inputs: dict[str, Any]) -> Sequence[Tensor]:
+    def take_deepstack_features(self, decoder_inputs: dict[str, Any]) -> Sequence[Tensor]:
         """Remove and return what the decoder would add after its first layers, each [image tokens, width]."""
         return ()

@@ -27,7 +27,7 @@ class Gemma3(Family):
         side = math.isqrt(self.config.mm_tokens_per_image)
         return self._each_image(inputs, Tile(side, side))
 
-    def images_see_ahead(self, inputs: Inputs) -> bool:
+    def images_are_bidirectional(self, inputs: Inputs) -> bool:
         return inputs.get("token_type_ids") is not None
 
     def for_base_model(self, inputs: dict[str, Any]) -> dict[str, Any]:

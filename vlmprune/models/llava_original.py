@@ -102,9 +102,9 @@ class LlavaOriginal(Family):
                 'pass an attention_mask, and set model.config.tokenizer_padding_side = "left"'
             )
 
-        def spliced(values: torch.Tensor, filler: int) -> torch.Tensor:
+        def spliced(values: torch.Tensor, padding: int) -> torch.Tensor:
             rows = [row.repeat_interleave(times)[:limit] for row, times in zip(values, repeats, strict=True)]
-            return pad_sequence(rows, True, filler, "left" if side == "left" else "right")
+            return pad_sequence(rows, True, padding, "left" if side == "left" else "right")
 
         return {
             **inputs,

@@ -25,7 +25,7 @@ class QwenVL(Family):
     image_inputs = ("pixel_values", "image_grid_thw")
     video_inputs = ("pixel_values_videos", "video_grid_thw", "second_per_grid_ts")
     resizable = True
-    encodes_squares = False
+    encodes_tiles = False
     spatial_positions = True
 
     def __init__(self, model: Any, processor: Any = None) -> None:
@@ -83,7 +83,7 @@ class QwenVL(Family):
         )[0]
         return positions
 
-    def take_late_features(self, decoder_inputs: dict[str, Any]) -> Sequence[Tensor]:
+    def take_deepstack_features(self, decoder_inputs: dict[str, Any]) -> Sequence[Tensor]:
         return decoder_inputs.pop("deepstack_visual_embeds", None) or ()
 
     @classmethod

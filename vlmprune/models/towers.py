@@ -15,8 +15,12 @@ class Tower:
     attentions: Sequence[Any]  # by layer
     projector: nn.Module  # takes each token's features
     feature_layers: int | Sequence[int] = -1  # counted as `hidden_states` is
-    # For an encoder of one flat sequence instead of squares: from its arguments, each token's place in it.
+    # For an encoder of one packed sequence instead of tiles: from its arguments, each token's place in it.
     token_order: Callable[[Mapping[str, Any]], Tensor] | None = None
+
+    @property
+    def is_packed(self) -> bool:
+        return self.token_order is not None
 
     def last_used(self, inputs: Mapping[str, Any]) -> int:
         used = inputs.get("vision_feature_layer")

@@ -15,13 +15,13 @@ from tqdm import tqdm
 from vlmprune.errors import InputError, VLMPruneError
 from vlmprune.evaluate.requests import user_turn
 from vlmprune.evaluate.sweep.arms import Treatment
-from vlmprune.evaluate.sweep.journal import Measured
 from vlmprune.evaluate.sweep.scoring import Score, estimate, share_of
 from vlmprune.evaluate.sweep.trial import Bench
 from vlmprune.evaluate.tasks.metrics import METRICS, instructed
 from vlmprune.evaluate.tasks.rows import Row
 from vlmprune.io.chat import Chat
 from vlmprune.methods import Method
+from vlmprune.runner.journal import Measured
 from vlmprune.tune.items import by_image
 
 UNLABELLED_TOKENS = 32
@@ -59,9 +59,9 @@ def label(treatment: Treatment) -> str:
 
 
 def _method_label(method: Method) -> str:
-    usual = type(method)().options()
+    changed = method.changed_options()
     shown = [
-        f"{name}={x}" for name, x in method.options().items() if name == method.sized_by or x != usual[name]
+        f"{name}={x}" for name, x in method.options().items() if name == method.sized_by or name in changed
     ]
     return " ".join([method.name, *shown])
 

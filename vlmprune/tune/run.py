@@ -8,14 +8,15 @@ from typing import Any
 
 from vlmprune import __version__
 from vlmprune.evaluate.responder import ModelResponder
-from vlmprune.evaluate.sweep.features import FeatureStore, model_fingerprint
-from vlmprune.evaluate.sweep.journal import Journal, digest
 from vlmprune.evaluate.sweep.trial import Bench
 from vlmprune.evaluate.tasks.rows import Row
 from vlmprune.io.chat import images_in
 from vlmprune.io.loading import Checkpoint
 from vlmprune.io.loading.devices import describe_machine
 from vlmprune.plan import Plan
+from vlmprune.runner.encoder_cache import DiskEncoderCache
+from vlmprune.runner.journal import Journal
+from vlmprune.runner.keys import digest, model_fingerprint
 from vlmprune.tune.judge import Asking, Judge, label
 from vlmprune.tune.search import Candidate, Search
 
@@ -36,9 +37,9 @@ def run_tuning(
     # Stored times are compared with new ones, so they must come from a like set-up.
     fingerprint = digest(model_fingerprint(model), describe_machine(model.device, model.dtype), __version__)
     plans = [ladder[0] for ladder in ladders]
-    store = FeatureStore(folder / "encoded", model, checkpoint.family(model), fingerprint, plans)
+    features = DiskEncoderCache(checkpoint.family(model), plans, folder / "encoded", fingerprint)
     responder = ModelResponder(model, checkpoint.processor)
-    bench = Bench(responder, store, Journal(folder / "answers", 0), fingerprint)
+    bench = Bench(responder, features, Journal(folder / "answers", 0), fingerprint)
     tuning, held_out = Judge(bench, asking, halves[0], "tuning"), Judge(bench, asking, halves[1], "held-out")
 
     shares, notes = tuning.stage_shares(), []

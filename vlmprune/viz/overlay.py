@@ -11,7 +11,7 @@ from torch import Tensor
 from vlmprune.errors import InputError
 from vlmprune.report import ImageReport, Report
 
-Pictures = Image.Image | Sequence[Image.Image]
+Images = Image.Image | Sequence[Image.Image]
 DARKEST, THUMBNAIL_WEIGHT = 40, 0.33
 HEAT = {"black": "#140b34", "mid": "#d1434f", "white": "#fcf3a0"}
 HOTTEST = 0.98  # as a quantile: one or two tokens often take most of the attention
@@ -19,7 +19,7 @@ GAP, PANELS_ACROSS = 8, 4
 MAX_SHEET_HEIGHT = 1024
 
 
-def overlay(pictures: Pictures, report: Report, processor: Any, row: int = 0) -> Image.Image:
+def overlay(pictures: Images, report: Report, processor: Any, row: int = 0) -> Image.Image:
     """One row's images, side by side, lit where their tokens were kept.
 
     What was dropped or cropped away is dark, and what only a thumbnail token still covers is half lit.
@@ -28,58 +28,55 @@ def overlay(pictures: Pictures, report: Report, processor: Any, row: int = 0) ->
     if not 0 <= row < len(report.rows):
         raise InputError(f"there is no row {row} in a report of {len(report.rows)} rows")
     images = report.rows[row].images
-    kept = torch.zeros(images[-1]._span.end if images else 0)
+    kept = torch.zeros(images[-1].positions()[-1] + 1 if images else 0)
     kept[[position for image in images for position in image.kept_positions]] = 1
     for image in images:
-        if image._effort is not None:
-            kept[image._span.positions()] *= torch.tensor(image._effort)
+        kept[image.positions()] *= torch.tensor(image.effort())
     return dimmed(pictures, images, processor, kept)
 
 
-def dimmed(pictures: Pictures, images: Sequence[ImageReport], processor: Any, light: Tensor) -> Image.Image:
+def dimmed(images: Images, reports: Sequence[ImageReport], processor: Any, light: Tensor) -> Image.Image:
     """`light` is from 0 to 1, by position."""
     panels = []
-    for picture, image in _paired(pictures, images):
-        weights = torch.where(image._span.in_thumbnail(), THUMBNAIL_WEIGHT, 1.0)
-        painted = _painted(picture, image, processor, light[image._span.positions()] * weights, np.maximum)
+    for image, report in _paired(images, reports):
+        weights = torch.where(report.in_thumbnail(), THUMBNAIL_WEIGHT, 1.0)
+        painted = _painted(image, report, processor, light[report.positions()] * weights, np.maximum)
         mask = Image.fromarray((DARKEST + (255 - DARKEST) * painted).round().astype(np.uint8))
-        panels.append(Image.composite(picture.convert("RGB"), Image.new("RGB", picture.size), mask))
+        panels.append(Image.composite(image.convert("RGB"), Image.new("RGB", image.size), mask))
     return side_by_side(panels)
 
 
-def heat_map(
-    pictures: Pictures, images: Sequence[ImageReport], processor: Any, values: Tensor
-) -> Image.Image:
+def heat_map(images: Images, reports: Sequence[ImageReport], processor: Any, values: Tensor) -> Image.Image:
     """`values` are by position. Each is spread over its token's patch, and the images share one scale."""
-    pairs, densities = _paired(pictures, images), []
-    for picture, image in pairs:
-        boxes = image._span.boxes()
+    pairs, densities = _paired(images, reports), []
+    for image, report in pairs:
+        boxes = report.boxes()
         areas = (boxes[:, 2:] - boxes[:, :2]).prod(dim=1).clamp(min=1e-9)
-        densities.append(_painted(picture, image, processor, values[image._span.positions()] / areas, np.add))
+        densities.append(_painted(image, report, processor, values[report.positions()] / areas, np.add))
     top = max(1e-30, *(float(np.quantile(density, HOTTEST)) for density in densities))
     panels = []
-    for (picture, _), density in zip(pairs, densities, strict=True):
+    for (image, _), density in zip(pairs, densities, strict=True):
         painted = (density / top).clip(max=1)
         colours = ImageOps.colorize(Image.fromarray((255 * painted).round().astype(np.uint8)), **HEAT)  # type: ignore[arg-type]
-        panels.append(Image.blend(picture.convert("L").convert("RGB"), colours, 0.65))
+        panels.append(Image.blend(image.convert("L").convert("RGB"), colours, 0.65))
     return side_by_side(panels)
 
 
-def _paired(pictures: Pictures, images: Sequence[ImageReport]) -> list[tuple[Image.Image, ImageReport]]:
-    pictures = [pictures] if isinstance(pictures, Image.Image) else list(pictures)
-    if not images or len(pictures) != len(images):
-        raise InputError(f"the request has {len(images)} images, but {len(pictures)} were given")
-    return list(zip(pictures, images, strict=True))
+def _paired(images: Images, reports: Sequence[ImageReport]) -> list[tuple[Image.Image, ImageReport]]:
+    images = [images] if isinstance(images, Image.Image) else list(images)
+    if not reports or len(images) != len(reports):
+        raise InputError(f"the request has {len(reports)} images, but {len(images)} were given")
+    return list(zip(images, reports, strict=True))
 
 
 def _painted(
-    picture: Image.Image, image: ImageReport, processor: Any, values: Tensor, combine: np.ufunc
+    image: Image.Image, report: ImageReport, processor: Any, values: Tensor, combine: np.ufunc
 ) -> np.ndarray:
     """For each pixel, the values of the tokens that cover it, combined."""
-    left, top, right, bottom = image._view(processor, *picture.size, image.frame is not None)
+    left, top, right, bottom = report.view(processor, *image.size)
     scale, origin = torch.tensor([right - left, bottom - top] * 2), torch.tensor([left, top] * 2)
-    boxes = (image._span.boxes() * scale + origin).round().clamp(min=0).int().tolist()
-    painted = np.zeros((picture.height, picture.width), dtype=np.float32)
+    boxes = (report.boxes() * scale + origin).round().clamp(min=0).int().tolist()
+    painted = np.zeros((image.height, image.width), dtype=np.float32)
     for (x0, y0, x1, y1), value in zip(boxes, values.tolist(), strict=True):
         if value:
             patch = painted[y0:y1, x0:x1]

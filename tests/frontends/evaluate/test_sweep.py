@@ -14,6 +14,7 @@ import torch
 from PIL import Image
 from scipy import stats
 from support.processors import tiny_processor
+from support.release import run_in_release
 from support.tiny import tiny_model
 from support.videos import write_video
 from support.zoo import FAMILIES
@@ -21,11 +22,12 @@ from support.zoo import FAMILIES
 from vlmprune import last_report, prune
 from vlmprune.cli import main
 from vlmprune.evaluate import evaluate_model
-from vlmprune.evaluate.sweep.features import FeatureStore, model_fingerprint
 from vlmprune.evaluate.sweep.outputs import markdown
 from vlmprune.evaluate.sweep.scoring import Score, estimate, share_of
 from vlmprune.evaluate.sweep.trial import Bench
 from vlmprune.models import family_of
+from vlmprune.runner import encoder_cache
+from vlmprune.runner.keys import model_fingerprint
 
 FLAGS = ["--methods", "fastv,snapkv", "--budgets", "0.5", "--k", "1"]
 
@@ -137,9 +139,9 @@ def test_a_layer_average_is_solved_for_each_item(sweep):
 
 
 def test_each_image_is_encoded_once_and_its_time_still_counts(sweep, monkeypatch):
-    encodings = count_calls(monkeypatch, FeatureStore, "_run_encoder")
+    encodings = count_calls(monkeypatch, encoder_cache, "encode")
     ticks = iter(range(0, 10**6, 100))
-    monkeypatch.setattr("vlmprune.encoding.clock", lambda device: next(ticks))
+    monkeypatch.setattr("vlmprune.runner.features.clock", lambda device: next(ticks))
     flags = [*FLAGS, "--controls", "random", "--cache-dir", "shared"]
     sweep(*flags)
     assert len(encodings) == 4
@@ -193,6 +195,32 @@ def test_a_killed_sweep_resumes_with_nothing_lost_or_run_twice(sweep, arguments,
     assert len(runs) == total - finished
     assert len([json.loads(line) for line in journal.open()]) == total
     assert untimed(json.loads(Path("out/results.json").read_text())) == untimed(whole)
+
+
+def test_a_folder_from_the_first_release_resumes_with_nothing_made_again(arguments, monkeypatch, tmp_path):
+    command = [*arguments(), "--methods", "fastv,scope,ink,tome+mmtok+focus", "--k", "1", "--limit", "3"]
+    run_in_release(tmp_path, "-m", "vlmprune", *command, "--out", "out")
+    released = json.loads(Path("out/results.json").read_text())
+    runs, encodings = (
+        count_calls(monkeypatch, Bench, "_run"),
+        count_calls(monkeypatch, encoder_cache, "encode"),
+    )
+    assert main([*command, "--out", "out"]) == 0
+    assert not runs
+    assert json.loads(Path("out/results.json").read_text()) == released
+
+    assert main([*command, "--out", "new", "--cache-dir", "out/encoded"]) == 0
+    assert runs and not encodings
+    assert untimed(json.loads(Path("new/results.json").read_text())) == untimed(released)
+
+
+def test_a_changed_algorithm_is_run_again_and_nothing_else(sweep, monkeypatch):
+    flags = [*FLAGS, "--controls", "none"]
+    sweep(*flags)
+    runs = count_calls(monkeypatch, Bench, "_run")
+    monkeypatch.setattr("vlmprune.methods.SnapKV.revision", 2)
+    sweep(*flags)
+    assert [plan.cache.name for _, _, plan, _ in runs] == ["snapkv"] * 7
 
 
 def test_a_changed_question_or_plan_is_run_again_and_nothing_else(sweep, questions, monkeypatch):

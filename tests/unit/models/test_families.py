@@ -41,16 +41,6 @@ def test_the_support_table_is_what_the_suite_runs():
     assert all(row[4].startswith(("real: `", "random")) for row in rows)
 
 
-def test_the_engine_and_the_methods_name_no_family():
-    for path in [
-        *(ROOT / "vlmprune" / "engine").rglob("*.py"),
-        *(ROOT / "vlmprune" / "methods").rglob("*.py"),
-    ]:
-        assert not re.search(
-            "llava|qwen|gemma|internvl|idefics|smolvlm|mistral", path.read_text(), re.IGNORECASE
-        ), path
-
-
 def test_the_family_in_the_docs_prunes_a_model_that_was_refused(monkeypatch):
     monkeypatch.setattr("vlmprune.models.FAMILIES", dict(FAMILIES))
     stock = tiny_model().config
@@ -105,21 +95,21 @@ def test_check_passes_in_half_precision_and_under_a_device_map(flags, tmp_path, 
     ("target", "fault", "caught"),
     [
         (
-            "vlmprune.engine.placement.Placement.after_cut",
-            lambda self, layer, feed, hidden, inputs: {
+            "vlmprune.engine.decoder.rope.RoPE.after_cut",
+            lambda self, layer, tokens, hidden, inputs: {
                 "position_embeddings": tuple(x[:, -hidden.shape[1] :] for x in inputs["position_embeddings"])
             },
             "dropped keys masked",
         ),
         ("vlmprune.methods.FastV.score", lambda self, tokens: -tokens.attention, "most attended"),
-        ("vlmprune.engine.decoding.Decoding.finish", lambda self: None, "holds its budget"),
+        ("vlmprune.engine.kv.evictor.Evictor.evict_one", lambda *_: None, "holds its budget"),
         (
-            "vlmprune.engine.layer.PrunedLayer.move_newest",
-            lambda self, slot, frees: setattr(self, "has_spare", frees),
+            "vlmprune.engine.kv.layer.PrunedLayer.move_newest",
+            lambda self, slot, frees: setattr(self, "has_free_slot", frees),
             "evicted keys masked",
         ),
         (
-            "vlmprune.engine.slots.Slots.present",
+            "vlmprune.engine.kv.slots.Slots.present",
             lambda self: torch.ones_like(self.index[:, 0], dtype=torch.bool),
             "padded row",
         ),

@@ -8,11 +8,11 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from vlmprune.errors import OptionError
-from vlmprune.evaluate.sweep.journal import Measured
 from vlmprune.evaluate.sweep.settings import Sweep
 from vlmprune.methods import Random, TokenMethod
 from vlmprune.methods.tokens.progressive import ProgressiveMethod
 from vlmprune.plan import Plan, check_shared_options, make_plan, plan_for_call, takes_option
+from vlmprune.runner.journal import Measured
 
 UNPRUNED, NO_IMAGE = "unpruned", "no image"
 

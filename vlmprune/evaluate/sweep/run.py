@@ -18,8 +18,6 @@ from vlmprune.evaluate.processes import join_processes
 from vlmprune.evaluate.requests import Question, respond
 from vlmprune.evaluate.responder import ModelResponder
 from vlmprune.evaluate.sweep.arms import Arm, list_arms
-from vlmprune.evaluate.sweep.features import FeatureStore, model_fingerprint
-from vlmprune.evaluate.sweep.journal import Journal, Measured, digest
 from vlmprune.evaluate.sweep.outputs import FILES, RESULTS_VERSION, write_outputs, write_text
 from vlmprune.evaluate.sweep.scoring import Answered, Loaded
 from vlmprune.evaluate.sweep.settings import Sweep
@@ -29,6 +27,9 @@ from vlmprune.evaluate.tasks.catalogue import Catalogue
 from vlmprune.io.chat import images_in
 from vlmprune.io.loading import Checkpoint
 from vlmprune.io.loading.devices import describe_machine
+from vlmprune.runner.encoder_cache import DiskEncoderCache
+from vlmprune.runner.journal import Journal, Measured
+from vlmprune.runner.keys import digest, model_fingerprint
 
 
 def run_sweep(
@@ -46,11 +47,11 @@ def run_sweep(
         model = checkpoint.load(device, dtype, device_map)
         fingerprint = model_fingerprint(model)
         plans = [arm.plan for arm in arms if arm.plan]
-        store = FeatureStore(
-            cache_folder or folder / "encoded", model, checkpoint.family(model), fingerprint, plans
+        features = DiskEncoderCache(
+            checkpoint.family(model), plans, cache_folder or folder / "encoded", fingerprint
         )
         journal = Journal(folder / "answers", process)
-        bench = Bench(ModelResponder(model, checkpoint.processor), store, journal, fingerprint)
+        bench = Bench(ModelResponder(model, checkpoint.processor), features, journal, fingerprint)
         if (
             process == 0 and not (folder / "results.json").exists()
         ):  # so that a killed sweep can resume from it

@@ -14,8 +14,8 @@ import numpy as np
 from scipy.stats import t as student
 
 from vlmprune.errors import InputError
-from vlmprune.evaluate.sweep.journal import Measured
 from vlmprune.evaluate.tasks.preflight import JUDGE_METRICS
+from vlmprune.runner.journal import Measured
 
 # Each group costs one more run of the metric, which for some means starting Java.
 MOST_GROUPS, MOST_GROUPS_IF_SLOW = 200, 20

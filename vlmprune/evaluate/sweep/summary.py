@@ -9,8 +9,9 @@ from statistics import fmean
 from typing import Any
 
 from vlmprune.evaluate.sweep.arms import UNPRUNED, Arm
-from vlmprune.evaluate.sweep.journal import Measured, digest
 from vlmprune.evaluate.sweep.scoring import Answered, Loaded, Score, estimate, score_arm, share_of
+from vlmprune.runner.journal import Measured
+from vlmprune.runner.keys import digest
 
 COSTS = ("image_tokens_layer_average", "cache_bytes", "flops", "seconds")
 

@@ -4,27 +4,17 @@ from __future__ import annotations
 
 import copy
 import hashlib
-import warnings
 from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
-from vlmprune.api import last_report, pruned
-from vlmprune.encoding import Visual, encoder_part, replaying, visuals_of
-from vlmprune.engine.accounting import key_value_bytes, layer_flops
-from vlmprune.engine.compat import CACHE_KEYWORD
-from vlmprune.errors import VLMPruneWarning
 from vlmprune.evaluate.responder import Likelihood, ModelResponder, generate_arguments, read_likelihoods
 from vlmprune.evaluate.sweep.arms import Treatment
-from vlmprune.evaluate.sweep.features import FeatureStore
-from vlmprune.evaluate.sweep.journal import Journal, Measured, digest
 from vlmprune.io.chat import (
     Chat,
     Part,
-    Turn,
     images_in,
     takes_video,
     videos_in,
@@ -32,17 +22,22 @@ from vlmprune.io.chat import (
     without_images,
 )
 from vlmprune.io.video import Video
-from vlmprune.timing import Timing, clock, timed_generate
+from vlmprune.plan import Plan
+from vlmprune.runner.encoder_cache import EncoderCache
+from vlmprune.runner.journal import Journal, Measured
+from vlmprune.runner.keys import digest, plan_keys
+from vlmprune.runner.runner import Runner
 
 
 class Bench:
     """The model, and what is kept between trials."""
 
     def __init__(
-        self, responder: ModelResponder, store: FeatureStore, journal: Journal, fingerprint: str
+        self, responder: ModelResponder, features: EncoderCache, journal: Journal, fingerprint: str
     ) -> None:
-        self.responder, self.store, self.journal = responder, store, journal
-        self.model, self.family = responder.model, store.family
+        self.responder, self.features, self.journal = responder, features, journal
+        self.model, self.family = responder.model, features.family
+        self.runner = Runner(self.model, encoder_cache=features)
         processor = responder.processor
         self.identity = digest(
             fingerprint,
@@ -56,9 +51,8 @@ class Bench:
                 if k != "transformers_version"
             },
         )
-        self._prepared: dict[str, tuple[Any, list[Visual]]] = {}
+        self._prepared: dict[str, Any] = {}
         self._chat_keys: dict[int, tuple[Chat, str]] = {}
-        self._is_warm = False
 
     def next_question(self) -> None:
         self._prepared.clear()
@@ -81,22 +75,19 @@ class Bench:
             sizes = [image.size for image in images_in(chat)]
             edge = self.family.longest_edge_for(self.responder.processor, sizes, treatment.image_tokens)
         seen = digest(self.chat_key(chat), edge, treatment.blind, asked if isinstance(asked, str) else None)
-        key = digest(self.identity, seen, repr(treatment.plan), asked, repeat)
-        if key not in self.journal.entries:
+        keys = [digest(self.identity, seen, plan, asked, repeat) for plan in plan_keys(treatment.plan)]
+        if (measured := self.journal.find(keys)) is None:
             if seen not in self._prepared:
                 self._prepared[seen] = self._prepare(
                     without_images(chat) if treatment.blind else chat, edge, asked
                 )
-            self._warm_up()
-            torch.manual_seed(
-                int(digest(self.chat_key(chat), repeat)[:8], 16)
-            )  # the same in any process or arm
-            self.journal.add(key, self._run(*self._prepared[seen], treatment, asked))
-        return self.journal.entries[key]
+            self.runner.warm_up(self._prepared[seen], treatment.plan)
+            torch.manual_seed(int(digest(self.chat_key(chat), repeat)[:8], 16))  # alike in any process or arm
+            measured = self._run(self._prepared[seen], treatment.plan, asked)
+            self.journal.add(keys[0], measured)
+        return measured
 
-    def _prepare(
-        self, chat: Chat, edge: int | None, asked: Mapping[str, Any] | str
-    ) -> tuple[Any, list[Visual]]:
+    def _prepare(self, chat: Chat, edge: int | None, asked: Mapping[str, Any] | str) -> Any:
         responder = self.responder
         if edge is not None:
             processor = copy.copy(responder.processor)
@@ -105,51 +96,25 @@ class Bench:
                 processor.video_processor = copy.deepcopy(processor.video_processor)
             self.family.set_longest_edge(processor, edge)
             responder = ModelResponder(self.model, processor)
-        inputs = (
+        return (
             responder.labelled_inputs([chat], [asked]) if isinstance(asked, str) else responder.inputs([chat])
         )
-        return inputs, list(visuals_of(self.family, inputs))
 
-    def _warm_up(self) -> None:
-        if not self._is_warm:
-            self.model.generate(**self.responder.inputs([(Turn("user", ("Hello",)),)]), max_new_tokens=2)
-            self._is_warm = True
-
-    def _run(
-        self,
-        inputs: Any,
-        visuals: list[Visual],
-        treatment: Treatment,
-        asked: Mapping[str, Any] | str,
-    ) -> Measured:
-        model, plan, length = self.model, treatment.plan, inputs["input_ids"].shape[1]
-        encoded = [(visual, self.store.encode(visual, encoder_part(plan))) for visual in visuals]
-        under_plan = nullcontext() if plan is None else pruned(model, plan.methods)
+    def _run(self, inputs: Any, plan: Plan | None, asked: Mapping[str, Any] | str) -> Measured:
+        length = inputs["input_ids"].shape[1]
         response: object
-        with (
-            replaying(model, encoded),
-            under_plan,
-            torch.no_grad(),
-            warnings.catch_warnings(record=True) as warned,
-        ):
-            warnings.simplefilter("always", VLMPruneWarning)
-            if isinstance(asked, str):
-                began = clock(model.device)
-                output = model(**inputs, use_cache=True)
-                timing = Timing(0, clock(model.device) - began, 0, 0)
-                response = list(read_likelihoods(output.logits, inputs["labels"])[0])
-                answer_tokens = int((inputs["labels"] >= 0).sum())
-                prompt_tokens = length - answer_tokens
-            else:
-                output, timing = timed_generate(
-                    model, **inputs, **generate_arguments(asked), return_dict_in_generate=True
-                )
-                response = self.responder.decode(output.sequences[0, length:], asked)
-                prompt_tokens, answer_tokens = length, output.sequences.shape[1] - length
+        if isinstance(asked, str):
+            result = self.runner.forward(inputs, plan)
+            response = list(read_likelihoods(result.output.logits, inputs["labels"])[0])
+            answer_tokens = int((inputs["labels"] >= 0).sum())
+            prompt_tokens = length - answer_tokens
+        else:
+            result = self.runner.generate(inputs, plan, **generate_arguments(asked))
+            response = self.responder.decode(result.output.sequences[0, length:], asked)
+            prompt_tokens, answer_tokens = length, result.output.sequences.shape[1] - length
 
-        cache, text = output[CACHE_KEYWORD], model.config.text_config
-        image_tokens = sum(visual.tokens for visual, _ in encoded)
-        report = None if plan is None else last_report(model)
+        cache, report, timing = result.cache, result.report, result.timing
+        image_tokens = sum(visual.tokens for visual in self.features.visuals(inputs))
         encoder = report and report.encoder
         return Measured(
             encoder_share=encoder.patches_layer_average / encoder.patches_in
@@ -162,12 +127,12 @@ class Bench:
             answer_tokens=answer_tokens,
             answer_tokens_cached=cache.get_seq_length() - prompt_tokens,
             cache_entries=sum(layer.keys.shape[2] for layer in cache.layers) / len(cache.layers),
-            cache_bytes=report.cache_bytes if report else key_value_bytes(cache),
-            flops=report.flops if report else text.num_hidden_layers * layer_flops(text, length),
-            encoder_seconds=timing.encoder + sum(features.seconds for _, features in encoded),
+            cache_bytes=result.cache_bytes,
+            flops=result.flops,
+            encoder_seconds=timing.encoder,
             prefill_seconds=timing.prefill,
             decode_seconds=timing.decode,
-            warnings=[str(warning.message) for warning in warned],
+            warnings=[str(warning.message) for warning in result.warnings],
         )
 
 

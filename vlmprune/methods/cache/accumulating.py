@@ -30,8 +30,8 @@ class AccumulatingMethod(CacheMethod):
             return self.recent, f"recent={self.recent}"
         return super().fixed_parts()
 
-    def observers(self, budget: int, is_prompt: bool) -> int:
+    def observation_window(self, budget: int, is_prompt: bool) -> int:
         return ALL_QUERIES
 
-    def rescore(self, entries: Entries, received: Tensor) -> Tensor:
-        return entries.scores + received
+    def rescore(self, entries: Entries, mass: Tensor) -> Tensor:
+        return entries.scores + mass

@@ -4,7 +4,7 @@ import math
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from fractions import Fraction
 from itertools import accumulate, pairwise
 from typing import ClassVar
@@ -25,27 +25,25 @@ MIDDLE, MIDDLE_WIDTH, LEAST_OUTSIDE_THE_MIDDLE = 0.62, 0.13, 16
 
 @dataclass
 class Entries:
-    """One layer's entries, in any slot order. Tensors are [batch, kv_heads, slots]."""
+    """Cache entries, in any slot order. Tensors are [batch, kv_heads, slots].
 
-    index: Tensor  # counts the tokens that this layer was given, from 0; -1 for filler
+    Axis 1 is always one layer's KV heads. Where layers are scored together, each is a row of its own.
+    """
+
+    index: Tensor  # counts the tokens that reached this layer, from 0; -1 for padding
     kinds: Tensor
     scores: Tensor
-    given: Sequence[int]  # by row: how many tokens this layer has been given
+    tokens_seen: Tensor  # [batch, 1, 1]: how many tokens have reached this layer
     budgets: Sequence[int]  # by row
-    notes: dict[str, Tensor] = field(default_factory=dict)  # left by the earlier layers of this pass
-
-    def by_row(self, values: Sequence[int]) -> int | Tensor:
-        """Values that broadcast against the entries; a plain int where rows agree, which is faster."""
-        if min(values) == max(values):
-            return values[0]
-        return torch.tensor(values, dtype=self.index.dtype).to(self.index.device, non_blocking=True)[
-            :, None, None
-        ]
+    shared: dict[str, Tensor]  # the method's own, carried from layer to layer within one forward
 
     def newest(self, count_for: Callable[[int], int]) -> Tensor:
         """Marks the newest `count_for(budget)` entries of each row."""
-        firsts = [max(0, n - count_for(budget)) for n, budget in zip(self.given, self.budgets, strict=True)]
-        return self.index >= self.by_row(firsts)
+        count: int | Tensor = count_for(self.budgets[0])
+        if min(self.budgets) < max(self.budgets):
+            counts = torch.tensor([count_for(budget) for budget in self.budgets], dtype=self.index.dtype)
+            count = counts.to(self.index.device, non_blocking=True)[:, None, None]
+        return self.index >= (self.tokens_seen - count).clamp_(min=0)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,23 +66,23 @@ class CacheMethod(Method, ABC):
             schedule=choice("schedule", self.schedule, "flat", "pyramid", "middle"),
         )
         if isinstance(self.budget, int):
-            self._check_room(self.budget)
+            self._check_capacity(self.budget)
 
     @abstractmethod
     def priority(self, entries: Entries) -> Tensor:
         """[batch, kv_heads, slots] in float32, above -inf. The lowest are evicted; of equals, the later."""
 
-    def observers(self, budget: int, is_prompt: bool) -> int:
-        """How many of a call's last queries lend their attention to `rescore`."""
+    def observation_window(self, budget: int, is_prompt: bool) -> int:
+        """How many of a forward's last queries make up the attention mass that `rescore` gets."""
         return 0
 
     def query_weights(self, from_end: Tensor) -> Tensor | float:
         """How much each of those queries counts; the last is 1 from the end."""
         return 1.0
 
-    def rescore(self, entries: Entries, received: Tensor) -> Tensor:
-        """The entries' scores, given the attention that they have just received."""
-        return received
+    def rescore(self, entries: Entries, mass: Tensor) -> Tensor:
+        """The entries' scores, given the attention mass that they have just received."""
+        return mass
 
     def merge_evicted(
         self, keys: Tensor, values: Tensor, kept: Tensor, evicted: Tensor, kinds: Tensor
@@ -96,7 +94,7 @@ class CacheMethod(Method, ABC):
         """The entries that the method always holds, and the option that says so."""
         return 1, "the newest entry"
 
-    def text_room(self, budget: int) -> tuple[int, int] | None:
+    def text_capacity(self, budget: int) -> tuple[int, int] | None:
         """If the method protects text: the newest entries that it keeps, and its places for older text."""
         return None
 
@@ -120,7 +118,7 @@ class CacheMethod(Method, ABC):
         if isinstance(self.budget, int):
             return self.budget
         budget = max(BUDGET_FLOOR, self.share_of(prompt_tokens))
-        self._check_room(budget)
+        self._check_capacity(budget)
         return budget
 
     def layer_budgets(self, budget: int, layers: int) -> tuple[int, ...]:
@@ -137,7 +135,7 @@ class CacheMethod(Method, ABC):
         # Rounding towards zero keeps the offsets symmetric, so the total is exact.
         return tuple(budget + int(Fraction(swing * (layers - 1 - 2 * i), layers - 1)) for i in range(layers))
 
-    def _check_room(self, budget: int) -> None:
+    def _check_capacity(self, budget: int) -> None:
         fixed, cause = self.fixed_parts()
         if budget <= fixed:
             raise OptionError(

@@ -8,10 +8,10 @@ from torch import Tensor
 from vlmprune.methods.base import option
 from vlmprune.methods.cache.base import SCHEDULE_HELP, CacheMethod, Entries
 from vlmprune.methods.cache.pooling import pooled
-from vlmprune.methods.cache.snapkv import with_room_for_the_answer
+from vlmprune.methods.cache.snapkv import leaving_space_for_the_answer
 from vlmprune.spans import Kind
 
-OBSERVERS, RECENT = 32, 4
+OBSERVATION_WINDOW, RECENT = 32, 4
 NEIGHBOURS = 0.45  # the share of a score that is the mean of three entries in a row
 SHARED, FADING = 0.9, 0.8  # the share that comes from all heads and earlier layers, and its fall a layer
 
@@ -24,28 +24,27 @@ class Focus(CacheMethod):
 
     schedule: str = option("middle", SCHEDULE_HELP)
 
-    def observers(self, budget: int, is_prompt: bool) -> int:
-        return OBSERVERS if is_prompt else 0
+    def observation_window(self, budget: int, is_prompt: bool) -> int:
+        return OBSERVATION_WINDOW if is_prompt else 0
 
     def query_weights(self, from_end: Tensor) -> Tensor:
-        """The last token counts for as much as all the observers together."""
-        return 1.0 + OBSERVERS * (from_end == 1)
+        """The last token counts for as much as the whole observation window."""
+        return 1.0 + OBSERVATION_WINDOW * (from_end == 1)
 
-    def rescore(self, entries: Entries, received: Tensor) -> Tensor:
-        # The heads that will read the answer off the image have yet to look; others have found the place.
+    def rescore(self, entries: Entries, mass: Tensor) -> Tensor:
+        # Image scores are shared across heads and earlier layers.
         is_image = (entries.kinds == Kind.IMAGE) & (entries.index >= 0)
-        own = received.lerp(pooled(received, entries, ~is_image, "avg", 3), NEIGHBOURS) * is_image
-        index, tokens = entries.index.clamp(min=0).flatten(1).long(), tuple(entries.given)
-        votes = own.new_zeros(len(own), max(tokens)).scatter_add_(1, index, own.flatten(1))
-        # A cut renumbers a row's tokens, and its votes then begin again.
-        if "votes" in entries.notes:
-            carried = entries.notes["votes"].to(own.device)[:, : max(tokens)]
-            is_same = entries.notes["tokens"] == torch.tensor(tokens)
-            votes += FADING * carried * is_same.to(own.device, non_blocking=True)[:, None]
-        entries.notes.update(votes=votes, tokens=torch.tensor(tokens))
+        own = mass.lerp(pooled(mass, entries, ~is_image, "avg", 3), NEIGHBOURS) * is_image
+        index, earlier = entries.index.clamp(min=0).flatten(1).long(), entries.shared.get("votes")
+        width = int(entries.tokens_seen.max()) if earlier is None else earlier.shape[1]
+        votes = own.new_zeros(len(own), width).scatter_add_(1, index, own.flatten(1))
+        if earlier is not None:  # a cut renumbers a row's tokens, and its votes then begin again
+            is_same = entries.shared["tokens_seen"].to(own.device) == entries.tokens_seen
+            votes += FADING * earlier.to(own.device) * is_same[:, 0]
+        entries.shared.update(votes=votes, tokens_seen=entries.tokens_seen)
         shared = votes.gather(1, index).view_as(own) * is_image
         shared *= own.sum(dim=2, keepdim=True) / shared.sum(dim=2, keepdim=True).clamp(min=1e-30)
-        return torch.where(is_image, own.lerp(shared, SHARED), received)
+        return torch.where(is_image, own.lerp(shared, SHARED), mass)
 
     def priority(self, entries: Entries) -> Tensor:
-        return with_room_for_the_answer(entries, lambda budget: min(RECENT, budget // 2))
+        return leaving_space_for_the_answer(entries, lambda budget: min(RECENT, budget // 2))

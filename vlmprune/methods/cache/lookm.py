@@ -41,6 +41,6 @@ class LookM(AccumulatingMethod):
             return None
         return merge_into_nearest(keys, values, kept, evicted, kinds == Kind.IMAGE, self.merge)
 
-    def text_room(self, budget: int) -> tuple[int, int]:
+    def text_capacity(self, budget: int) -> tuple[int, int]:
         recent = self.recent_entries(budget)
         return recent, budget - recent

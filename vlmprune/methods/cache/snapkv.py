@@ -35,17 +35,17 @@ class SnapKV(CacheMethod):
     def _window_for(self, budget: int) -> int:
         return min(self.window, budget // 2)
 
-    def observers(self, budget: int, is_prompt: bool) -> int:
+    def observation_window(self, budget: int, is_prompt: bool) -> int:
         return self._window_for(budget) if is_prompt else 0
 
-    def rescore(self, entries: Entries, received: Tensor) -> Tensor:
-        return pooled(received, entries, entries.newest(self._window_for), self.pooling, self.kernel)
+    def rescore(self, entries: Entries, mass: Tensor) -> Tensor:
+        return pooled(mass, entries, entries.newest(self._window_for), self.pooling, self.kernel)
 
     def priority(self, entries: Entries) -> Tensor:
-        return with_room_for_the_answer(entries, self._window_for)
+        return leaving_space_for_the_answer(entries, self._window_for)
 
 
-def with_room_for_the_answer(entries: Entries, recent: Callable[[int], int]) -> Tensor:
+def leaving_space_for_the_answer(entries: Entries, recent: Callable[[int], int]) -> Tensor:
     """Priorities, for a method that scores prompts only.
 
     Under a bound the answer, which no prompt has scored yet, may take up to half the budget. Past that it

@@ -37,5 +37,5 @@ class Window(CacheMethod):
 
     def priority(self, entries: Entries) -> Tensor:
         # Counted back from the newest, which float32 holds exactly however long the stream.
-        recency = (entries.index - entries.by_row(entries.given)).float()
+        recency = (entries.index - entries.tokens_seen).float()
         return recency.masked_fill_(entries.index < self.sinks, math.inf)

@@ -7,7 +7,7 @@ from torch import Tensor
 from vlmprune.methods.tokens.base import ImageTokens, TokenMethod
 from vlmprune.methods.tokens.greedy import as_scores, cosines, greatest_volume
 
-OWN = 0.1  # what no other token can explain of one, against what they can; it also keeps the rank full
+RIDGE = 0.1  # keeps the DPP kernel full rank
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,5 +21,5 @@ class Novel(TokenMethod):
         lengths = offsets.norm(dim=1)
         lengths /= lengths.max().clamp(min=1e-30)
         kernel = cosines(offsets).mul_(lengths).mul_(lengths[:, None])
-        kernel.diagonal().mul_(1 + OWN)
+        kernel.diagonal().mul_(1 + RIDGE)
         return as_scores(greatest_volume(kernel, tokens.count), tokens.hidden)

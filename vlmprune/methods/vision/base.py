@@ -14,16 +14,18 @@ from vlmprune.methods.base import Method
 
 
 @dataclass(frozen=True)
-class Squares:
+class TileBatch:
     """The encoder's batch: tiles, thumbnails, frames and whole images. All but pixels are on the CPU."""
 
-    pixels: Tensor  # [squares, channels, height, width]
-    image: Tensor  # [squares]: which image each belongs to
-    thumbnail: Tensor  # [squares]
+    pixels: Tensor  # [tiles, channels, height, width]
+    image: Tensor  # [tiles]: which image each belongs to
+    thumbnail: Tensor  # [tiles]
 
-    def only(self, chosen: Tensor) -> Squares:
+    def only(self, chosen: Tensor) -> TileBatch:
         return (
-            self if chosen.all() else Squares(self.pixels[chosen], self.image[chosen], self.thumbnail[chosen])
+            self
+            if chosen.all()
+            else TileBatch(self.pixels[chosen], self.image[chosen], self.thumbnail[chosen])
         )
 
     def by_image(self) -> Iterator[slice]:
@@ -35,15 +37,15 @@ class Squares:
 
 @dataclass(frozen=True)
 class Patches:
-    """The tokens of the encoded squares, as they are about to enter a layer."""
+    """The tokens of the encoded tiles, as they are about to enter a layer."""
 
-    squares: Squares
+    tiles: TileBatch
     layer: int
     layers: int
     side: int  # in patches
     class_tokens: int  # they come first, and must stay alone
-    hidden: Tensor  # [squares, tokens, width]
-    keys: Tensor | None  # [squares, tokens, dim]: the layer before's, averaged over heads, where `reads_keys`
+    hidden: Tensor  # [tiles, tokens, width]
+    keys: Tensor | None  # [tiles, tokens, dim]: the layer before's, averaged over heads, where `reads_keys`
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,15 +54,15 @@ class VisionMethod(Method, ABC):
     needs_tiles: ClassVar[bool] = False
     reads_keys: ClassVar[bool] = False
 
-    def skipped(self, squares: Squares) -> Tensor:
-        """[squares] on the CPU: the tiles not to encode. Their tokens never reach the decoder."""
-        return torch.zeros_like(squares.thumbnail)
+    def skipped(self, tiles: TileBatch) -> Tensor:
+        """[tiles] on the CPU: the tiles not to encode. Their tokens never reach the decoder."""
+        return torch.zeros_like(tiles.thumbnail)
 
     def merges_before(self, layer: int) -> bool:
         return False
 
     def groups(self, patches: Patches) -> Tensor | None:
-        """[squares, tokens]: the new token that each becomes part of, numbered from 0; None for no change."""
+        """[tiles, tokens]: the new token that each becomes part of, numbered from 0; None for no change."""
         return None
 
     def shortfall(self, share: float) -> str | None:

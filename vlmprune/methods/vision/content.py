@@ -12,13 +12,13 @@ SHARPEST_CELLS = 4
 
 
 def brightness(pixels: Tensor) -> Tensor:
-    """[squares, 1, height, width] for the squares of one image."""
+    """[tiles, 1, height, width] for the tiles of one image."""
     grey = pixels.float().mean(dim=1, keepdim=True)
     return grey / (grey.max() - grey.min()).clamp(min=1e-6)
 
 
 def _cells(planes: Tensor, size: int) -> Tensor:
-    """[squares, cells, values], covering the edges too."""
+    """[tiles, cells, values], covering the edges too."""
     size = min(size, *planes.shape[2:])
     edges = (0, -planes.shape[3] % size, 0, -planes.shape[2] % size)
     whole = torch.nn.functional.pad(planes, edges, mode="replicate")
@@ -26,7 +26,7 @@ def _cells(planes: Tensor, size: int) -> Tensor:
 
 
 def is_marked(pixels: Tensor) -> Tensor:
-    """[squares]: whether anything stands out from grain and shading, in any colour."""
+    """[tiles]: whether anything stands out from grain and shading, in any colour."""
     soft = avg_pool2d(pixels.float(), 2)
     cells = _cells(soft.flatten(0, 1)[:, None], CELL // 2)
     contrast = (cells.amax(dim=2) - cells.amin(dim=2)).view(len(pixels), -1).amax(dim=1)
@@ -34,7 +34,7 @@ def is_marked(pixels: Tensor) -> Tensor:
 
 
 def fine_detail(grey: Tensor) -> Tensor:
-    """[squares, cells]: the root mean square of what halving the resolution would lose."""
+    """[tiles, cells]: the root mean square of what halving the resolution would lose."""
     coarse = interpolate(avg_pool2d(grey, 2), grey.shape[2:], mode="bilinear")
     return _cells((grey - coarse).square(), CELL).mean(dim=2).sqrt()
 
@@ -56,7 +56,7 @@ def holds_print(grey: Tensor) -> bool:
 
 
 def unevenness(pixels: Tensor, side: int) -> Tensor:
-    """[squares, side, side]: each patch's standard deviation, once grain is averaged out."""
+    """[tiles, side, side]: each patch's standard deviation, once grain is averaged out."""
     size = pixels.shape[2] // side
     soft = pixels[..., : side * size, : side * size].float()
     soft, size = (soft, size) if size % 2 else (avg_pool2d(soft, 2), size // 2)

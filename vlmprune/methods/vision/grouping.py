@@ -1,4 +1,4 @@
-"""Merging tokens in pairs. Tensors are [squares, tokens, ...], and a weight of 0 marks padding."""
+"""Merging tokens in pairs. Tensors are [tiles, tokens, ...], and a weight of 0 marks padding."""
 
 import torch
 from torch import Tensor
@@ -24,7 +24,7 @@ def numbered(targets: Tensor) -> Tensor:
 def best_pairs(costs: Tensor, tokens: int, merges: Tensor | int) -> Tensor:
     """Targets, where the `merges` cheapest of the even tokens each join their cheapest odd one.
 
-    `costs` is [squares, even tokens, odd tokens].
+    `costs` is [tiles, even tokens, odd tokens].
     """
     least, partners = costs.min(dim=2)
     leaves = least.argsort(dim=1, stable=True).argsort(dim=1) < merges

@@ -55,12 +55,12 @@ class Ink(Tiles):
 
 
 def _blank_weights(patches: Patches) -> Tensor:
-    """[squares, patches]; 0 for one that stays as it is."""
-    squares, parts = patches.squares, []
-    for image in squares.by_image():
-        pixels = squares.pixels[image]
+    """[tiles, patches]; 0 for one that stays as it is."""
+    tiles, parts = patches.tiles, []
+    for image in tiles.by_image():
+        pixels = tiles.pixels[image]
         blank = unevenness(pixels, patches.side) <= BLANK * (pixels.max() - pixels.min()).clamp(max=1)
-        if squares.thumbnail[image].all():  # it is all that is left of the image
+        if tiles.thumbnail[image].all():  # it is all that is left of the image
             blank = torch.zeros_like(blank)
         beside = max_pool2d((~blank).float(), 3, stride=1, padding=1)
         parts.append((blank * (1 + (BESIDE_INK - 1) * beside)).flatten(1))

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from vlmprune.methods.base import option
-from vlmprune.methods.vision.base import Squares, VisionMethod
+from vlmprune.methods.vision.base import TileBatch, VisionMethod
 from vlmprune.methods.vision.content import brightness, fine_detail, holds_print, is_marked
 from vlmprune.options import share
 
@@ -24,11 +24,11 @@ class Tiles(VisionMethod):
     def __post_init__(self) -> None:
         self._normalise(photo_tiles=share("photo_tiles", self.photo_tiles, allow_zero=True))
 
-    def skipped(self, squares: Squares) -> Tensor:
-        skipped = torch.zeros_like(squares.thumbnail)
-        for image in squares.by_image():
-            if (thumbnail := squares.thumbnail[image]).any():
-                skipped[image][~thumbnail] = self._needless(squares.pixels[image][~thumbnail]).cpu()
+    def skipped(self, tiles: TileBatch) -> Tensor:
+        skipped = torch.zeros_like(tiles.thumbnail)
+        for image in tiles.by_image():
+            if (thumbnail := tiles.thumbnail[image]).any():
+                skipped[image][~thumbnail] = self._needless(tiles.pixels[image][~thumbnail]).cpu()
         return skipped
 
     def _needless(self, tiles: Tensor) -> Tensor:

@@ -1,0 +1,65 @@
+"""Every released method and family gives what the first release gave, bit for bit."""
+
+import json
+
+import pytest
+import torch
+from support.pairwise import pairwise
+from support.registry import fits, removing
+from support.release import run_in_release
+from support.release_cases import SHAPES, USES, run_case
+
+# These lists are the release's, so they do not grow.
+VARIANTS = [
+    "llava",
+    "idefics3",
+    "next-mistral",
+    "next-video",
+    "onevision",
+    "video-llava",
+    "qwen2.5-vl",
+    "qwen3-vl",
+    "internvl",
+    "gemma3",
+]
+METHODS = [
+    "auto",
+    "ink",
+    "tiles",
+    "tome",
+    "novel",
+    "fastv",
+    "divprune",
+    "scope",
+    "mmtok",
+    "cdpruner",
+    "pyramiddrop",
+    "feather",
+    "evs",
+    "random",
+    "grid",
+    "lookm",
+    "h2o",
+    "snapkv",
+    "window",
+    "focus",
+    "fastv+lookm",
+    "tome+pyramiddrop+focus",
+]
+PLANS = [
+    *map(removing, METHODS),
+    {"method": "h2o", "budget": 0.6, "schedule": "pyramid", "pooling": "avg"},
+    {"method": "grid+snapkv", "budget": 20, "decode": "grow"},
+]
+
+
+@pytest.mark.newest_only
+def test_logits_kept_tokens_cache_positions_and_reports(tmp_path):
+    axes = VARIANTS, PLANS, SHAPES, USES, ["sdpa", "eager"]
+    cases = pairwise(*axes, allowed=lambda variant, plan, *_: fits(variant, plan["method"]))
+    (tmp_path / "cases.json").write_text(json.dumps(cases))
+    run_in_release(tmp_path, "-m", "support.release_cases", "cases.json", "results.pt")
+    for case, released in zip(cases, torch.load(tmp_path / "results.pt"), strict=True):
+        for (logits, *rest), (expected, *expected_rest) in zip(run_case(*case), released, strict=True):
+            assert torch.equal(logits, expected), case
+            assert rest == expected_rest, case

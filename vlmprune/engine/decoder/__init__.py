@@ -1,0 +1,1 @@
+"""The decoder under a plan. Start at forward.py."""

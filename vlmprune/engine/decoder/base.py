@@ -1,0 +1,121 @@
+"""What prefill and decode share: running the stock decoder once, with each layer on its own tokens."""
+
+from collections.abc import Callable, Mapping
+from contextvars import ContextVar
+from typing import Any, Protocol
+
+from torch import Tensor
+
+from vlmprune.engine.compat import CACHE_KEYWORD, PASS_KEYWORD
+from vlmprune.engine.context import Chunk, Context
+from vlmprune.engine.decoder.masks import MaskBuilder, MaskFormat
+from vlmprune.engine.decoder.rope import RoPE
+from vlmprune.engine.kv.layer import Memo
+from vlmprune.engine.kv.slots import Slots
+from vlmprune.engine.kv.tokens import ActiveTokens
+from vlmprune.engine.scores import Attention
+from vlmprune.spans import number_tokens
+
+Stock = Callable[..., Any]  # the decoder's own forward
+Backend = Callable[[str], Callable[..., Any]]  # an attention implementation by name, bound to its module
+OBSERVER: ContextVar[Callable[[Attention], None] | None] = ContextVar("observer", default=None)
+"""While set, it is shown the attention of every layer in every pass."""
+
+
+class Pass(Protocol):
+    """One run through the layers. For each, the hooks call `enter_layer`, `update` and `attend` in turn."""
+
+    def enter_layer(self, layer: int, hidden: Tensor, inputs: dict[str, Any]) -> Tensor: ...
+
+    def update(self, key: Tensor, value: Tensor, layer: int) -> tuple[Tensor, Tensor]: ...
+
+    def attend(
+        self, module: Any, backend: Backend, query: Tensor, key: Tensor, value: Tensor, scale: float
+    ) -> Any: ...
+
+
+def stock_inputs(inputs: Mapping[str, Any], cache: Any, running: Pass) -> dict[str, Any]:
+    # Each layer gets a mask of its own later. Any 4-D tensor stops the decoder from building one.
+    no_mask = inputs["inputs_embeds"].new_empty(0, 0, 0, 0)
+    own = {"attention_mask": no_mask, "use_cache": cache is not None, "return_dict": True}
+    return {**inputs, **own, CACHE_KEYWORD: cache, PASS_KEYWORD: running}
+
+
+class BasePass:
+    """Under gradient checkpointing a layer runs again in the backward pass, so nothing here is used up."""
+
+    def __init__(self, context: Context, chunk: Chunk, kept: list[Tensor]) -> None:
+        """`kept` has the survivors of each cut, by the time that a layer after it runs."""
+        self.context, self.chunk, self.kept, self.state = context, chunk, kept, context.state
+        self.layers = [] if context.cache is None else context.cache.layers
+        self.end = context.past.columns + chunk.columns.stop  # the columns seen once the pass is over
+        self.inputs = self._after_cuts(0)
+        self._tokens = [self.inputs]  # by the cuts passed
+        self.rope, self.masks = RoPE(context, chunk, self.inputs), MaskBuilder(context, chunk, self.inputs)
+        self.memo: Memo = {}
+        self.observer = OBSERVER.get()
+
+    def _after_cuts(self, cuts: int) -> ActiveTokens:
+        """The chunk's tokens that pass the first `cuts` cuts, still in the input's columns."""
+        spans, past, columns = self.context.spans, self.context.past, self.chunk.columns
+        firsts = [n - len(row.gone_after(cuts)) for n, row in zip(past.lengths, past.rows, strict=True)]
+        index, present = spans.positions, self.chunk.present
+        if cuts:
+            index, present = (
+                number_tokens(self.kept[cuts - 1], firsts),
+                present & self.kept[cuts - 1][:, columns],
+            )
+        newest = index[:, columns].masked_fill(~present, -1).amax(dim=1).tolist()
+        seen = [max(first, last + 1) for first, last in zip(firsts, newest, strict=True)]
+        return ActiveTokens.of(
+            present, index[:, columns], spans.kinds[:, columns], seen, self.context.embeds.device
+        )
+
+    def tokens(self, layer: int) -> ActiveTokens:
+        cuts = self.state.cuts_before(layer)
+        while len(self._tokens) <= cuts:
+            tokens = self._after_cuts(len(self._tokens))
+            self._tokens.append(tokens.shortened(self._tokens[-1]) if self.context.removes_tokens else tokens)
+        return self._tokens[cuts]
+
+    def run(self, stock: Stock) -> Any:
+        context = self.context
+        if context.cache is not None:
+            context.cache.writer = self
+        own = {"inputs_embeds": context.embeds[:, self.chunk.columns], "position_ids": self.rope.position_ids}
+        return stock(**stock_inputs({**context.inputs, **own}, context.cache, self))
+
+    def enter_layer(self, layer: int, hidden: Tensor, inputs: dict[str, Any]) -> Tensor:
+        """The layer's hidden states. Its other `inputs` are changed in place."""
+        self.rope.enter_layer(layer, self.tokens(layer), hidden, inputs)
+        return hidden
+
+    def update(self, key: Tensor, value: Tensor, layer: int) -> tuple[Tensor, Tensor]:
+        return self.layers[layer].append(key, value, self.tokens(layer).slots, self.memo)
+
+    def attend(
+        self, module: Any, backend: Backend, query: Tensor, key: Tensor, value: Tensor, scale: float
+    ) -> Any:
+        layer, slots = module.layer_idx, self._slots(module.layer_idx)
+        query, key = self.rope.rotate(module, query, key, slots)
+        index = self.layers[layer].own(slots.index) if self.layers else slots.index
+        attention = Attention(
+            query, key, index, slots.has_padding, scale, self.masks.range(layer, self.tokens(layer))
+        )
+        if self.observer is not None:
+            self.observer(attention)
+        return self.attend_in(layer, backend, attention, value)
+
+    def attend_in(self, layer: int, backend: Backend, attention: Attention, value: Tensor) -> Any:
+        """The layer's attention output, from the model's own backend."""
+        attend, mask = self._backend(layer, backend, attention)
+        return attend(attention.queries, attention.keys, value, mask)
+
+    def _backend(self, layer: int, backend: Backend, attention: Attention) -> tuple[Any, Tensor | None]:
+        # FlashAttention takes no mask but padding, so SDPA stands in where more is needed.
+        needs_sdpa = attention.range is not None and self.masks.form is MaskFormat.PADDING_ONLY
+        mask = self.masks.mask(layer, self.tokens(layer), self._slots(layer), attention)
+        return backend("sdpa" if needs_sdpa else self.context.backend), mask
+
+    def _slots(self, layer: int) -> Slots:
+        return self.layers[layer].slots if self.layers else self.tokens(layer).slots

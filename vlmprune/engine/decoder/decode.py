@@ -1,0 +1,63 @@
+"""Decode: one token for each row, on any cache. Within `generate`, loop.py soon takes over."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from vlmprune.engine.context import Context
+from vlmprune.engine.decoder.base import Backend, BasePass, Stock
+from vlmprune.engine.kv.evictor import Evictor
+from vlmprune.engine.kv.group import LayerGroup, group_layers
+from vlmprune.engine.reporting.counts import Work
+from vlmprune.engine.scores import Attention, step_logits, step_probabilities
+
+
+def decode(context: Context, stock: Stock) -> tuple[Any, Work]:
+    return DecodePass(context).run(stock), []  # a report counts the work of prefill alone
+
+
+class DecodePass(BasePass):
+    """Under a cache method, all layers are scored and evicted together when the step ends."""
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context, context.chunks[0], [context.spans.real] * len(context.state.cuts))
+        bound = context.plan.bound
+        self.evictor = None if bound is None else Evictor(bound, False, self.state.budgets(0)[0])
+        self.logits: list[Tensor] = []  # by layer
+
+    def run(self, stock: Stock) -> Any:
+        if self.evictor is None:
+            return super().run(stock)
+        groups = [
+            LayerGroup(x, self.tokens(x[0].spec.index).seen_on_device) for x in group_layers(self.layers)
+        ]
+        for group in groups:
+            group.admit(self.tokens(group.first).slots)
+        output = super().run(stock)
+        self.evictor.evict_one(groups, [self._attention_mass(group) for group in groups if self.logits])
+        return output
+
+    def update(self, key: Tensor, value: Tensor, layer: int) -> tuple[Tensor, Tensor]:
+        return (
+            super().update(key, value, layer)
+            if self.evictor is None
+            else self.layers[layer].write(key, value)
+        )
+
+    def attend_in(self, layer: int, backend: Backend, attention: Attention, value: Tensor) -> Any:
+        output = super().attend_in(layer, backend, attention, value)
+        if self.evictor is None:
+            self.layers[layer].slide(self.end, self.memo)
+        elif self.evictor.needs_attention:  # now, while the keys are in the CPU's cache
+            self.logits.append(step_logits(attention.queries, attention.keys, attention.scale))
+        return output
+
+    def _attention_mass(self, group: LayerGroup) -> Tensor:
+        slots, first = group.slots, group.first
+        masked = slots.index[:, :1] < 0 if slots.has_padding else None
+        if (limits := self.masks.range(first, self.tokens(first))) is not None:
+            masked = ~limits.visible(slots.index)[:, :, 0]
+        return step_probabilities(torch.cat(self.logits[first : first + group.depth], dim=1), masked).mean(
+            dim=2
+        )

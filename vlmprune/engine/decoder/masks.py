@@ -1,0 +1,121 @@
+"""Attention masks for a layer, from its own slots."""
+
+from enum import Enum, auto
+
+import torch
+from torch import Tensor
+from transformers import masking_utils
+
+from vlmprune.engine.context import Chunk, Context
+from vlmprune.engine.kv.slots import Slots
+from vlmprune.engine.kv.tokens import ActiveTokens
+from vlmprune.engine.scores import Attention, AttentionRange
+from vlmprune.errors import UnsupportedError
+
+
+class MaskFormat(Enum):
+    ADDITIVE = auto()
+    BOOLEAN = auto()
+    PADDING_ONLY = auto()  # FlashAttention, which aligns its own causal mask to the last key
+
+
+def mask_format(backend: str) -> MaskFormat:
+    formats = {
+        masking_utils.eager_mask: MaskFormat.ADDITIVE,
+        masking_utils.sdpa_mask: MaskFormat.BOOLEAN,
+        masking_utils.flash_attention_mask: MaskFormat.PADDING_ONLY,
+    }
+    builder = masking_utils.ALL_MASK_ATTENTION_FUNCTIONS.get(backend)
+    if builder not in formats:
+        raise UnsupportedError(
+            f"attn_implementation={backend!r} is not supported: use sdpa, eager or FlashAttention"
+        )
+    return formats[builder]
+
+
+class MaskBuilder:
+    """The masks of one pass. Layers mostly agree, so each distinct mask is built once."""
+
+    def __init__(self, context: Context, chunk: Chunk, inputs: ActiveTokens) -> None:
+        self.context, self.columns, self.longest = context, chunk.columns, max(inputs.seen)
+        self.form, self.layers = mask_format(context.backend), context.state.layers
+        self._ranges: dict[tuple[ActiveTokens, int | None], AttentionRange] = {}
+        self._masks: dict[int | None, tuple[object, Tensor | None]] = {}  # the latest, by window
+
+    def range(self, layer: int, tokens: ActiveTokens) -> AttentionRange | None:
+        """None where each query simply sees all before it."""
+        context, spec = self.context, self.layers[layer]
+        if not (slides := spec.forgets(self.longest)) and not context.is_bidirectional:
+            return None
+        if (tokens, spec.window) not in self._ranges:
+            newest = tokens.slots.index[:, 0].long()
+            oldest = torch.zeros_like(newest)
+            if slides:
+                positions = tokens.gather(context.spans.positions[:, self.columns])
+                oldest = context.state.oldest_visible(layer, positions).to(newest.device)
+            if context.is_bidirectional:
+                is_image = context.spans.image[:, self.columns].to(newest.device)
+                index = tokens.scatter(newest[..., None] + 1, is_image.shape[1])[..., 0] - 1
+                newest = tokens.gather(_ends_of_images(index, is_image))
+            self._ranges[tokens, spec.window] = AttentionRange(oldest, newest)
+        return self._ranges[tokens, spec.window]
+
+    def mask(self, layer: int, tokens: ActiveTokens, slots: Slots, attention: Attention) -> Tensor | None:
+        query, index, limits, window = (
+            attention.queries,
+            attention.index,
+            attention.range,
+            self.layers[layer].window,
+        )
+        if slots.width == tokens.slots.width:  # nothing is stored, so every head and layer holds the same
+            slots, index = tokens.slots, tokens.slots.index
+        if limits is not None and index.shape[1] > 1:  # each head holds tokens of its own
+            return _range_mask(limits, index, self.form, query)
+        made_for = (slots, query.device)
+        if window not in self._masks or self._masks[window][0] != made_for:
+            self._masks.pop(window, None)  # freed before its successor is built
+            if limits is None:
+                self._masks[window] = made_for, causal_mask(slots, query.shape[2], self.form, query)
+            else:
+                self._masks[window] = made_for, _range_mask(limits, index, self.form, query)
+        return self._masks[window][1]
+
+
+def _ends_of_images(index: Tensor, is_image: Tensor) -> Tensor:
+    """`index`, with each image token's raised to the highest in its run. Absent tokens have -1."""
+    runs = (~is_image).cumsum(dim=1)
+    highest = index.new_full((len(index), index.shape[1] + 1), -1)
+    highest.scatter_reduce_(1, runs, index.masked_fill(~is_image, -1), "amax")
+    return torch.where(is_image, highest.gather(1, runs), index)
+
+
+def causal_mask(slots: Slots, queries: int, form: MaskFormat, like: Tensor) -> Tensor | None:
+    """The mask for the last `queries` slots, which see each earlier entry and themselves."""
+    if form is MaskFormat.PADDING_ONLY:
+        return slots.present().to(like.device) if slots.has_padding else None
+    # Without a mask, SDPA aligns causality to the first key, which is right only if nothing is stored.
+    if not slots.has_padding and (queries == 1 or (form is MaskFormat.BOOLEAN and queries == slots.width)):
+        return None
+    visible = slots.present().to(like.device)[:, None, None, :]
+    if queries > 1:
+        causal = torch.ones(queries, slots.width, dtype=torch.bool, device=like.device)
+        visible = visible & causal.tril_(slots.width - queries)
+    return _in_format(visible, form, like)
+
+
+def step_mask(present: Tensor, form: MaskFormat, like: Tensor) -> Tensor:
+    """The mask for one query, from [batch, slots]."""
+    return present if form is MaskFormat.PADDING_ONLY else _in_format(present[:, None, None], form, like)
+
+
+def _range_mask(limits: AttentionRange, index: Tensor, form: MaskFormat, query: Tensor) -> Tensor:
+    visible = limits.visible(index.to(query.device))
+    if visible.shape[1] > 1:
+        visible = visible.repeat_interleave(query.shape[1] // visible.shape[1], dim=1)
+    return _in_format(visible, form, query)
+
+
+def _in_format(visible: Tensor, form: MaskFormat, like: Tensor) -> Tensor:
+    if form is not MaskFormat.ADDITIVE:
+        return visible
+    return torch.where(visible, like.new_zeros(()), torch.finfo(like.dtype).min)

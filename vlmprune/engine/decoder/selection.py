@@ -1,0 +1,92 @@
+"""The token stage: gathering what a token method needs at each cut, and recording who survives."""
+
+import torch
+from torch import Tensor
+
+from vlmprune.engine.context import Context
+from vlmprune.engine.kv.tokens import ActiveTokens
+from vlmprune.engine.scores import Attention
+from vlmprune.methods.selection import image_tokens, select
+from vlmprune.methods.tokens.base import Cut
+
+
+class Selection:
+    def __init__(self, context: Context) -> None:
+        self.context, self.spans, self.cuts = context, context.spans, context.state.cuts
+        self.method = context.plan.tokens
+        self.own_cuts = () if self.method is None else self.method.cuts(len(context.state.layers))
+        # The survivors of each cut that is decided: [batch, columns], on the CPU.
+        self.kept = [] if context.removes_tokens else [self.spans.real] * len(self.cuts)
+        self._attention: dict[int, Tensor] = {}
+
+    def is_next(self, layer: int) -> bool:
+        """Whether the first undecided cut lies before this layer."""
+        return len(self.kept) < len(self.cuts) and self.cuts[len(self.kept)] == layer
+
+    def _survivors(self) -> Tensor:
+        return self.kept[-1] if self.kept else self.context.encoded
+
+    def _candidates(self, row: int) -> Tensor:
+        return (self.spans.prompt_images[row] & self._survivors()[row]).nonzero()[:, 0]
+
+    def observe(self, attention: Attention, tokens: ActiveTokens, angles: tuple[Tensor, Tensor]) -> None:
+        """Record the mean attention that each candidate receives from the queries that the method names."""
+        spans, new = self.spans, attention.queries.shape[2]
+        columns = tokens.gather(torch.arange(spans.real.shape[1])[None]).expand(len(spans.real), -1)[:, :new]
+        for row in self.context.pruned_rows:
+            assert self.method is not None
+            prompt = spans.prompt[row].nonzero()[:, 0]
+            queries = prompt[self.method.scoring_queries(spans.image[row, prompt])]
+            asking = torch.isin(columns[row], queries) & tokens.present[row]
+            places = torch.isin(columns[row], self._candidates(row)).nonzero()[:, 0]
+            if self.method.rotates:
+                mass = attention.row(row).mass(asking[None])[0, :, -new:].mean(dim=0)[places]
+            else:
+                cos, sin = (part.expand(len(columns), -1, -1)[row] for part in angles)
+                mass = attention.row(row).mass_without_rope(asking, places, cos, sin)
+            self._attention[row] = mass / int(asking.sum())
+
+    def choose(self, hidden: Tensor) -> None:
+        """Decide the next cut. `hidden` has the input's columns."""
+        number, earlier = len(self.kept), self.context.request.kept
+        if number < len(earlier):
+            kept = torch.cat([earlier[number], self.spans.real[:, earlier[number].shape[1] :]], dim=1)
+        else:
+            kept = self._survivors().clone()
+            for row in self.context.pruned_rows if self.cuts[number] in self.own_cuts else ():
+                candidates = self._candidates(row)
+                kept[row, candidates] = False
+                kept[row, self._select(row, self.own_cuts.index(self.cuts[number]), candidates, hidden)] = (
+                    True
+                )
+            earlier.append(kept)
+        self.kept.append(kept)
+        self.context.state.record_dropped(self.spans, kept, number)
+
+    @torch.no_grad()
+    def _select(self, row: int, number: int, columns: Tensor, hidden: Tensor) -> Tensor:
+        method, spans, outputs = self.method, self.spans, self.context.encoder_outputs[row]
+        assert method is not None
+        cut = Cut(number, len(self.own_cuts), int(spans.prompt_images[row].sum()), len(columns))
+        if (count := method.passing(cut)) >= len(columns):
+            return columns
+        recorded = {
+            name: torch.cat([getattr(output, name) for output in outputs])
+            for name in ("features", "saliency")
+            if method.reads_encoder
+        }
+        indices, question = (
+            (spans.image[row].cumsum(dim=0) - 1)[columns],
+            self.context.embeds[row, spans.question(row)],
+        )
+        tokens = image_tokens(
+            spans.images[row],
+            indices,
+            hidden[row, columns],
+            count,
+            question,
+            self._attention.get(row),
+            **recorded,
+        )
+        ends_prompt = bool(columns[-1] == spans.prompt[row].nonzero()[-1])  # then its logits begin the answer
+        return columns[select(method, tokens, cut, keep_last=ends_prompt)]

@@ -1,0 +1,43 @@
+"""Skipping dead compute: work whose result nothing would read. Each shortcut is exact.
+
+In layer k-1, dropped tokens need no output projection or MLP. In the last layer, where only the last
+token's logits are wanted, no other token needs those or its attention.
+"""
+
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from vlmprune.models.layers import LayerSpec
+
+Change = Callable[[Tensor], Tensor]
+
+
+def allows_shortcuts(decoder: Any, inputs: Mapping[str, Any]) -> bool:
+    """Not if a gradient or an intermediate result may be wanted."""
+    outputs = (
+        inputs.get(x, getattr(decoder.config, x)) for x in ("output_hidden_states", "output_attentions")
+    )
+    return not (torch.is_grad_enabled() or decoder.training or any(outputs))
+
+
+@contextmanager
+def narrowed(layer: nn.Module, spec: LayerSpec, narrow: Change, widen: Change) -> Iterator[None]:
+    """Run what follows attention on fewer tokens. The hooks last one pass, as they would slow decoding."""
+    thread = threading.get_ident()  # other requests run through the same modules
+
+    def on_input(module: nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor, ...] | None:
+        return (narrow(args[0]), *args[1:]) if threading.get_ident() == thread else None
+
+    def on_output(module: nn.Module, args: Any, output: Tensor) -> Tensor | None:
+        return widen(output) if threading.get_ident() == thread else None
+
+    with ExitStack() as hooks:
+        for module in map(layer.get_submodule, spec.after_attention):
+            hooks.enter_context(module.register_forward_pre_hook(on_input, prepend=True))
+            hooks.enter_context(module.register_forward_hook(on_output))
+        yield

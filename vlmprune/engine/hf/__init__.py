@@ -1,0 +1,1 @@
+"""Attaching to a transformers model, and reading the arguments that it is called with."""

@@ -1,0 +1,206 @@
+"""The cache that a pruned model returns."""
+
+from __future__ import annotations
+
+import copy
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import cache as memoised
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+from transformers.cache_utils import DynamicCache
+
+from vlmprune.engine.compat import tokens_to_crop
+from vlmprune.engine.kv.layer import NEEDS_ITS_PLAN, Memo, PrunedLayer
+from vlmprune.engine.kv.state import BatchState
+from vlmprune.errors import UnsupportedError
+from vlmprune.models.layers import describe_layers
+from vlmprune.plan import Plan
+from vlmprune.report import Report
+
+
+class Writer(Protocol):
+    """The pass that is running. It knows which tokens new keys belong to."""
+
+    def update(self, key: Tensor, value: Tensor, layer: int) -> tuple[Tensor, Tensor]: ...
+
+
+class Loop(Protocol):
+    """A run of decoding steps whose bookkeeping waits for a flush. It never refers to the cache."""
+
+    def flush(self) -> None: ...
+
+
+def state_of(cache: Any, plan: Plan, decoder: Any) -> BatchState:
+    """The state that a forward continues from. A cache that `plan` cannot start or continue is refused."""
+    depth = len(decoder.layers)
+    if isinstance(cache, PrunedCache):
+        cache.check_idle()
+        if cache.state.plan != plan:
+            raise UnsupportedError(NEEDS_ITS_PLAN.format(plan=cache.state.plan, other=plan))
+        if len(cache.layers) != depth:
+            raise UnsupportedError(f"this cache has {len(cache.layers)} layers, and the model has {depth}")
+        return cache.state
+    if cache is not None and (type(cache) is not DynamicCache or cache.offloading):
+        kind = "offloaded " * getattr(cache, "offloading", False) + type(cache).__name__
+        raise UnsupportedError(
+            f"entries cannot be removed from this {kind}: pass a DynamicCache, or no cache"
+        )
+    if cache is not None and cache.get_seq_length():
+        raise UnsupportedError(
+            "this cache was filled by an unpruned model, so its image tokens are unknown: "
+            "start again without it, or pass pruning=False"
+        )
+    return BatchState(plan, describe_layers(decoder.config), plan.cuts(depth))
+
+
+class PrunedCache(DynamicCache):
+    """A transformers `Cache` whose layers may each hold different tokens."""
+
+    layers: list[PrunedLayer]
+    state: BatchState
+    writer: Writer | None = None
+    loop: Loop | None = None
+    last_report: Report | None = None  # as of the last flush
+    _is_writing = False
+    _thread = 0  # the one that wrote last
+    _if_evicted: tuple[int, tuple[str, ...]] = (0, ())  # the notes that hold after an eviction past a column
+
+    @classmethod
+    def adopt(cls, cache: DynamicCache, state: BatchState) -> PrunedCache:
+        """Convert an empty cache in place, as callers expect the object that they passed to be filled."""
+        if not isinstance(cache, cls):
+            cache.__class__, cache.state, cache.layer_class_to_replicate = cls, state, None
+            cache.layers = [PrunedLayer(state, spec) for spec in state.layers]
+        return cache
+
+    def update(
+        self, key_states: Tensor, value_states: Tensor, layer_idx: int, *args: Any, **kwargs: Any
+    ) -> Any:
+        if self.writer is None:
+            return super().update(key_states, value_states, layer_idx, *args, **kwargs)
+        return self.writer.update(key_states, value_states, layer_idx)
+
+    @contextmanager
+    def writing(self) -> Iterator[None]:
+        self._is_writing, self._thread = True, threading.get_ident()
+        try:
+            yield
+        finally:
+            self.writer = None
+        self._is_writing = False  # not after an error, which leaves some layers a step ahead of the others
+
+    def flush(self) -> None:
+        """End the decode loop, unless it is in mid-step or another thread's."""
+        if self.loop is not None and not self._is_writing and self._thread == threading.get_ident():
+            self.loop.flush()
+            self.loop, self.state.unflushed = None, 0
+            self.refresh_report()
+
+    def check_idle(self) -> None:
+        self.flush()
+        if self._is_writing or self.loop is not None:
+            raise UnsupportedError(
+                "this cache is half written, by a call that failed or is still running: "
+                "start again without it, and give each thread a fork() of its own"
+            )
+
+    @property
+    def report(self) -> Report | None:
+        self.state.is_watched = True
+        return self.last_report if self.loop is None else self._measured()
+
+    def begin_report(self, report: Report, column: int, notes_if_evicted: tuple[str, ...]) -> None:
+        self.last_report, self._if_evicted = report, (column, notes_if_evicted)
+
+    def refresh_report(self) -> None:
+        self.last_report = self._measured()
+
+    def _measured(self) -> Report:
+        assert self.last_report is not None
+        report, (column, notes) = self.last_report, self._if_evicted
+        if self.state.evicted_at > column:
+            report = replace(report, reason=None, notes=notes)
+        entries, stock_bytes = [], 0
+        for layer in self.layers:
+            keys, values = layer.buffers
+            width = keys.shape[2]
+            entries.append(width - layer.has_free_slot)
+            stock_bytes += (
+                (keys.nbytes + values.nbytes) // (width or 1) * layer.spec.retained(self.state.columns)
+            )
+        return replace(
+            report, cache_entries=tuple(entries), cache_bytes=self.nbytes(), stock_cache_bytes=stock_bytes
+        )
+
+    def nbytes(self) -> int:
+        """The storage behind keys, values and bookkeeping, which is more than a view shows."""
+        tensors = [buffer for layer in self.layers for buffer in layer.buffers]
+        tensors += [x for slots in {layer.slots for layer in self.layers} for x in slots.tensors()]
+        return sum(tensor.untyped_storage().nbytes() for tensor in tensors)
+
+    def fork(self) -> PrunedCache:
+        """An independent copy, to continue one prefix in several ways."""
+        self.check_idle()
+        twin = copy.copy(self)
+        twin.state, twin.layers = replace(self.state), [copy.copy(layer) for layer in self.layers]
+        for layer in twin.layers:
+            layer.state = twin.state
+        twin._change_rows(lambda tensor: tensor.detach().clone(), list(range(len(self.state.rows))))
+        return twin
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> PrunedCache:
+        return self.fork()
+
+    def trim(self) -> None:
+        memo: Memo = {}
+        for layer in self.layers:
+            layer.trim(memo)
+
+    def crop(self, tokens_to_remove: int) -> None:
+        self.flush()
+        state = self.state
+        columns = state.columns - tokens_to_crop(int(tokens_to_remove), state.columns)
+        if columns == state.columns:
+            return
+        if columns == 0:
+            return self.reset()
+        rows = tuple(row.cropped(columns) for row in state.rows)
+        cuts_an_image = any(row.gone and row.gone[-1] >= columns - len(row.padding) for row in rows)
+        if columns < max(state.evicted_at, state.slid_at) or cuts_an_image:
+            raise UnsupportedError(
+                f"this cache cannot be cropped to {columns} tokens, as entries were removed since: "
+                "to return to a point, fork() the cache there"
+            )
+        state.rows, state.columns = rows, columns
+        self.trim()
+
+    def reset(self) -> None:
+        """Become an empty stock cache, fit for any plan or none."""
+        self.__dict__.clear()
+        self.__class__ = DynamicCache
+        DynamicCache.__init__(self)
+
+    def reorder_cache(self, beam_idx: Tensor) -> None:
+        self.batch_select_indices(beam_idx)
+
+    def batch_repeat_interleave(self, repeats: int) -> None:
+        self.batch_select_indices(torch.arange(len(self.state.rows)).repeat_interleave(repeats))
+
+    def batch_select_indices(self, indices: Tensor) -> None:
+        self.check_idle()
+        rows = torch.arange(len(self.state.rows))[torch.as_tensor(indices).cpu()]
+        rows_on = memoised(rows.to)
+        self._change_rows(lambda tensor: tensor.index_select(0, rows_on(tensor.device)), rows.tolist())
+        if any(max(x.slots.counts) < x.slots.width - x.has_free_slot for x in self.layers):
+            self.trim()  # the fullest row has gone
+
+    def _change_rows(self, change: Callable[[Tensor], Tensor], rows: list[int]) -> None:
+        memo: Memo = {}
+        self.state.rows = tuple(self.state.rows[row] for row in rows)
+        for layer in self.layers:
+            layer.change_rows(change, rows, memo)

@@ -1,0 +1,133 @@
+"""What a conversation has fed the model so far. It lives on the host, and travels with the cache."""
+
+from __future__ import annotations
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import groupby
+
+import torch
+from torch import Tensor
+
+from vlmprune.engine.kv.slots import Counts
+from vlmprune.models.layers import LayerSpec
+from vlmprune.plan import Plan
+from vlmprune.spans import SpanMap
+
+
+@dataclass(frozen=True)
+class SequenceState:
+    padding: tuple[int, ...] = ()  # columns
+    text: tuple[int, ...] = ()  # positions of prompt text
+    dropped: tuple[tuple[int, ...], ...] = ()  # by cut: the positions that are gone after it
+    rope_deltas: tuple[tuple[int, int], ...] = ()  # from each position on, how far M-RoPE runs ahead of it
+    budget: int | None = None
+    layer_budgets: tuple[int, ...] = ()
+
+    def gone_after(self, cuts: int) -> tuple[int, ...]:
+        return self.dropped[cuts - 1] if cuts and self.dropped else ()
+
+    @property
+    def gone(self) -> tuple[int, ...]:
+        return self.gone_after(len(self.dropped))
+
+    def cropped(self, columns: int) -> SequenceState:
+        padding = self.padding[: bisect_left(self.padding, columns)]
+        length = columns - len(padding)
+        deltas = tuple(x for x in self.rope_deltas if x[0] < length)
+        return replace(
+            self, padding=padding, text=self.text[: bisect_left(self.text, length)], rope_deltas=deltas
+        )
+
+
+@dataclass
+class BatchState:
+    plan: Plan
+    layers: tuple[LayerSpec, ...]
+    cuts: tuple[int, ...]  # the layers before which tokens are dropped
+    rows: tuple[SequenceState, ...] = ()
+    columns: int = 0  # tokens seen, padding included
+    evicted_at: int = 0  # `columns` when an entry was last evicted
+    slid_at: int = 0  # `columns` when one last left a sliding window
+    unflushed: int = 0  # steps of the decode loop since the last flush
+    is_watched: bool = False  # whether the caller reads the cache between steps
+    warned: bool = False
+
+    @property
+    def lengths(self) -> list[int]:
+        """By row: the real tokens seen."""
+        return [self.columns - len(row.padding) for row in self.rows]
+
+    def advance(self, spans: SpanMap) -> None:
+        padded, prompted, rows = not spans.real.all(), spans.prompt.any(), []
+        for i, row in enumerate(self.rows if padded or prompted else ()):
+            padding = ((~spans.real[i]).nonzero()[:, 0] + self.columns).tolist()
+            text = spans.positions[i][spans.prompt[i] & ~spans.image[i]].tolist()
+            rows.append(replace(row, padding=row.padding + tuple(padding), text=row.text + tuple(text)))
+        self.rows, self.columns = tuple(rows) or self.rows, self.columns + spans.real.shape[1]
+
+    def record_dropped(self, spans: SpanMap, kept: Tensor, cut: int) -> None:
+        rows = []
+        for i, row in enumerate(self.rows):
+            dropped = list(row.dropped or ((),) * len(self.cuts))
+            dropped[cut] += tuple(spans.positions[i][spans.real[i] & ~kept[i]].tolist())
+            rows.append(replace(row, dropped=tuple(dropped)))
+        self.rows = tuple(rows)
+
+    def record_rope_deltas(self, spans: SpanMap, position_ids: Tensor) -> None:
+        """`position_ids` is [axes, batch, columns]. Stock keeps these on the model, for one request only."""
+        ahead, rows = position_ids[-3:].amax(dim=0).cpu() - spans.positions, []
+        for i, row in enumerate(self.rows):
+            # Within an image the delta changes at every token, and a turn never ends there.
+            ends = spans.real[i] & ~(spans.image[i] & torch.nn.functional.pad(spans.image[i, 1:], (0, 1)))
+            pairs = zip(spans.positions[i, ends].tolist(), ahead[i, ends].tolist(), strict=True)
+            changes = tuple(next(run) for _, run in groupby(pairs, lambda pair: pair[1]))
+            rows.append(replace(row, rope_deltas=row.rope_deltas + changes))
+        self.rows = tuple(rows)
+
+    def record_shrinking(self, layer: int, held: Counts, bounded: Counts, column: int) -> Counts:
+        """The entries that a layer goes on with: `bounded`, or fewer if it slides."""
+        counts = tuple(map(self.layers[layer].retained, bounded))
+        if bounded != held:
+            self.evicted_at = column
+        elif counts != held:
+            self.slid_at = column
+        return counts
+
+    def cuts_before(self, layer: int) -> int:
+        return bisect_right(self.cuts, layer)
+
+    def _missing(self, layer: int) -> list[tuple[int, ...]]:
+        """By row: the positions that never reached this layer."""
+        return [row.gone_after(self.cuts_before(layer)) for row in self.rows]
+
+    def budgets(self, layer: int) -> list[int]:
+        return [row.layer_budgets[layer] for row in self.rows]
+
+    def tokens_seen(self, layer: int) -> Counts:
+        """The real tokens that reached this layer."""
+        return tuple(n - len(gone) for n, gone in zip(self.lengths, self._missing(layer), strict=True))
+
+    def oldest_visible(self, layer: int, positions: Tensor) -> Tensor:
+        """In a sliding layer: the lowest index that queries at these positions, [batch, n], can see."""
+        oldest = self.layers[layer].oldest_visible(positions)
+        for i, gone in enumerate(self._missing(layer)):
+            if gone:
+                oldest[i] -= torch.searchsorted(torch.tensor(gone), oldest[i])
+        return oldest
+
+    def expired(self, layer: int, index: Tensor, lengths: Sequence[int]) -> Tensor | None:
+        """The slots that no token after the first `lengths` will see, or None if there can be none."""
+        if not self.layers[layer].forgets(max(lengths)):
+            return None
+        return index < self.oldest_visible(layer, torch.tensor(lengths)[:, None])[:, None].to(index.device)
+
+    def positions(self, layer: int, index: Tensor) -> Tensor:
+        """Positions in the conversation, from indices among the tokens that reached this layer."""
+        positions = index.long()
+        for i, gone in enumerate(self._missing(layer)):
+            if gone:
+                survivors_before = (torch.tensor(gone) - torch.arange(len(gone))).to(index.device)
+                positions[i] += torch.searchsorted(survivors_before, positions[i], right=True)
+        return positions

@@ -1,0 +1,76 @@
+"""The tokens that one layer runs in a forward, and the map between them and the input's columns."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from vlmprune.engine.kv.slots import Slots
+
+
+@dataclass(eq=False)
+class ActiveTokens:
+    present: Tensor  # [batch, tokens] on the CPU; false for padding
+    slots: Slots
+    seen: list[int]  # by row: the tokens that have reached the layer, these included
+    columns: Tensor | None = None  # [batch, tokens]: where each stood in the input; None if none is gone
+    picks: Tensor | None = None  # the same, among the tokens before the cut
+
+    @classmethod
+    def of(
+        cls, present: Tensor, index: Tensor, kinds: Tensor, seen: list[int], device: torch.device
+    ) -> ActiveTokens:
+        counts = tuple(present.sum(dim=1).tolist())
+        index = index.masked_fill(~present, -1).to(device, torch.int32, non_blocking=True)
+        kinds = kinds.to(device, non_blocking=True, copy=True)
+        return cls(present, Slots(index[:, None], kinds[:, None], counts), seen)
+
+    @cached_property
+    def seen_on_device(self) -> Tensor:
+        """[batch, 1, 1]"""
+        seen = torch.tensor(self.seen, dtype=torch.int32)
+        return seen.to(self.slots.index.device, non_blocking=True)[:, None, None]
+
+    def shortened(self, before: ActiveTokens) -> ActiveTokens:
+        """The same tokens, all of which `before` holds, in as few columns as the fullest row needs."""
+        present, device = before.gather(self.present), self.slots.index.device
+        picks = present.byte().argsort(dim=1, stable=True)[:, present.shape[1] - max(self.slots.counts) :]
+        on_device = picks.to(device)
+        columns = on_device if before.columns is None else before.columns.gather(1, on_device)
+        slots = self.slots.map(lambda x: x.gather(2, columns[:, None]))
+        return ActiveTokens(present.gather(1, picks), slots, self.seen, columns, on_device)
+
+    def narrow(self, hidden: Tensor) -> Tensor:
+        """From the tokens before the cut to these."""
+        return _taken(hidden, self.picks)
+
+    def widen(self, hidden: Tensor, width: int) -> Tensor:
+        """The reverse, with zeros for the others."""
+        return _spread(hidden, self.picks, width)
+
+    def gather(self, tensor: Tensor) -> Tensor:
+        """[batch or 1, input columns, ...] to [batch, tokens, ...]"""
+        return _taken(tensor, self.columns)
+
+    def scatter(self, hidden: Tensor, width: int) -> Tensor:
+        """Back to the input's `width`, with zeros where tokens were dropped."""
+        if self.columns is not None and self.slots.has_padding:
+            hidden = hidden.masked_fill(~self.present.to(hidden.device)[..., None], 0)
+        return _spread(hidden, self.columns, width)
+
+
+def _taken(tensor: Tensor, columns: Tensor | None) -> Tensor:
+    if columns is None:
+        return tensor
+    rows = torch.arange(len(columns), device=tensor.device)[:, None]
+    return tensor.expand(len(rows), *tensor.shape[1:])[rows, columns.to(tensor.device)]
+
+
+def _spread(hidden: Tensor, columns: Tensor | None, width: int) -> Tensor:
+    if columns is None:
+        return hidden
+    columns = columns.to(hidden.device)[..., None].expand_as(hidden)
+    return hidden.new_zeros(len(hidden), width, hidden.shape[2]).scatter_(1, columns, hidden)

@@ -1,0 +1,1 @@
+"""The counts and notes of a report."""

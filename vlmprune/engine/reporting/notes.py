@@ -1,0 +1,110 @@
+"""Saying why a stage removed nothing, or less than was meant."""
+
+import warnings
+from bisect import bisect_left
+from typing import Any
+
+from vlmprune.engine.context import Context
+from vlmprune.errors import VLMPruneWarning
+from vlmprune.methods.cache.base import BUDGET_FLOOR, CacheMethod
+from vlmprune.report import Report
+from vlmprune.spans import Kind
+
+
+def explain(context: Context, report: Report, evicted: bool) -> dict[str, Any]:
+    """A report's `notes`, and its `reason` if no stage has removed anything."""
+    encoder, vision, spans = report.encoder, context.plan.vision, context.spans
+    share = encoder.patches_layer_average / encoder.patches_in if encoder and encoder.patches_in else 1
+    no_image = "this turn holds no new image" if context.past.columns else "the prompt holds no image"
+    idle = []
+    if vision is not None and share >= 1:
+        idle.append(vision.why_idle() if report.image_tokens_in else no_image)
+    if context.plan.tokens is not None and not context.pruned_rows:
+        idle.append(_idle_tokens(context) if report.image_tokens_in else no_image)
+    if context.plan.cache is not None and not evicted:
+        idle.append(_idle_cache(context, context.plan.cache))
+    idle, notes = list(dict.fromkeys(idle)), _floor_notes(context)
+    if vision is not None and share < 1 and (shortfall := vision.shortfall(share)):
+        notes.append(shortfall)
+    if context.pruned_rows and (spans.image & ~spans.prompt).any():
+        notes.append("images after the first label are part of the answer, and were kept whole")
+    if share < 1 or context.removes_tokens or evicted:
+        return {"reason": None, "notes": (*idle, *notes)}
+    return {"reason": "; ".join(idle), "notes": tuple(notes)}
+
+
+def _idle_tokens(context: Context) -> str:
+    assert context.plan.tokens is not None
+    if not (most := int((context.spans.prompt_images & context.encoded).sum(dim=1).max())):
+        return "every image comes after the first label, so it is part of the answer"
+    return f"keep={context.plan.tokens.keep} covers all {most} image tokens"
+
+
+def _idle_cache(context: Context, method: CacheMethod) -> str:
+    if method.unbounded:
+        return "budget=1.0 sets no bound"
+    if method.decode == "grow" and not context.spans.prompt.any():
+        return 'decode="grow" compresses prompts only, and this call has none'
+    budgets = ", ".join(dict.fromkeys(str(row.budget) for row in context.state.rows))
+    return f"the cache is within its budget of {budgets} entries" + " after the prompt" * (
+        method.decode == "grow"
+    )
+
+
+def _floor_notes(context: Context) -> list[str]:
+    method = context.plan.bound
+    if method is None or context.past.columns or isinstance(method.budget, int):
+        return []
+    tokens = int(context.spans.prompt.sum(dim=1).min())
+    if method.share_of(tokens) >= BUDGET_FLOOR:
+        return []
+    return [
+        f"budget={method.budget} of {tokens} prompt tokens is {method.share_of(tokens)} entries, "
+        f"raised to the floor of {BUDGET_FLOOR}"
+    ]
+
+
+def warn_of_shortfalls(context: Context) -> None:
+    plan, spans, state = context.plan, context.spans, context.state
+    if (plan.tokens or plan.cache) and (spans.image.any(dim=1) & ~spans.prompt_images.any(dim=1)).any():
+        _warn(
+            "the labels begin before the first image, so the image counts as part of the answer and is not "
+            "pruned: set the prompt's labels to -100"
+        )
+    method = plan.bound
+    if method is None or state.warned or method.text_capacity(BUDGET_FLOOR) is None:
+        return
+    if rows := _rows_that_lost_text(context):
+        state.warned = True
+        needed = max(
+            _budget_for_text(method, state.rows[i].text, state.lengths[i], len(state.layers)) for i in rows
+        )
+        _warn(
+            f"{method.name} had to evict prompt text to stay within its budget; budget={needed} would hold it"
+        )
+
+
+def _rows_that_lost_text(context: Context) -> list[int]:
+    assert context.cache is not None
+    longest = max(context.state.lengths)  # a layer that slides loses text in any case
+    held = [
+        ((layer.slots.kinds[:, 0] == Kind.TEXT) & layer.slots.present()).sum(dim=1).tolist()
+        for layer in context.cache.layers
+        if not layer.spec.forgets(longest)
+    ]
+    return [
+        i for i, row in enumerate(context.state.rows) if any(counts[i] < len(row.text) for counts in held)
+    ]
+
+
+def _budget_for_text(method: CacheMethod, text: tuple[int, ...], length: int, layers: int) -> int:
+    def holds_text(budget: int) -> bool:
+        recent, places = method.text_capacity(min(method.layer_budgets(budget, layers))) or (0, 0)
+        return bisect_left(text, length - recent) <= places
+
+    candidates = range(max(2, method.fixed_parts()[0] + 1), 4 * length + method.fixed_parts()[0])
+    return candidates.start + bisect_left(candidates, True, key=holds_text)
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, VLMPruneWarning, stacklevel=2)

@@ -1,0 +1,1 @@
+"""The image encoder under a plan."""

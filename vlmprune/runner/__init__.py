@@ -1,0 +1,1 @@
+"""Running a plan on a request and measuring it, for every command. Start at runner.py."""

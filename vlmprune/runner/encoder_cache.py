@@ -1,0 +1,134 @@
+"""Encoding each image once, and keeping its features with the time that they took."""
+
+import json
+from collections import OrderedDict
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import fields
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from filelock import FileLock
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+
+from vlmprune.engine.vision.outputs import EncoderOutput
+from vlmprune.methods import SCOPE
+from vlmprune.models import Family
+from vlmprune.plan import EncoderPlan, Plan
+from vlmprune.runner.features import Encoded, Features, Visual, encode, replaying, visuals_of
+from vlmprune.runner.keys import digest, plan_keys
+
+FEATURES_VERSION = 1
+STORED_NAMES = {"tiles": "squares", "tiles_encoded": "squares_encoded"}  # as version 1 spells them
+MOST_IN_MEMORY = 64
+
+
+class EncoderCache:
+    """In memory, for the images that were used last."""
+
+    def __init__(self, family: Family, plans: Sequence[Plan] = ()) -> None:
+        """If any of the `plans` to come reads the stock encoder, one pass serves it and all the others."""
+        self.family = family
+        self._reader = next((x.encoder for x in plans if x.encoder and x.vision is None), None)
+        self._memory: OrderedDict[str, Encoded] = OrderedDict()
+        self._last: tuple[object, list[Visual]] = (None, [])
+
+    def visuals(self, inputs: Mapping[str, Any]) -> list[Visual]:
+        if self._last[0] is not inputs:  # several plans run on one request, and hashing its pixels is slow
+            self._last = inputs, list(visuals_of(self.family, inputs))
+        return self._last[1]
+
+    @contextmanager
+    def replaying(self, inputs: Mapping[str, Any], plan: Plan | None = None) -> Iterator[list[Encoded]]:
+        """Within this, the model's encoder returns the stored features of this batch of one."""
+        pairs = [
+            (visual, self.get(visual, plan.encoder if plan else None)) for visual in self.visuals(inputs)
+        ]
+        with replaying(self.family.model, pairs):
+            yield [encoded for _, encoded in pairs]
+
+    def get(self, visual: Visual, plan: EncoderPlan | None) -> Encoded:
+        encoded = self._stored(visual, plan)
+        return encoded if plan else Encoded(encoded.features, encoded.seconds - encoded.selection_seconds)
+
+    def _stored(self, visual: Visual, plan: EncoderPlan | None) -> Encoded:
+        key = digest(visual.content, _plan_parts(plan)[0])
+        self._memory[key] = encoded = self._or_encoded(self._memory.pop(key, None), visual, plan)
+        if len(self._memory) > MOST_IN_MEMORY:
+            self._memory.popitem(last=False)
+        return encoded
+
+    def _or_encoded(self, found: Encoded | None, visual: Visual, plan: EncoderPlan | None) -> Encoded:
+        if found is not None and (plan is None or found.images):
+            return found
+        return encode(self.family, visual, plan or self._reader)
+
+
+class DiskEncoderCache(EncoderCache):
+    """In a folder, which several runs and processes may share."""
+
+    def __init__(self, family: Family, plans: Sequence[Plan], folder: Path, fingerprint: str) -> None:
+        super().__init__(family, plans)
+        folder.mkdir(parents=True, exist_ok=True)
+        self.folder, self.identity = folder, digest(FEATURES_VERSION, fingerprint, transformers.__version__)
+
+    def _stored(self, visual: Visual, plan: EncoderPlan | None) -> Encoded:
+        paths = [
+            self.folder / f"{digest(self.identity, visual.content, *x)}.safetensors"
+            for x in _plan_parts(plan)
+        ]
+        path, found = next(filter(Path.exists, paths), paths[0]), None
+        with FileLock(path.with_suffix(".lock")):  # another process may have reached the same image
+            # A file that is missing, or that a kill cut short, is simply made again.
+            with suppress(FileNotFoundError, SafetensorError):
+                found = _read(path, self.family.model.device)
+            if (encoded := self._or_encoded(found, visual, plan)) is not found:
+                _write(path, encoded)
+        return encoded
+
+
+def _plan_parts(plan: EncoderPlan | None) -> list[list[object]]:
+    """What a plan adds to a key, and then what it added in earlier releases. Reading adds nothing."""
+    if plan is None or plan.vision is None:
+        return [[]]
+    # The first release marked a plan that records by a default SCOPE.
+    earlier = plan_keys(Plan(vision=plan.vision, tokens=SCOPE() if plan.records else None))[1:]
+    return [[plan_keys(Plan(vision=plan.vision))[0], plan.records], *([key] for key in earlier)]
+
+
+def _write(path: Path, encoded: Encoded) -> None:
+    lengths = [len(x) if isinstance(x, list) else None for x in encoded.features]
+    tensors = [x for part in encoded.features for x in (part if isinstance(part, list) else [part])]
+    noted = {"version": FEATURES_VERSION, "seconds": encoded.seconds, "lengths": lengths}
+    named = {str(i): x for i, x in enumerate(tensors)}
+    images: list[dict[str, Any]] = [{} for _ in encoded.images]
+    for i, output in enumerate(encoded.images):
+        for field, value in vars(output).items():
+            name = STORED_NAMES.get(field, field)
+            if isinstance(value, torch.Tensor):
+                named[f"trace {i} {name}"] = value
+            else:
+                images[i][name] = value
+    noted |= {"traces": images, "selection_seconds": encoded.selection_seconds}
+    copies = {name: x.cpu().contiguous().clone() for name, x in named.items()}
+    save_file(copies, path, {key: json.dumps(value) for key, value in noted.items()})
+
+
+def _read(path: Path, device: torch.device) -> Encoded:
+    with safe_open(path, "pt") as file:
+        noted = {key: json.loads(value) for key, value in file.metadata().items()}
+        tensors = (file.get_tensor(str(i)).to(device) for i in count())
+        features: list[Features] = [
+            next(tensors) if length is None else [next(tensors) for _ in range(length)]
+            for length in noted["lengths"]
+        ]
+        names = [STORED_NAMES.get(x.name, x.name) for x in fields(EncoderOutput)]
+        images = [
+            EncoderOutput(*(own[x] if x in own else file.get_tensor(f"trace {i} {x}") for x in names))
+            for i, own in enumerate(noted.get("traces", ()))
+        ]
+    return Encoded(features, noted["seconds"], images, noted.get("selection_seconds", 0.0))
