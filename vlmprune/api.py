@@ -11,15 +11,17 @@ from torch import nn
 from vlmprune.engine.compat import CACHE_KEYWORD
 from vlmprune.engine.decoder.masks import mask_format
 from vlmprune.engine.hf import hooks
+from vlmprune.engine.hf.embeddings import identify_tokens
 from vlmprune.engine.kv.cache import PrunedCache
 from vlmprune.engine.reporting.log import report_log
 from vlmprune.errors import InputError, UnsupportedError, VLMPruneError
 from vlmprune.models import family_of
+from vlmprune.models.layers import check_decoder
 from vlmprune.plan import ConfigPath, MethodSpec, make_plan
 from vlmprune.report import Report
 
 Model = TypeVar("Model", bound=nn.Module)
-BY_TOKEN = ("input_ids", "attention_mask", "token_type_ids", "mm_token_type_ids")
+BY_TOKEN = ("input_ids", "inputs_embeds", "attention_mask", "token_type_ids", "mm_token_type_ids")
 
 
 def prune(
@@ -40,9 +42,10 @@ def prune(
     inner = _inner(model)
     family = family_of(inner)(inner, processor)
     decoder = family.decoder
+    check_decoder(decoder)
     plan = plan.fitted(type(family), len(decoder.layers))
     mask_format(decoder.config._attn_implementation)
-    hooks.set_plan(inner, plan, family)
+    hooks.set_plan(plan, family)
     return model
 
 
@@ -63,7 +66,7 @@ def pruned(model: Model, method: MethodSpec | None = None, **arguments: Any) -> 
         if before is None:
             hooks.clear_plan(_inner(model))
         else:
-            hooks.set_plan(_inner(model), *before)
+            hooks.set_plan(*before)
 
 
 def last_report(model: nn.Module) -> Report:
@@ -83,10 +86,11 @@ def image_prefix(model: nn.Module, **inputs: Any) -> PrunedCache:
     if current is None:
         raise VLMPruneError("image_prefix needs a plan: call prune(model, ...) first")
     family = current[1]
-    ids = inputs.get("input_ids")
+    identified = identify_tokens(family, inputs)
+    ids = identified.get("input_ids")
     if ids is None or len(ids) != 1:
         raise InputError("image_prefix takes the processor's output for one prompt, with its input_ids")
-    if not (end := family.prefix_length(inputs)):
+    if not (end := family.prefix_length(identified)):
         raise InputError("this prompt holds no image to make a prefix of")
     inputs.update({name: inputs[name][:, :end] for name in BY_TOKEN if inputs.get(name) is not None})
     if "logits_to_keep" in signature(family.model.forward).parameters:

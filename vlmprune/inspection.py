@@ -13,7 +13,7 @@ from torch import Tensor
 from vlmprune.api import pruned
 from vlmprune.engine.compat import CACHE_KEYWORD
 from vlmprune.engine.decoder.base import OBSERVER
-from vlmprune.engine.hf.wrapping import setting
+from vlmprune.engine.hf.scope import setting
 from vlmprune.engine.scores import Attention
 from vlmprune.errors import InputError, OptionError
 from vlmprune.methods import CacheMethod, SnapKV

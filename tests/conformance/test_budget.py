@@ -124,6 +124,19 @@ def test_a_fraction_rounds_down_to_a_stated_floor_and_a_count_is_exact(budget, t
     assert {layer.keys.shape[2] for layer in two[CACHE].layers} == {entries}
 
 
+@pytest.mark.parametrize("budget", [0.5, 0.2])
+def test_a_turn_that_dwarfs_the_prompt_that_set_the_budget_warns_once(budget):
+    model = prune(tiny_model(), "snapkv", budget=budget)
+    cache, turn = (
+        model(**batch(prompt("llava", 5)))[CACHE],
+        {"input_ids": batch(prompt("llava", 200))["input_ids"]},
+    )
+    with pytest.warns(VLMPruneWarning, match=f"became 32 entries.*such as budget={int(budget * 205)}$"):
+        forward(model, turn, cache)
+    forward(model, turn, cache)
+    assert cache.report.cache_entries == (32,) * LAYERS
+
+
 @quietly
 @given(
     method=st.sampled_from(CACHE_METHODS),

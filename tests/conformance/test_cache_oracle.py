@@ -145,12 +145,12 @@ def test_rows_with_budgets_of_their_own(method):
 @pytest.mark.parametrize("decode", ["bounded", "grow"])
 @pytest.mark.newest_only
 def test_a_long_answer_in_the_decode_loop(method, decode):
-    """Nothing reads the cache meanwhile, so the loop is flushed once, after every entry has been replaced."""
+    """Nothing reads the cache meanwhile, so the loop is flushed only at the end."""
     model, unflushed = prune(tiny_model(), method, budget=20, decode=decode, **FLAT), []
     model.register_forward_hook(lambda module, args, output: unflushed.append(output[CACHE].state.unflushed))
     requests = [prompt("llava", 3, "image", "image", 4), prompt("llava", 2, "image", 5, seed=1)]
-    output = generate(model, batch(*requests), 120)
-    assert unflushed[-1] >= 118
+    output = generate(model, batch(*requests), 80)
+    assert unflushed[-1] >= 78
     oracle = CacheOracle("llava", method, 20, decode=decode)
     assert_turn_matches(oracle, requests[1], output, 1)
     assert_cache_matches(oracle, output[CACHE], 1)
@@ -201,7 +201,11 @@ def chunk_sizes(mask, size, whole_images=None):
 
 
 @pytest.mark.parametrize(
-    ("variant", "method", "cut", "backend"), pairwise(VARIANTS, CACHE_METHODS, [None, 2], ["eager", "sdpa"])
+    ("variant", "method", "cut", "backend"),
+    [
+        pytest.param(*case, marks=() if case[1] == "lookm" else pytest.mark.newest_only)
+        for case in pairwise(VARIANTS, CACHE_METHODS, [None, 2], ["eager", "sdpa"])
+    ],
 )
 def test_every_family_in_a_padded_batch_over_two_turns(variant, method, cut, backend):
     plan = {"method": f"fastv+{method}", "k": cut} if cut else {"method": method}

@@ -61,12 +61,8 @@ def test_unprune_leaves_no_trace_and_other_models_are_untouched():
 def test_the_backend_may_be_changed_under_a_plan():
     model, inputs = prune(tiny_model(), "fastv", k=2), batch(prompt("llava", 3, "image", 4))
     model.set_attn_implementation("eager")
-    assert [weights.shape[-1] for weights in model(**inputs, output_attentions=True).attentions] == [
-        23,
-        23,
-        15,
-        15,
-    ]
+    attentions = model(**inputs, output_attentions=True).attentions
+    assert [int(weights[0, 0, -1].count_nonzero()) for weights in attentions] == [23, 23, 15, 15]
 
 
 def varlen_attention(module, query, key, value, attention_mask, scaling, position_ids=None, **kwargs):

@@ -107,6 +107,7 @@ def test_several_cuts_in_a_padded_batch_over_two_turns(variant, backend, positio
 
 @pytest.mark.parametrize("method", TOKEN_METHODS)
 @pytest.mark.newest_only
+@pytest.mark.filterwarnings("ignore:evs found no frames")
 class TestEachMethod:
     @pytest.mark.parametrize("keep", [2, 9, 45, 0.5])
     def test_keeps_its_count_even_of_equal_tokens(self, method, keep):

@@ -12,7 +12,7 @@ from vlmprune.methods import METHODS
 FRONT_ENDS = ("cli", "evaluate", "tune", "bench", "check", "demo")
 # A part imports only from those before it.
 PARTS = ("methods", "models", "plan", "engine", "api", "runner", *FRONT_ENDS[1:], "cli")
-ENGINE = ("scores", "kv", "vision", "request", "layout", "context", "reporting", "decoder", "hf")
+ENGINE = ("scores", "kv", "vision", "prompt", "request", "layout", "context", "reporting", "decoder", "hf")
 
 
 def import_graph(package):
@@ -98,9 +98,8 @@ def source_of(*folders):
 def test_the_engine_names_no_method():
     everyday_words = {"window", "random", "grid", "tiles", "auto", "scope"}
     assert set(re.findall("[a-z0-9]+", source_of("engine"))) & set(METHODS) <= everyday_words
-    assert not [
-        x for x in imports_of("vlmprune.engine") if re.match(r"vlmprune\.methods\.\w+\.(?!base)", x[1])
-    ]
+    homes = {"vlmprune.methods", *(method.__module__ for method in METHODS.values())}
+    assert not [pair for pair in imports_of("vlmprune.engine") if pair[1] in homes]
 
 
 def test_the_engine_and_the_methods_name_no_family():

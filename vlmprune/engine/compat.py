@@ -5,7 +5,9 @@ from collections.abc import Callable, Mapping
 from inspect import Parameter, Signature, signature
 from typing import Any
 
+import torch
 from transformers.models.llama.modeling_llama import LlamaModel
+from transformers.utils.import_utils import is_torchdynamo_exporting
 
 # Renamed from past_key_values in 5.24; callers may still use either.
 CACHE_KEYWORD = "cache" if "cache" in signature(LlamaModel.forward).parameters else "past_key_values"
@@ -17,15 +19,19 @@ def given_cache(inputs: Mapping[str, Any]) -> Any:
     return inputs.get("past_key_values") if cache is None else cache
 
 
-def naming_the_cache(forward: Signature) -> Signature | None:
+def naming_the_cache(forward: Signature) -> Signature:
     """`generate` refuses a cache that `forward` does not name, and older model code names it the old way."""
     if CACHE_KEYWORD in forward.parameters:
-        return None
+        return forward
     parameters = [
         *forward.parameters.values(),
         Parameter(CACHE_KEYWORD, Parameter.KEYWORD_ONLY, default=None),
     ]
     return forward.replace(parameters=sorted(parameters, key=lambda parameter: parameter.kind))
+
+
+def is_capturing_graph() -> bool:
+    return bool(is_torchdynamo_exporting() or torch.jit.is_tracing())
 
 
 def modelling_function(module: Any, name: str) -> Callable[..., Any]:

@@ -45,4 +45,5 @@ class Context:
     deepstack_features: Sequence[Tensor]  # by layer: what is added to the image tokens after it
     is_bidirectional: bool  # whether an image's tokens attend to one another in both directions
     wants_last_logits: bool
+    wants_attentions: bool
     is_decode_step: bool

@@ -15,7 +15,10 @@ from vlmprune.models import Family
 from vlmprune.spans import Located, SpanMap, number_tokens
 
 IGNORED_LABEL = -100
-NEEDS_IDS = "inputs_embeds does not show which tokens are images: pass input_ids"
+NEEDS_IDS = (
+    "inputs_embeds alone does not show which tokens are images: pass input_ids with it, "
+    "or leave the image tokens' own embeddings in it and pass the pixels"
+)
 Inputs = Mapping[str, Any]
 
 
@@ -23,29 +26,29 @@ def detect_spans(request: Request, inputs: Inputs, state: BatchState, shape: tor
     """`shape` is the batch and the columns that reached the decoder."""
     inputs = request.family.as_decoded(inputs, generating=False)
     batch, width = shape
-    ids, prompt_end = inputs.get("input_ids"), request.prompt_end
-    if ids is None and request.images is None:
+    ids, known = inputs.get("input_ids"), request.prompt
+    if ids is None and known is None and not (width == 1 and state.columns):
         raise UnsupportedError(NEEDS_IDS)
     if ids is not None and ids.shape != shape:
         raise UnsupportedError(
             f"the decoder got {width} tokens for {ids.shape[1]} ids, so images cannot be found"
         )
     # What generate feeds after the prompt is never padding, and reading the mask would wait for the device.
-    is_answer = prompt_end is not None and state.columns >= prompt_end
+    is_answer = known is not None and state.columns >= known.end
     real = real_tokens(None if is_answer else inputs.get("attention_mask"), state, batch, width)
     positions = number_tokens(real, state.lengths or [0] * batch)
 
-    if request.images is None:
-        images = locate_images(request.family, inputs["input_ids"], real, inputs, state)
+    if known is not None and not is_answer:
+        images = tuple(row for row in known.images for _ in range(request.copies(batch)))
+    elif known is None and ids is not None:
+        images = locate_images(request.family, ids, real, inputs, state)
     else:
-        images = tuple(
-            () if is_answer else row for row in request.images for _ in range(request.copies(batch))
-        )
+        images = ((),) * batch
 
     if width == 1 and state.columns and not any(images):
         prompt = torch.zeros_like(real)  # one more token on a cache is decoding, whoever runs the loop
-    elif prompt_end is not None:
-        prompt = real & (torch.arange(state.columns, state.columns + width) < prompt_end)
+    elif known is not None:
+        prompt = real & (torch.arange(state.columns, state.columns + width) < known.end)
     elif (answer := _labelled_answer(inputs)) is not None:
         prompt = real & ((answer & real).cumsum(dim=1) == 0)
     else:
@@ -60,7 +63,8 @@ def detect_spans(request: Request, inputs: Inputs, state: BatchState, shape: tor
 
 def images_to_encode(request: Request, inputs: Inputs | None) -> Located:
     """By row, those that the encoder is about to get. `inputs` are the forward's, if it has begun."""
-    if (known := request.resent_images or request.images) is not None:
+    if request.prompt is not None:
+        known = request.prompt.resent_images or request.prompt.images
         ids = None if inputs is None else inputs.get("input_ids")
         return tuple(row for row in known for _ in range(1 if ids is None else request.copies(len(ids))))
     decoded = request.family.as_decoded(inputs or {}, generating=False)
@@ -80,15 +84,20 @@ def locate_images(family: Family, ids: Tensor, real: Tensor, inputs: Inputs, sta
     return tuple(tuple(span.moved(n) for span in spans) for spans, n in zip(rows, lengths, strict=True))
 
 
-def mrope_positions(family: Family, ids: Tensor, real: Tensor, inputs: Inputs, state: BatchState) -> Tensor:
-    """[3, batch, columns] for a forward's new tokens, going on from those in the cache."""
-    if family.modalities(inputs):
+def mrope_positions(
+    family: Family, ids: Tensor | None, real: Tensor, inputs: Inputs, state: BatchState
+) -> Tensor:
+    """[3, batch, columns] for a forward's new tokens, going on from those in the cache.
+
+    Without `ids`, the stock models number an image's tokens as they do text, and so does this.
+    """
+    if ids is not None and family.modalities(inputs):
         own = family.rope_positions(ids, real.to(ids.device), inputs)
     else:
-        own = number_tokens(real, [0] * len(ids)).clamp_(min=0).to(ids.device).expand(3, -1, -1)
+        own = number_tokens(real, [0] * len(real)).clamp_(min=0).expand(3, -1, -1)
     rows = zip(state.lengths, state.rows, strict=True)
     firsts = [length + (row.rope_deltas[-1][1] if row.rope_deltas else 0) for length, row in rows]
-    return own + torch.tensor(firsts or [0], device=ids.device)[:, None]
+    return own + torch.tensor(firsts or [0], device=own.device)[:, None]
 
 
 def real_tokens(mask: Any, state: BatchState, batch: int, width: int) -> Tensor:

@@ -1,18 +1,31 @@
 """One `generate` call, or one direct forward call."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
+from weakref import WeakSet
 
 from torch import Tensor
 
 from vlmprune.engine.compat import given_cache
 from vlmprune.engine.kv.cache import PrunedCache
+from vlmprune.engine.prompt import Prompt
 from vlmprune.engine.vision.outputs import EncoderOutput
 from vlmprune.models import Family
 from vlmprune.plan import Plan
 from vlmprune.report import Report
-from vlmprune.spans import Located
+
+ByRow = list[list[EncoderOutput]]
+
+
+class EncodedAhead(NamedTuple):
+    """The encoder's outputs for images that `generate` encoded before any forward."""
+
+    modality: str
+    by_row: ByRow
+    features: Callable[[], Any] | None  # weakly, what a forward will bring; None if they go into embeddings
 
 
 @dataclass
@@ -22,29 +35,60 @@ class Request:
     plan: Plan
     family: Family
     publish: Callable[[Report], None] | None = None
+    encoded_ahead: list[EncodedAhead] = field(default_factory=list)
     # Read from `generate`'s arguments:
-    prompt_end: int | None = None  # a column of the whole conversation
-    prompts: int | None = None  # rows before beams or samples repeat them
-    images: Located | None = None  # by prompt
-    resent_images: Located | None = None  # with those that the cache holds, if all are encoded again
-    pixels: Mapping[str, Any] | None = None  # as given, before beams or samples repeat them
+    prompt: Prompt | None = None
+    samples: int = 1  # the beams or samples that each prompt becomes
+    has_drafts: bool = False
     chunk_size: int | None = None
     compiled_step: Callable[..., Tensor] | None = None
     # Left by its forwards:
-    started: bool = False
-    cache: PrunedCache | None = None
-    kept: list[Tensor] = field(default_factory=list)  # with no cache, each step drops what the first did
-    encoder_outputs: dict[tuple[int, int], EncoderOutput] = field(default_factory=dict)  # by prompt and start
+    encoder_outputs: dict[str, ByRow] = field(default_factory=dict)  # the current one's, by modality
+    caches: WeakSet[PrunedCache] = field(default_factory=WeakSet)
+    cache: PrunedCache | None = None  # the one that has got furthest, whose report is the request's
+    last_width: int = 0
+    first_selection: tuple[Tensor, list[Tensor]] | None = (
+        None  # with no cache: the embeddings, and who survived
+    )
 
-    def owns(self, inputs: Mapping[str, Any]) -> bool:
-        """False for a side call, as classifier-free guidance makes with a prompt and cache of its own."""
-        if not self.started:
-            return True
-        return given_cache(inputs) is self.cache and (self.cache is not None or not inputs.get("use_cache"))
+    @property
+    def started(self) -> bool:
+        return self.last_width > 0
+
+    def note_forward(self, cache: PrunedCache | None, width: int) -> None:
+        self.last_width = width
+        if cache is not None:
+            self.caches.add(cache)
+            if self.cache is None or cache.get_seq_length() >= self.cache.get_seq_length():
+                self.cache = cache
+
+    def for_forward(self, inputs: Mapping[str, Any]) -> Request:
+        """This request if the forward runs its prompt or its answer; else a new one, as for a direct call.
+
+        Guidance and contrastive decoding run other prompts within `generate`, even before its own.
+        """
+        if self._owns(inputs):
+            return self
+        return Request(self.plan, self.family, None if self.started else self.publish, self.encoded_ahead)
+
+    def _owns(self, inputs: Mapping[str, Any]) -> bool:
+        cache, ids, prompt = given_cache(inputs), inputs.get("input_ids"), self.prompt
+        fed = inputs.get("inputs_embeds") if ids is None else ids
+        if prompt is None or fed is None:
+            return False
+        width, seen = fed.shape[1], 0 if cache is None else cache.get_seq_length()
+        if seen >= prompt.end:
+            shown = [] if width == 1 or ids is None or self.has_drafts else self.family.modalities(inputs)
+            return cache in self.caches and not any((fed == self.family.token_ids[x]).any() for x in shown)
+        is_next_step = cache is None and self.cache is None and width == self.last_width + 1
+        may_go_on = self.has_drafts or is_next_step
+        return (may_go_on or seen + width == prompt.end) and prompt.begins(
+            self.family, inputs, seen, self.samples
+        )
 
     def copies(self, rows: int) -> int:
-        """How many of a forward's `rows` each prompt has become, as beams or samples."""
-        return max(1, rows // (self.prompts or rows))
+        """How many of a forward's `rows` each prompt has become."""
+        return 1 if self.prompt is None else max(1, rows // len(self.prompt.ids))
 
     def report(self, report: Report | None) -> None:
         if self.publish is not None and report is not None:

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from itertools import groupby, repeat
-from typing import Any, ClassVar
+from itertools import groupby, islice, repeat
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor
@@ -17,10 +18,13 @@ from vlmprune.spans import Box, ImageSpan, Tile, View
 
 Inputs = Mapping[str, Any]
 IMAGE, VIDEO = "image", "video"
-MISMATCH = (
-    "the prompt's image tokens do not match its pixel inputs: pass the processor's output whole, "
-    "and to feed a prompt in pieces, use generate's prefill_chunk_size"
+MERGED = (
+    "vlmprune_merged"  # in a call's arguments: the modalities whose features are already in inputs_embeds
 )
+
+
+def modality_of(image: ImageSpan) -> str:
+    return IMAGE if image.frame is None else VIDEO
 
 
 class Family(ABC):
@@ -44,7 +48,6 @@ class Family(ABC):
     chat_template: ClassVar[str | None] = None  # for checkpoints that ship without one
     is_measured: ClassVar[bool] = False  # whether `auto` follows measurements on its real weights
     overflows_float16: ClassVar[bool] = False
-    closing_token_id: int | None = None
 
     def __init_subclass__(cls) -> None:
         if "name" not in vars(cls):
@@ -62,9 +65,33 @@ class Family(ABC):
         if processor is not None:
             self._check_processor(processor)
 
+    def bound_to(self, model: Any) -> Self:
+        """A copy for this model, with its config as it is now; or, for None, one that holds no model."""
+        family = copy.copy(self)
+        family.model = model
+        if model is not None:
+            family.config = model.config
+            family.token_ids = family._token_ids()
+        return family
+
     @property
     def decoder(self) -> Any:
-        return self.model.get_submodule(self.decoder_path)
+        try:
+            return self.model.get_submodule(self.decoder_path)
+        except AttributeError:
+            name = type(self.model).__name__
+            raise UnsupportedError(
+                f"{name} has no {self.decoder_path}: set its family's decoder_path"
+            ) from None
+
+    @property
+    def closing_token_id(self) -> int | None:
+        """The marker that follows an image, if there is one."""
+        return None
+
+    def layout_token_ids(self) -> list[int]:
+        """All the ids that `locate` must recognise."""
+        return [*self.token_ids.values(), *([] if self.closing_token_id is None else [self.closing_token_id])]
 
     def _token_ids(self) -> dict[str, int]:
         video = {VIDEO: self.config.video_token_id} if self.video_inputs else {}
@@ -94,17 +121,39 @@ class Family(ABC):
     def pixels(self, modality: str, inputs: Inputs) -> Any:
         return inputs.get(self.input_names(modality, inputs)[0])
 
-    def modalities(self, inputs: Inputs) -> list[str]:
-        """Those that come with pixels or features. Without them, an image id is a token like any other."""
+    def features(self, modality: str, inputs: Inputs) -> Any:
+        """Those that were encoded ahead, and come in place of pixels."""
         encoded = inputs.get("mm_encoder_outputs")
         if not isinstance(encoded, Mapping):
             encoded = {IMAGE: inputs.get("image_hidden_states") if encoded is None else encoded}
-        return [x for x in self.token_ids if self.pixels(x, inputs) is not None or encoded.get(x) is not None]
+        return encoded.get(modality)
+
+    def modalities(self, inputs: Inputs) -> list[str]:
+        """Those that come with pixels or features. Without them, an image id is a token like any other."""
+        return [
+            x
+            for x in self.token_ids
+            if self.pixels(x, inputs) is not None
+            or self.features(x, inputs) is not None
+            or x in inputs.get(MERGED, ())
+        ]
 
     def locate(self, rows: list[list[int]], inputs: Inputs) -> list[list[ImageSpan]]:
         """The images and frames in each row's real tokens."""
-        waiting = {self.token_ids[x]: self._frames(x, inputs) for x in self.modalities(inputs)}
-        return [list(self._find(ids, waiting)) for ids in rows]
+        try:
+            waiting = {self.token_ids[x]: self._frames(x, inputs) for x in self.modalities(inputs)}
+            return [list(self._find(ids, waiting)) for ids in rows]
+        except KeyError as error:  # a family of the user's own, on features that came without their pixels
+            raise InputError(
+                f"{self.name} finds its image tokens by {error}, which this call lacks"
+            ) from error
+
+    def mismatch(self, found: str, expected: str) -> InputError:
+        return InputError(
+            f"the prompt's image tokens do not match its pixel inputs: it has {found}, where the {self.name} "
+            f"family expects {expected}. Pass the processor's output whole; to feed a prompt in pieces, use "
+            "generate's prefill_chunk_size; and in a family of your own, check the tiles from `pictures`"
+        )
 
     def _frames(self, modality: str, inputs: Inputs) -> Iterator[tuple[Sequence[Tile], int | None]]:
         if modality == IMAGE:
@@ -120,10 +169,11 @@ class Family(ABC):
                 start = next((i for i in range(end, len(ids)) if ids[i] == token), len(ids))
                 end = start + tile.tokens
                 if ids[start:end] != [token] * tile.tokens:
-                    raise InputError(MISMATCH)
+                    run = next((i for i in range(start, len(ids)) if ids[i] != token), len(ids)) - start
+                    raise self.mismatch(f"a run of {run} at position {start}", f"a tile of {tile.tokens}")
                 placed.append(replace(tile, start=start))
             if not placed:
-                raise InputError(MISMATCH)
+                raise self.mismatch(f"{ids.count(token)} in one row", str(ids[:end].count(token)))
             yield ImageSpan(tuple(placed), end + (ids[end : end + 1] == [self.closing_token_id]), frame)
 
     def _each_image(self, inputs: Inputs, tile: Tile) -> Iterable[Sequence[Tile]]:
@@ -138,7 +188,9 @@ class Family(ABC):
             end = start + len(list(group))
             if token == self.token_ids[IMAGE]:
                 if (end - start) % tile.tokens:
-                    raise InputError(MISMATCH)
+                    raise self.mismatch(
+                        f"a run of {end - start} at position {start}", f"tiles of {tile.tokens}"
+                    )
                 yield range(start, end, tile.tokens)
             start = end
 
@@ -154,10 +206,10 @@ class Family(ABC):
 
     # The pixel inputs.
 
-    def entry_tokens(self, modality: str, inputs: Inputs) -> list[int]:
-        """The tokens that each entry of the pixel inputs becomes."""
+    def entry_tokens(self, modality: str, inputs: Inputs, most: int | None = None) -> list[int]:
+        """The tokens that each entry of the pixel inputs becomes. Without pixels, entries may never end."""
         entries = self.pictures(inputs) if modality == IMAGE else self.videos(inputs)
-        return [sum(tile.tokens for tile in tiles) for tiles in entries]
+        return [sum(tile.tokens for tile in tiles) for tiles in islice(entries, most)]
 
     def select(self, modality: str, inputs: Inputs, by_row: list[list[int]]) -> dict[str, Any]:
         """The pixel inputs that hold only these entries, of which there is at least one."""

@@ -19,9 +19,12 @@ class Gemma3(Family):
 
     def __init__(self, model: Any, processor: Any = None) -> None:
         super().__init__(model, processor)
-        self.closing_token_id = self.config.eoi_token_id
         if self.config.text_config.use_bidirectional_attention:
             raise UnsupportedError("use_bidirectional_attention is not supported: text must be causal")
+
+    @property
+    def closing_token_id(self) -> int | None:
+        return self.config.eoi_token_id
 
     def pictures(self, inputs: Inputs) -> Iterable[Sequence[Tile]]:
         side = math.isqrt(self.config.mm_tokens_per_image)

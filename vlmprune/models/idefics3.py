@@ -37,6 +37,9 @@ class Idefics3(Family):
         side = int(vision.image_size // vision.patch_size // self.config.scale_factor)
         self.tile = Tile(side, side)
 
+    def layout_token_ids(self) -> list[int]:
+        return super().layout_token_ids() + ([] if self.wrap_token_id is None else [self.wrap_token_id])
+
     def pictures(self, inputs: Inputs) -> Iterable[Sequence[Tile]]:
         pixels = inputs.get("pixel_values")
         return repeat([self.tile]) if pixels is None else [[self.tile]] * int(_real_tiles(pixels).sum())

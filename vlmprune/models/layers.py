@@ -2,9 +2,13 @@
 
 from dataclasses import dataclass
 from functools import lru_cache
+from inspect import signature
+from operator import attrgetter
 from typing import Any
 
 from torch import Tensor
+
+from vlmprune.errors import UnsupportedError
 
 
 @dataclass(frozen=True)
@@ -39,6 +43,21 @@ class LayerSpec:
     def flops(self, tokens: int, stored: int = 0) -> int:
         """Multiply-adds: 4nd² + n²d + 3ndf, less for grouped keys, and more for `stored` entries."""
         return tokens * self.linear_flops + tokens * (tokens + 2 * stored) * self.query_width
+
+
+def check_decoder(decoder: Any) -> None:
+    """Refuse one that is not built as its layers' descriptions say, and name the missing piece."""
+    try:
+        for spec, layer in zip(describe_layers(decoder.config), decoder.layers, strict=False):
+            attrgetter(f"{spec.attention}.config", f"{spec.attention}.layer_idx", *spec.after_attention)(
+                layer
+            )
+            if missing := set(spec.per_token_inputs) - set(signature(layer.forward).parameters):
+                raise AttributeError(f"{type(layer).__name__}.forward takes no {min(missing)}")
+    except AttributeError as error:
+        raise UnsupportedError(
+            f"{type(decoder).__name__} is not built like Llama's decoder, so it cannot be pruned: {error}"
+        ) from None
 
 
 def describe_layers(config: Any) -> tuple[LayerSpec, ...]:

@@ -10,7 +10,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from vlmprune.errors import InputError, UnsupportedError
 from vlmprune.models.anyres import anyres_grid
-from vlmprune.models.base import IMAGE, MISMATCH, Family, Inputs
+from vlmprune.models.base import IMAGE, Family, Inputs
 from vlmprune.models.towers import Tower, transformer_in
 from vlmprune.models.views import cropped_view
 from vlmprune.spans import Box, Tile, View
@@ -28,9 +28,12 @@ class LlavaOriginal(Family):
 
     def __init__(self, model: Any, processor: Any = None) -> None:
         super().__init__(model)
-        self.clip = model.get_vision_tower()
         if self.clip is None:
             raise UnsupportedError(f"this {type(model).__name__} has no vision tower, so nothing to prune")
+
+    @property
+    def clip(self) -> Any:
+        return self.model.get_vision_tower()
 
     def _token_ids(self) -> dict[str, int]:
         return {IMAGE: PLACEHOLDER}
@@ -42,7 +45,9 @@ class LlavaOriginal(Family):
         for count in rows:
             for _ in range(max(1, count)):
                 if (number := next(numbers, None)) is None:
-                    raise InputError(MISMATCH)
+                    raise self.mismatch(
+                        f"{sum(rows)} placeholders", f"one for each of {len(inputs['images'])} images"
+                    )
                 if count:
                     yield self._tiles(inputs, number)
 

@@ -30,12 +30,15 @@ class QwenVL(Family):
 
     def __init__(self, model: Any, processor: Any = None) -> None:
         super().__init__(model, processor)
-        self.closing_token_id = self.config.vision_end_token_id
-        late = getattr(self.config.vision_config, "deepstack_visual_indexes", ())
-        if len(late) >= self.config.text_config.num_hidden_layers:
+        deepstack = getattr(self.config.vision_config, "deepstack_visual_indexes", ())
+        if len(deepstack) >= self.config.text_config.num_hidden_layers:
             raise UnsupportedError(
                 "deepstack features that follow the decoder's last layer are not supported"
             )
+
+    @property
+    def closing_token_id(self) -> int | None:
+        return self.config.vision_end_token_id
 
     def _grids(self, inputs: Inputs, name: str) -> list[list[Tile]]:
         merge = self.config.vision_config.spatial_merge_size
@@ -50,6 +53,8 @@ class QwenVL(Family):
 
     def select(self, modality: str, inputs: Inputs, by_row: list[list[int]]) -> dict[str, Any]:
         pixels, grid, *_ = self.input_names(modality, inputs)
+        if inputs.get(pixels) is None:
+            return super().select(modality, inputs, by_row)
         patches = inputs[pixels].split(inputs[grid].prod(dim=1).tolist())  # they come flattened
         chosen = torch.cat([patches[number] for row in by_row for number in row])
         return {pixels: chosen, **super().select(modality, {**inputs, pixels: None}, by_row)}

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from typing import Any, Protocol
 
+import torch
 from torch import Tensor
 
 from vlmprune.engine.compat import CACHE_KEYWORD, PASS_KEYWORD
@@ -104,7 +105,34 @@ class BasePass:
         )
         if self.observer is not None:
             self.observer(attention)
-        return self.attend_in(layer, backend, attention, value)
+        output, weights = self.attend_in(layer, backend, attention, value)
+        if self.context.wants_attentions and weights is not None:
+            weights = self._weights_by_column(layer, weights, index)
+        return output, weights
+
+    def _weights_by_column(self, layer: int, weights: Tensor, index: Tensor) -> Tensor:
+        """From slots to the columns that stock has, with zeros for the tokens that this layer lacks."""
+        tokens, state, seen = self.tokens(layer), self.state, self.context.past.columns
+        if not seen and tokens.columns is None:
+            return weights
+        is_padding = torch.zeros(len(state.rows), self.end, dtype=torch.uint8)
+        for row, own in zip(is_padding, state.rows, strict=True):
+            row[list(own.padding)] = 1
+        real_columns = is_padding.argsort(dim=1, stable=True).to(index.device)[:, None]
+        columns = real_columns.expand(-1, index.shape[1], -1).gather(
+            2, state.positions(layer, index.clamp(min=0))
+        )
+        columns = columns.masked_fill(index < 0, self.end).to(weights.device)  # padding goes past the end
+        columns = columns.repeat_interleave(weights.shape[1] // index.shape[1], dim=1)[:, :, None]
+        spread = weights.new_zeros(*weights.shape[:3], self.end + 1).scatter(
+            3, columns.expand_as(weights), weights
+        )
+        by_query = spread[..., seen - state.layers[layer].retained(seen) : self.end].transpose(1, 2)
+        return (
+            tokens.scatter(by_query.flatten(2), self.end - seen)
+            .unflatten(2, by_query.shape[2:])
+            .transpose(1, 2)
+        )
 
     def attend_in(self, layer: int, backend: Backend, attention: Attention, value: Tensor) -> Any:
         """The layer's attention output, from the model's own backend."""

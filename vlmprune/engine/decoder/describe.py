@@ -16,6 +16,7 @@ from vlmprune.engine.layout import detect_spans
 from vlmprune.engine.request import Request
 from vlmprune.engine.vision.outputs import EncoderOutput
 from vlmprune.errors import UnsupportedError
+from vlmprune.models.base import modality_of
 from vlmprune.plan import Plan
 from vlmprune.spans import SpanMap
 
@@ -59,11 +60,12 @@ def describe(request: Request, arguments: Mapping[str, Any], inputs: dict[str, A
         deepstack_features=family.take_deepstack_features(inputs),
         is_bidirectional=is_bidirectional,
         wants_last_logits=isinstance(keep := arguments.get("logits_to_keep"), int) and keep == 1,
+        wants_attentions=bool(inputs.get("output_attentions", decoder.config.output_attentions)),
         is_decode_step=is_one_token and not torch.is_grad_enabled(),  # autograd cannot follow in-place writes
     )
     _check(context, has_mask=arguments.get("attention_mask") is not None)
     if cache is not None:
-        PrunedCache.adopt(cache, state)
+        PrunedCache.adopt(cache, state, records_past=request.has_drafts)
     return context
 
 
@@ -89,15 +91,18 @@ def _first_rows(plan: Plan, spans: SpanMap, depth: int) -> tuple[SequenceState, 
 
 
 def _encoder_outputs(request: Request, spans: SpanMap) -> list[list[EncoderOutput]]:
-    if request.plan.encoder is None:
-        return [[] for _ in spans.images]
-    copies, known = request.copies(len(spans.images)), request.encoder_outputs
-    try:
-        return [[known[i // copies, image.start] for image in row] for i, row in enumerate(spans.images)]
-    except KeyError:
-        raise UnsupportedError(
-            f"{request.plan} needs to run the image encoder itself: pass the pixels, not encoded features"
-        ) from None
+    outputs: list[list[EncoderOutput]] = [[] for _ in spans.images]
+    for row, images in enumerate(spans.images if request.plan.encoder else ()):
+        # The encoder may have run before beams repeated the rows, and on images that the cache holds too.
+        left = {name: list(x[row * len(x) // len(outputs)]) for name, x in request.encoder_outputs.items()}
+        for image in reversed(images):
+            if not left.get(modality_of(image)):
+                raise UnsupportedError(
+                    f"{request.plan} needs to run the image encoder itself: "
+                    "pass the pixels, not encoded features"
+                )
+            outputs[row].insert(0, left[modality_of(image)].pop())
+    return outputs
 
 
 def _chunks(spans: SpanMap, plan: Plan, size: int | None, is_bidirectional: bool) -> Iterator[Chunk]:
@@ -128,7 +133,7 @@ def _check(context: Context, has_mask: bool) -> None:
             f"{method.name} at k={k} needs the prompt's end to choose, which chunked "
             "prefill reaches too late: leave prefill_chunk_size unset, or use a method at k=0"
         )
-    if len(context.chunks) > 1 and inputs.get("output_attentions", context.decoder.config.output_attentions):
+    if len(context.chunks) > 1 and context.wants_attentions:
         raise UnsupportedError("output_attentions cannot be given for a prompt that runs in several passes")
     position_ids = inputs.get("position_ids")
     if position_ids is not None and position_ids.ndim == 3:  # only a fourth axis counts tokens

@@ -24,5 +24,5 @@ def decoder_forward(
         context.state.advance(context.spans)
         output, work = decode(context, stock) if context.is_decode_step else prefill(context, stock)
     report_forward(context, work)
-    request.started, request.cache = True, context.cache
+    request.note_forward(context.cache, context.embeds.shape[1])
     return output

@@ -15,6 +15,7 @@ from vlmprune.engine.decoder.base import OBSERVER, Backend, Stock, stock_inputs
 from vlmprune.engine.decoder.masks import mask_format, step_mask
 from vlmprune.engine.decoder.shortcuts import allows_shortcuts
 from vlmprune.engine.decoder.static import StaticDecode
+from vlmprune.engine.kv.cache import PrunedCache
 from vlmprune.engine.kv.layer import Memo, PrunedLayer
 from vlmprune.engine.kv.slots import Slots
 from vlmprune.engine.request import Request
@@ -22,15 +23,20 @@ from vlmprune.engine.scores import attend_once
 
 
 def can_loop(request: Request, inputs: Mapping[str, Any]) -> bool:
-    cache, embeds = request.cache, inputs.get("inputs_embeds")
-    if cache is None or given_cache(inputs) is not cache or embeds is None or embeds.shape[1] != 1:
+    cache, embeds = given_cache(inputs), inputs.get("inputs_embeds")
+    if (
+        not isinstance(cache, PrunedCache)
+        or cache not in request.caches
+        or embeds is None
+        or embeds.shape[1] != 1
+    ):
         return False
     if cache.loop is not None:
         return True
     state, plan = cache.state, request.plan
     return (
-        request.prompt_end is not None
-        and state.columns >= request.prompt_end
+        request.prompt is not None
+        and state.columns >= request.prompt.end
         and len(embeds) == len(state.rows)
         and inputs.get("position_ids") is not None
         and not (plan.renumbers or any(layer.slides for layer in state.layers) or OBSERVER.get())
@@ -44,8 +50,7 @@ def _is_full(layer: PrunedLayer) -> bool:
 
 
 def decode_in_loop(request: Request, inputs: Mapping[str, Any], stock: Stock) -> Any:
-    cache = request.cache
-    assert cache is not None
+    cache = given_cache(inputs)
     if not isinstance(loop := cache.loop, AppendingDecode | StaticDecode):
         kind = AppendingDecode if cache.layers[0].is_croppable else StaticDecode
         backend = request.family.decoder.config._attn_implementation
@@ -59,6 +64,7 @@ def decode_in_loop(request: Request, inputs: Mapping[str, Any], stock: Stock) ->
         else:
             cache.writer = loop
             output = loop.step(stock, stock_inputs(inputs, cache, loop))
+    request.note_forward(cache, 1)
     if cache.state.is_watched:  # so that its reader gets views, not copies
         cache.flush()
         request.report(cache.last_report)

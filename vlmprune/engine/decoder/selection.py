@@ -18,6 +18,12 @@ class Selection:
         # The survivors of each cut that is decided: [batch, columns], on the CPU.
         self.kept = [] if context.removes_tokens else [self.spans.real] * len(self.cuts)
         self._attention: dict[int, Tensor] = {}
+        # With no cache, each step runs the prompt again, and must drop what the first one did.
+        embeds, kept = context.request.first_selection or (None, [])
+        is_repeat = embeds is not None and torch.equal(context.embeds[:, : embeds.shape[1]], embeds)
+        self._earlier = kept if is_repeat else []
+        if context.cache is None and embeds is None and context.request.prompt is not None:
+            context.request.first_selection = context.embeds, self.kept
 
     def is_next(self, layer: int) -> bool:
         """Whether the first undecided cut lies before this layer."""
@@ -48,7 +54,7 @@ class Selection:
 
     def choose(self, hidden: Tensor) -> None:
         """Decide the next cut. `hidden` has the input's columns."""
-        number, earlier = len(self.kept), self.context.request.kept
+        number, earlier = len(self.kept), self._earlier
         if number < len(earlier):
             kept = torch.cat([earlier[number], self.spans.real[:, earlier[number].shape[1] :]], dim=1)
         else:
@@ -59,7 +65,6 @@ class Selection:
                 kept[row, self._select(row, self.own_cuts.index(self.cuts[number]), candidates, hidden)] = (
                     True
                 )
-            earlier.append(kept)
         self.kept.append(kept)
         self.context.state.record_dropped(self.spans, kept, number)
 

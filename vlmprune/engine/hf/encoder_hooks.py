@@ -1,77 +1,75 @@
 """The hooks on a model's image encoder. They are attached when a plan first needs them."""
 
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from functools import partial
+from itertools import islice
 from typing import Any
 
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
 from vlmprune.engine.hf import tap
-from vlmprune.engine.hf.wrapping import Wrappers, setting
+from vlmprune.engine.hf.guards import refuse_data_parallel
+from vlmprune.engine.hf.scope import scope_of, setting
+from vlmprune.engine.hf.wrapping import Attachment
 from vlmprune.engine.layout import images_to_encode
-from vlmprune.engine.request import Request
+from vlmprune.engine.request import EncodedAhead
 from vlmprune.engine.vision.encoder import EncoderPass
 from vlmprune.engine.vision.outputs import OUTPUTS_ATTRIBUTE
-from vlmprune.models.base import VIDEO, Family
+from vlmprune.models.base import Family, modality_of
 
 RUNNING: ContextVar[EncoderPass | None] = ContextVar("encoder pass", default=None)
 ENCODER_TAP = "vlmprune_encoder"
+Method = Callable[..., Any]
 
 
-class EncoderHooks:
-    def __init__(self, family: Family, current: Callable[[], tuple[Request | None, Any]]) -> None:
-        """`current` gives this thread's request, and the arguments of its forward if that has begun."""
-        self.current, self.wrappers = current, Wrappers()
-        towers = {modality: family.tower(modality) for modality in family.token_ids}
-        self.hooks, self.tapped = [], []
-        for modality, tower in towers.items():
-            self.wrappers.wrap(*tower.entry, partial(self._encode, modality))
-        for tower in {tower.module: tower for tower in towers.values()}.values():
-            self.wrappers.wrap(tower.module, "forward", _enter_tower)
-            # A packed encoder is only read, and would lose FlashAttention's packing in a tapped layer.
-            for number in range(len(tower.layers) - 1 if tower.is_packed else 0, len(tower.layers)):
-                self.wrappers.wrap(tower.layers[number], "forward", partial(_run_layer, number))
-                tap.attach(tower.attentions[number], ENCODER_TAP)
-                self.tapped.append(tower.attentions[number])
-        for projector in {tower.projector for tower in towers.values()}:
-            self.hooks.append(projector.register_forward_pre_hook(_enter_projector))
-
-    def remove(self) -> None:
-        self.wrappers.remove()
-        for hook in self.hooks:
-            hook.remove()
-        for attention in self.tapped:
-            tap.detach(attention)
-
-    def _encode(self, modality: str, original: Callable[..., Any], inputs: dict[str, Any]) -> Any:
-        request, arguments = self.current()
-        # One modality's entry may call the other's.
-        if RUNNING.get() is not None or request is None or (plan := request.plan.encoder) is None:
-            return original(**inputs)
-        rows, tower = images_to_encode(request, arguments), request.family.tower(modality)
-        own = [
-            (row // request.copies(len(rows)), image)
-            for row, images in enumerate(rows)
-            for image in images
-            if (image.frame is not None) == (modality == VIDEO)
-        ]
-        running = EncoderPass(plan, tower, [image for _, image in own], inputs)
-        with setting(RUNNING, running):
-            features = original(**inputs)
-        outputs = running.outputs() if running.arguments else getattr(features, OUTPUTS_ATTRIBUTE, [])
-        request.encoder_outputs.update(zip([(row, image.start) for row, image in own], outputs, strict=False))
-        return features
+def attach_encoder(attachment: Attachment, family: Family) -> None:
+    towers = {modality: family.tower(modality) for modality in family.token_ids}  # any refusal comes first
+    for modality, tower in towers.items():
+        attachment.wrap(*tower.entry, partial(_encode, modality))
+    for tower in {tower.module: tower for tower in towers.values()}.values():
+        attachment.wrap(tower.module, "forward", _enter_tower)
+        attachment.wrap(tower.module, "_replicate_for_data_parallel", refuse_data_parallel)
+        # A packed encoder is only read, and would lose FlashAttention's packing in a tapped layer.
+        for number in range(len(tower.layers) - 1 if tower.is_packed else 0, len(tower.layers)):
+            attachment.wrap(tower.layers[number], "forward", partial(_run_layer, number))
+            attachment.tap(tower.attentions[number], ENCODER_TAP)
+    for projector in {tower.projector for tower in towers.values()}:
+        attachment.handles.append(projector.register_forward_pre_hook(_enter_projector))
 
 
-def _enter_tower(original: Callable[..., Any], inputs: dict[str, Any]) -> Any:
+def _encode(
+    modality: str, owner: Attachment, module: nn.Module, original: Method, inputs: dict[str, Any]
+) -> Any:
+    _, request, arguments = scope_of(owner)
+    # One modality's entry may call the other's.
+    if RUNNING.get() is not None or request is None or (plan := request.plan.encoder) is None:
+        return original(**inputs)
+    rows = [[x for x in row if modality_of(x) == modality] for row in images_to_encode(request, arguments)]
+    running = EncoderPass(plan, request.family.tower(modality), [x for row in rows for x in row], inputs)
+    with setting(RUNNING, running):
+        features = original(**inputs)
+    outputs = iter(running.outputs() if running.arguments else getattr(features, OUTPUTS_ATTRIBUTE, []))
+    by_row = [list(islice(outputs, len(row))) for row in rows]
+    if arguments is None:
+        handle = weakref.ref(features) if isinstance(features, Mapping) else None
+        request.encoded_ahead.append(EncodedAhead(modality, by_row, handle))
+    else:
+        request.encoder_outputs[modality] = by_row
+    return features
+
+
+def _enter_tower(owner: Attachment, module: nn.Module, original: Method, inputs: dict[str, Any]) -> Any:
     if (running := RUNNING.get()) is not None:
         running.arguments = inputs
     return original(**inputs)
 
 
-def _run_layer(number: int, original: Callable[..., Any], inputs: dict[str, Any]) -> Any:
+def _run_layer(
+    number: int, owner: Attachment, layer: nn.Module, original: Method, inputs: dict[str, Any]
+) -> Any:
     running = RUNNING.get()
     return original(**inputs) if running is None else running.run_layer(number, original, inputs)
 

@@ -1,24 +1,47 @@
-"""Reading `generate`'s arguments: what the hooks on one forward cannot see."""
+"""Running `generate` under a plan, and reading from its arguments what no single forward can see."""
 
 import copy
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from vlmprune.engine.compat import given_cache
 from vlmprune.engine.decoder.static import compiled_step
+from vlmprune.engine.hf.embeddings import identify_tokens
 from vlmprune.engine.hf.pixels import pixel_inputs, skip_seen_images
-from vlmprune.engine.kv.cache import state_of
+from vlmprune.engine.kv.cache import PrunedCache, state_of
 from vlmprune.engine.kv.state import BatchState
 from vlmprune.engine.layout import locate_images, mrope_positions, real_tokens
+from vlmprune.engine.prompt import Prompt
 from vlmprune.engine.request import Request
-from vlmprune.errors import InputError, UnsupportedError
+from vlmprune.errors import InputError, UnsupportedError, VLMPruneError
+from vlmprune.models.base import MERGED, Family
 from vlmprune.options import whole_number
 
 
-def prepare_generation(request: Request, inputs: dict[str, Any]) -> None:
+def generate(request: Request, stock: Callable[..., Any], inputs: dict[str, Any]) -> Any:
+    try:
+        _prepare(request, inputs)
+        return stock(**inputs)
+    except VLMPruneError as error:
+        if not getattr(inputs.get("generation_config"), "is_assistant", False):
+            raise
+        raise UnsupportedError(
+            f"the assistant_model is pruned, and {request.plan} cannot run on the inputs and the cache that "
+            f"assisted decoding hands it: unprune() the assistant. The cause: {error}"
+        ) from error
+    finally:
+        for cache in [x for x in request.caches if isinstance(x, PrunedCache)]:  # a reset one is stock again
+            cache.flush()
+            if request.has_drafts:
+                cache.stop_recording_past()
+        if isinstance(request.cache, PrunedCache):
+            request.report(request.cache.last_report)
+
+
+def _prepare(request: Request, inputs: dict[str, Any]) -> None:
     """Fill in the request, refuse what cannot work, and take over what the engine does itself."""
     plan, decoder, defaults = request.plan, request.family.decoder, request.family.model.generation_config
 
@@ -37,17 +60,23 @@ def prepare_generation(request: Request, inputs: dict[str, Any]) -> None:
 
     if setting("assistant_early_exit"):
         raise UnsupportedError("assistant_early_exit changes the model's depth, which a plan cannot follow")
-    if inputs.get("assistant_model") is not None or setting("prompt_lookup_num_tokens"):
-        if plan.bound is not None and plan.bound.decode == "bounded":
-            raise UnsupportedError(
-                "assisted decoding must crop rejected drafts, which would need evicted entries back: "
-                'use decode="grow"'
-            )
-        if state.columns:
-            raise UnsupportedError("assisted decoding would feed a cache's tokens to it again: pass no cache")
+    request.has_drafts = inputs.get("assistant_model") is not None or bool(
+        setting("prompt_lookup_num_tokens")
+    )
+    if (
+        (request.has_drafts or setting("is_assistant"))
+        and plan.bound is not None
+        and plan.bound.decode == "bounded"
+    ):
+        raise UnsupportedError(
+            "assisted decoding must crop rejected drafts, which would need evicted entries back: "
+            'use decode="grow"'
+        )
+    if request.has_drafts and state.columns:
+        raise UnsupportedError("assisted decoding would feed a cache's tokens to it again: pass no cache")
 
-    if (ids := inputs.get("input_ids") if inputs.get("inputs") is None else inputs["inputs"]) is not None:
-        _read_prompt(request, state, inputs, ids)
+    request.samples = max(setting("num_beams") or 1, setting("num_return_sequences") or 1)
+    request.prompt = _read_prompt(request.family, state, inputs)
 
     if (compile_config := setting("compile_config")) is not None and not setting("disable_compile"):
         request.compiled_step = compiled_step(compile_config, state, decoder.config._attn_implementation)
@@ -62,33 +91,40 @@ def prepare_generation(request: Request, inputs: dict[str, Any]) -> None:
             inputs["generation_config"].prefill_chunk_size = inputs.pop("prefill_chunk_size")
 
 
-def _read_prompt(request: Request, state: BatchState, inputs: dict[str, Any], ids: Tensor) -> None:
-    """Done here, as generate may keep from `forward` the inputs that say where image tokens lie."""
-    family = request.family
-    decoded = family.as_decoded({**inputs, "input_ids": ids}, generating=True)
-    ids, mask, seen = decoded["input_ids"], decoded.get("attention_mask"), state.columns
-    request.prompts, request.prompt_end = len(ids), (ids if mask is None else mask).shape[-1]
-    if (new := request.prompt_end - seen) <= 0:
+def _read_prompt(family: Family, state: BatchState, inputs: dict[str, Any]) -> Prompt | None:
+    given = inputs.get("input_ids") if inputs.get("inputs") is None else inputs["inputs"]
+    embeds, seen = inputs.get("inputs_embeds"), state.columns
+    if embeds is not None and given is not None and given.shape != embeds.shape[:2]:
+        given = None  # these only begin the sequences that are returned
+    decoded = family.as_decoded(identify_tokens(family, {**inputs, "input_ids": given}), generating=True)
+    if (ids := decoded.get("input_ids")) is None:
+        return None  # its first forward decides whether it can run
+    mask = decoded.get("attention_mask")
+    end = (ids if mask is None else mask).shape[-1]
+    if (new := end - seen) <= 0:
         raise InputError(
-            f"the cache has seen {seen} tokens and the input has {request.prompt_end}: "
+            f"the cache has seen {seen} tokens and the input has {end}: "
             "pass the whole conversation, with at least one new token"
         )
     state = replace(
-        state, rows=state.rows[:: request.copies(len(state.rows))]
+        state, rows=state.rows[:: max(1, len(state.rows) // len(ids))]
     )  # it may be repeated for beams
-    real = real_tokens(mask, state, len(ids), new)
+    real, resent = real_tokens(mask, state, len(ids), new), None
 
     if seen and family.takes_whole_conversation:
         whole = torch.ones_like(ids, dtype=torch.bool, device="cpu") if mask is None else mask.cpu().bool()
-        request.resent_images = locate_images(family, ids, whole, decoded, replace(state, rows=()))
-        rows = zip(request.resent_images, state.lengths, strict=True)
-        request.images = tuple(tuple(x for x in images if x.start >= length) for images, length in rows)
-        return
-    if seen and ids.shape[1] == request.prompt_end:
-        skip_seen_images(family, inputs, ids, seen)
-        decoded = inputs
-    request.images = locate_images(family, ids[:, -new:], real, decoded, state)
-    request.pixels = pixel_inputs(family, inputs)
+        resent = locate_images(family, ids, whole, decoded, replace(state, rows=()))
+        images = tuple(
+            tuple(x for x in row if x.start >= n) for row, n in zip(resent, state.lengths, strict=True)
+        )
+    else:
+        if seen and ids.shape[1] == end:
+            skip_seen_images(family, inputs, decoded, seen)
+            merged = [x for x in decoded.get(MERGED, ()) if (ids[:, seen:] == family.token_ids[x]).any()]
+            decoded = {**inputs, MERGED: merged}
+        images = locate_images(family, ids[:, -new:], real, decoded, state)
     if family.spatial_positions and inputs.get("position_ids") is None:
-        positions = mrope_positions(family, ids[:, -new:], real, decoded, state)
-        inputs["position_ids"] = torch.nn.functional.pad(positions, (seen, 0))
+        positions = mrope_positions(family, None if given is None else ids[:, -new:], real, decoded, state)
+        inputs["position_ids"] = torch.nn.functional.pad(positions, (seen, 0)).to(ids.device)
+    embeds = None if embeds is None else embeds[:, -new:]
+    return Prompt(ids[:, -new:], embeds, real, end, images, pixel_inputs(family, inputs), resent)

@@ -1,65 +1,197 @@
-"""Wrapping the methods of one module instance, and undoing it."""
+"""Wrapping the methods of one model instance, without keeping that model alive.
+
+A wrapper sits in its module's `__dict__`. If it also referred to the module, only the cycle collector could
+free a dropped model, and its weights would stay on the GPU until then. So every reference back is weak.
+"""
+
+from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
-from functools import partial, update_wrapper
-from inspect import Parameter, signature
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from inspect import Parameter, Signature, signature
 from typing import Any
 
 import torch
 from torch import nn
 
+from vlmprune.engine.compat import is_capturing_graph, naming_the_cache
+from vlmprune.engine.hf import tap
 from vlmprune.errors import VLMPruneWarning
 
+Handler = Callable[[Any, Any, Callable[..., Any], dict[str, Any]], Any]
+"""Gets the `Attachment`, the module, the method that was wrapped, and the call's arguments by name."""
+_REVIVED = "_vlmprune_revived"
 
-class Wrappers:
+
+class Weak:
+    """A weak reference that can be copied and pickled along with its target."""
+
+    def __init__(self, target: object) -> None:
+        self.ref = None if target is None else weakref.ref(target)
+
+    def __call__(self) -> Any:
+        return self.ref and self.ref()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Weak, (self(),)
+
+
+@dataclass
+class Site:
+    """A method to wrap. Its wrapper dies if other code replaces it, and lives on if that code wraps it."""
+
+    module: Weak
+    name: str
+    handler: Handler
+    wrapper: Weak
+    names_the_cache: bool = False
+
+    @property
+    def is_lost(self) -> bool:
+        return self.wrapper() is None and self.module() is not None
+
+
+class Attachment:
+    """All that has been added to a model's modules, so that it can be mended and removed."""
+
     def __init__(self) -> None:
-        self._wrapped: list[tuple[nn.Module, str, Any, Any]] = []
+        self.sites: list[Site] = []
+        self.handles: list[Any] = []  # of torch's own hooks
+        self._tapped: list[Weak] = []
 
-    def wrap(self, module: nn.Module, name: str, handler: Callable[..., Any]) -> Any:
-        """`handler` gets the original, and a call's arguments by name."""
-        original = getattr(module, name)
-        parameters = signature(original).parameters.values()
-        names = [x.name for x in parameters if x.kind is Parameter.POSITIONAL_OR_KEYWORD]
-        wrapper = update_wrapper(
-            partial(_by_keyword, handler, original, names), original, ("__name__", "__doc__"), ()
-        )
-        self._wrapped.append((module, name, wrapper, vars(module).get(name)))
-        vars(module)[name] = wrapper
-        return wrapper
+    def wrap(self, module: nn.Module, name: str, handler: Handler, names_the_cache: bool = False) -> None:
+        site = Site(Weak(module), name, handler, Weak(None), names_the_cache)
+        self._install(site)
+        self.sites.append(site)
+
+    def _install(self, site: Site) -> None:
+        wrapper = vars(site.module())[site.name] = Wrapper(self, site)
+        site.wrapper = Weak(wrapper)
+
+    def tap(self, attention: nn.Module, name: str) -> None:
+        tap.attach(attention, name)
+        self._tapped.append(Weak(attention))
+
+    def mend(self, also_covered: bool = False) -> None:
+        """Wrap again what was lost and, if asked, what other code has covered, which may not call ours."""
+        for site in self.sites:
+            module = site.module() if also_covered else None
+            if site.is_lost or (module is not None and vars(module).get(site.name) is not site.wrapper()):
+                self._install(site)
+
+    def revive(self, site: Site, module: nn.Module) -> None:
+        """Move the sites of a module that has died, as this one's has, to a new `module`."""
+        for other in [x for x in self.sites if x.module.ref is site.module.ref]:
+            other.module = Weak(module)
+            self._install(other)
 
     def remove(self) -> None:
-        for module, name, wrapper, previous in self._wrapped:
-            if vars(module).get(name) is wrapper:  # else someone has wrapped ours, which now only passes on
-                del vars(module)[name]
-                if previous is not None:
-                    vars(module)[name] = previous
+        for site in self.sites:
+            _unwrap(site.wrapper)
+            site.wrapper = Weak(None)  # one that other code has wrapped now only passes calls on
+        for handle in self.handles:
+            handle.remove()
+        for attention in self._tapped:
+            if attention() is not None:
+                tap.detach(attention())
+        self.sites, self.handles, self._tapped = [], [], []
 
 
-def _by_keyword(
-    handler: Callable[..., Any], original: Callable[..., Any], names: list[str], /, *args: Any, **kwargs: Any
-) -> Any:
-    inputs = dict(**dict(zip(names[: len(args)], args, strict=True)), **kwargs)
-    if torch.compiler.is_compiling():
-        return _uncompiled(handler, original, inputs)
-    return handler(original, inputs)
+def _unwrap(ref: Callable[[], Any], *_: object) -> None:
+    wrapper: Any = ref()
+    if wrapper is not None and wrapper.state.get(wrapper.site.name) is wrapper:
+        del wrapper.state[wrapper.site.name]
+        if wrapper.previous is not None:
+            wrapper.state[wrapper.site.name] = wrapper.previous
+
+
+class Wrapper:
+    """Stands in a module's `__dict__` for one of its methods."""
+
+    __slots__ = (
+        "__weakref__",
+        "_module",
+        "_names",
+        "_signature",
+        "_type",
+        "owner",
+        "previous",
+        "site",
+        "state",
+    )
+
+    def __init__(self, owner: Attachment, site: Site) -> None:
+        self.__setstate__((owner, site, site.module(), vars(site.module()).get(site.name)))
+        self._read_signature()  # now, so that the first request does not pay for it
+
+    def __getstate__(self) -> tuple[Any, ...]:
+        return self.owner, self.site, self._alive(), self.previous
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        self.owner, self.site, module, self.previous = state
+        # The module's attributes are kept for `_alive`. That is a cycle, which ends when the module dies.
+        self._type, self.state, self._names = type(module), vars(module), list[str]()
+        self._signature: Signature | None = None
+        self._module = weakref.ref(module, partial(_unwrap, weakref.ref(self)))
+
+    def _alive(self) -> Any:
+        """The module, rebuilt from its attributes if it has died, as it does in `load().generate(...)`."""
+        if (module := self._module()) is not None:
+            return module
+        if _REVIVED not in self.state:
+            module = object.__new__(self._type)
+            vars(module).update(self.state)
+            self.owner.revive(self.site, module)
+            self.state[_REVIVED] = module
+        return self.state[_REVIVED]
+
+    @property
+    def __wrapped__(self) -> Any:
+        if self.previous is not None:
+            return self.previous
+        return getattr(self._type, self.site.name).__get__(self._alive())
+
+    @property
+    def __name__(self) -> str:
+        return self.site.name
+
+    @property
+    def __code__(self) -> Any:
+        return getattr(self._type, self.site.name).__code__  # torch.export reads it
+
+    @property
+    def __signature__(self) -> Signature:
+        return self._signature or self._read_signature()
+
+    def _read_signature(self) -> Signature:
+        stock = signature(self.__wrapped__)
+        self._names = [x.name for x in stock.parameters.values() if x.kind is Parameter.POSITIONAL_OR_KEYWORD]
+        self._signature = naming_the_cache(stock) if self.site.names_the_cache else stock
+        return self._signature
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return (_uncompiled if torch.compiler.is_compiling() else Wrapper._call)(self, args, kwargs)
+
+    def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if (module := self._module()) is None:
+            return getattr(self._alive(), self.site.name)(*args, **kwargs)
+        if self.site.wrapper() is not self:
+            return self.__wrapped__(*args, **kwargs)
+        if self._signature is None:  # it was copied or unpickled
+            self._read_signature()
+        inputs = dict(**dict(zip(self._names[: len(args)], args, strict=True)), **kwargs)
+        return self.site.handler(self.owner, module, self.__wrapped__, inputs)
 
 
 @torch.compiler.disable
-def _uncompiled(handler: Callable[..., Any], original: Callable[..., Any], inputs: dict[str, Any]) -> Any:
-    message = (
-        "a pruned forward is not compiled as a whole: pass compile_config= to generate, to compile decoding"
-    )
-    warnings.warn(message, VLMPruneWarning, stacklevel=2)
-    return handler(original, inputs)
-
-
-@contextmanager
-def setting(variable: ContextVar[Any], value: object) -> Iterator[None]:
-    token = variable.set(value)
-    try:
-        yield
-    finally:
-        variable.reset(token)
+def _uncompiled(wrapper: Wrapper, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if not is_capturing_graph():
+        message = (
+            "a pruned forward is not compiled as a whole: "
+            "pass compile_config= to generate, to compile decoding"
+        )
+        warnings.warn(message, VLMPruneWarning, stacklevel=2)
+    return wrapper._call(args, kwargs)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import threading
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -17,7 +18,8 @@ from transformers.cache_utils import DynamicCache
 from vlmprune.engine.compat import tokens_to_crop
 from vlmprune.engine.kv.layer import NEEDS_ITS_PLAN, Memo, PrunedLayer
 from vlmprune.engine.kv.state import BatchState
-from vlmprune.errors import UnsupportedError
+from vlmprune.errors import UnsupportedError, VLMPruneWarning
+from vlmprune.methods.cache.base import ALL_QUERIES
 from vlmprune.models.layers import describe_layers
 from vlmprune.plan import Plan
 from vlmprune.report import Report
@@ -71,11 +73,14 @@ class PrunedCache(DynamicCache):
     _if_evicted: tuple[int, tuple[str, ...]] = (0, ())  # the notes that hold after an eviction past a column
 
     @classmethod
-    def adopt(cls, cache: DynamicCache, state: BatchState) -> PrunedCache:
+    def adopt(cls, cache: DynamicCache, state: BatchState, records_past: bool) -> PrunedCache:
         """Convert an empty cache in place, as callers expect the object that they passed to be filled."""
         if not isinstance(cache, cls):
+            records_past = records_past or any(getattr(layer, "record_past", False) for layer in cache.layers)
             cache.__class__, cache.state, cache.layer_class_to_replicate = cls, state, None
             cache.layers = [PrunedLayer(state, spec) for spec in state.layers]
+            if records_past:
+                cache.activate_past_recording()
         return cache
 
     def update(
@@ -163,21 +168,47 @@ class PrunedCache(DynamicCache):
 
     def crop(self, tokens_to_remove: int) -> None:
         self.flush()
-        state = self.state
+        state, memo = self.state, Memo()
         columns = state.columns - tokens_to_crop(int(tokens_to_remove), state.columns)
-        if columns == state.columns:
-            return
         if columns == 0:
             return self.reset()
-        rows = tuple(row.cropped(columns) for row in state.rows)
-        cuts_an_image = any(row.gone and row.gone[-1] >= columns - len(row.padding) for row in rows)
-        if columns < max(state.evicted_at, state.slid_at) or cuts_an_image:
+        if columns < state.columns:
+            self.check_idle()
+            rows = tuple(row.cropped(columns) for row in state.rows)
+            self._check_crop(columns, [columns - len(row.padding) for row in rows])
+            state.rows, state.columns = rows, columns
+            self.trim()
+        for layer in self.layers:
+            layer.slide_late(memo)
+
+    def _check_crop(self, columns: int, lengths: list[int]) -> None:
+        state, method, bound = self.state, self.state.plan.tokens, self.state.plan.bound
+        rows = list(zip(state.rows, lengths, strict=True))
+        cause = (
+            "that is inside a pruned image" if any(row.splits_a_pruned_image(n) for row, n in rows) else None
+        )
+        if columns < max(state.evicted_at, state.slid_at):
+            cause = "entries were removed since"
+        if cause:
             raise UnsupportedError(
-                f"this cache cannot be cropped to {columns} tokens, as entries were removed since: "
+                f"this cache cannot be cropped to {columns} tokens, as {cause}: "
                 "to return to a point, fork() the cache there"
             )
-        state.rows, state.columns = rows, columns
-        self.trim()
+        accumulates = bound is not None and bound.observation_window(0, is_prompt=True) == ALL_QUERIES
+        if method is not None and any(row.was_decided_after(n) for row, n in rows):
+            effect = f"helped {method.name} choose which image tokens to keep, and that choice stays"
+        elif accumulates and (
+            not self.is_croppable or any(row.text and row.text[-1] >= n for row, n in rows)
+        ):
+            effect = "have added their attention to the scores that decide what is evicted, and those stay"
+        else:
+            return
+        advice = "to ask something else, start again, or give each question a fork() of an image_prefix()"
+        warnings.warn(f"the cropped tokens {effect}: {advice}", VLMPruneWarning, stacklevel=3)
+
+    def stop_recording_past(self) -> None:
+        for layer in () if self._is_writing else self.layers:
+            layer.record_past = False
 
     def reset(self) -> None:
         """Become an empty stock cache, fit for any plan or none."""

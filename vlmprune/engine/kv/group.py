@@ -25,7 +25,7 @@ def group_layers(layers: list[PrunedLayer]) -> list[list[PrunedLayer]]:
         return state.cuts_before(index), state.budgets(index), layer.spec.window, layer.buffers[0].device
 
     is_read_only = layers[0].buffers[0].is_inference() and not torch.is_inference_mode_enabled()
-    if layers[0].heads is not None and not is_read_only:
+    if all(layer.heads is not None for layer in layers) and not is_read_only:
         return [list(group) for _, group in groupby(layers, lambda layer: layer.slots)]
     groups = [list(group) for _, group in groupby(layers, layout)]
     for group in groups:
@@ -62,6 +62,8 @@ class LayerGroup:
     def evict(self, get_priority: Callable[[], Tensor]) -> None:
         """Evict the entry of lowest priority in each row that is over its budget or its window."""
         slots, state = self.slots, self.layers[0].state
+        if self.layers[0].record_past:
+            return
         bounded = slots.counts if self.layers[0].is_croppable else tuple(map(min, slots.counts, self.budgets))
         if (
             counts := state.record_shrinking(self.first, slots.counts, bounded, state.columns)

@@ -18,6 +18,10 @@ NEEDS_ITS_PLAN = (
     "this cache was filled under the plan {plan}, and cannot continue under {other}: "
     "restore that plan, or start again without the cache"
 )
+RESHAPED = (
+    "each entry of a pruned cache belongs to a token, so one layer's keys and values can be replaced only by "
+    "tensors of the same shape: use the whole cache's crop, reset or batch_select_indices"
+)
 Result = TypeVar("Result")
 Memo = dict[tuple[Any, ...], Any]
 """For one change to all layers: those that share their slots compute it once, and go on sharing them."""
@@ -49,6 +53,7 @@ class PrunedLayer(CacheLayerMixin):
         self.heads: slice | None = None  # this layer's part of `slots`, while it is in a `LayerGroup`
         self.has_free_slot = False  # whether `buffers` and `slots` have one slot for the next token
         self._capacity: list[Tensor] = []  # while it grows: longer tensors, of which `buffers` are the start
+        self._records_past = False
 
     # The interface of a transformers cache layer.
 
@@ -56,9 +61,50 @@ class PrunedLayer(CacheLayerMixin):
     def keys(self) -> Tensor | None:
         return self._read(self.buffers[0]) if self.buffers else None
 
+    @keys.setter
+    def keys(self, keys: Tensor | None) -> None:
+        self._assign(0, keys)
+
     @property
     def values(self) -> Tensor | None:
         return self._read(self.buffers[1]) if self.buffers else None
+
+    @values.setter
+    def values(self, values: Tensor | None) -> None:
+        self._assign(1, values)
+
+    def _assign(self, number: int, tensor: Tensor | None) -> None:
+        """As moving or offloading the cache does."""
+        if self.state.unflushed:
+            raise UnsupportedError("this cache's keys and values cannot be replaced in the middle of a step")
+        if tensor is None or not self.buffers or tensor.shape != self._read(self.buffers[number]).shape:
+            raise UnsupportedError(RESHAPED)
+        self.leave_group()
+        slots = (
+            self.slots
+            if tensor.device == self.slots.index.device
+            else self.slots.map(lambda x: x.to(tensor.device))
+        )
+        self._replace([tensor if i == number else x for i, x in enumerate(self.buffers)], slots)
+
+    def _refuse_alone(self, *args: Any, **kwargs: Any) -> None:
+        raise UnsupportedError(RESHAPED)
+
+    crop = reset = reorder_cache = batch_repeat_interleave = batch_select_indices = _refuse_alone
+
+    @property
+    def record_past(self) -> bool:
+        """While set, a sliding layer keeps what leaves its window until a crop, which may undo drafts."""
+        return self._records_past
+
+    @record_past.setter
+    def record_past(self, records: bool) -> None:
+        if not records:
+            self.slide_late({})
+        self._records_past = records and self.spec.slides and self.is_croppable
+
+    def activate_past_recording(self, **kwargs: Any) -> None:
+        self.record_past = True
 
     @property
     def positions(self) -> Tensor | None:
@@ -111,6 +157,7 @@ class PrunedLayer(CacheLayerMixin):
     def append(self, keys: Tensor, values: Tensor, new: Slots, memo: Memo) -> tuple[Tensor, Tensor]:
         bound = self.state.plan.bound
         if not self.buffers:
+            self.dtype, self.device = keys.dtype, keys.device  # where `prefetch` returns it to
             self.slots = new if bound is None else new.per_head(keys.shape[1], bound.scored, keys.device)
         else:
             self.slots = _once(memo if bound is None else {}, Slots.followed_by, self.slots, new)
@@ -178,6 +225,16 @@ class PrunedLayer(CacheLayerMixin):
 
     def slide(self, column: int, memo: Memo) -> None:
         """Drop the entries that have left the layer's window, if it has one."""
+        if not self._records_past:
+            self._slide(column, memo)
+
+    def slide_late(self, memo: Memo) -> None:
+        """Drop those that were kept while recording the past."""
+        if self._records_past and self.buffers:
+            self.leave_group()
+            self._slide(self.state.columns, memo)
+
+    def _slide(self, column: int, memo: Memo) -> None:
         held = self.slots.counts
         if (counts := self.state.record_shrinking(self.spec.index, held, held, column)) != held:
             self.keep(*_once(memo, Slots.newest, self.slots, counts))

@@ -6,6 +6,7 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,11 +17,19 @@ from vlmprune.plan import Plan
 from vlmprune.spans import SpanMap
 
 
+class Turn(NamedTuple):
+    """A prompt from which image tokens were dropped. Its ranges are of positions."""
+
+    images: tuple[range, ...]
+    decided_by: int  # the end of the tokens that the choice depended on
+
+
 @dataclass(frozen=True)
 class SequenceState:
     padding: tuple[int, ...] = ()  # columns
     text: tuple[int, ...] = ()  # positions of prompt text
     dropped: tuple[tuple[int, ...], ...] = ()  # by cut: the positions that are gone after it
+    turns: tuple[Turn, ...] = ()
     rope_deltas: tuple[tuple[int, int], ...] = ()  # from each position on, how far M-RoPE runs ahead of it
     budget: int | None = None
     layer_budgets: tuple[int, ...] = ()
@@ -35,10 +44,26 @@ class SequenceState:
     def cropped(self, columns: int) -> SequenceState:
         padding = self.padding[: bisect_left(self.padding, columns)]
         length = columns - len(padding)
-        deltas = tuple(x for x in self.rope_deltas if x[0] < length)
         return replace(
-            self, padding=padding, text=self.text[: bisect_left(self.text, length)], rope_deltas=deltas
+            self,
+            padding=padding,
+            text=self.text[: bisect_left(self.text, length)],
+            dropped=tuple(gone[: bisect_left(gone, length)] for gone in self.dropped),
+            turns=tuple(
+                Turn(tuple(x for x in turn.images if x.start < length), min(turn.decided_by, length))
+                for turn in self.turns
+                if turn.images[0].start < length
+            ),
+            rope_deltas=tuple(x for x in self.rope_deltas if x[0] < length),
         )
+
+    def splits_a_pruned_image(self, length: int) -> bool:
+        images = [x for turn in self.turns for x in turn.images if x.start < length < x.stop]
+        return any(length <= position < x.stop for x in images for position in self.gone)
+
+    def was_decided_after(self, length: int) -> bool:
+        """Whether later tokens helped to choose which of the first `length` were dropped."""
+        return any(turn.images[0].start < length < turn.decided_by for turn in self.turns)
 
 
 @dataclass
@@ -52,7 +77,7 @@ class BatchState:
     slid_at: int = 0  # `columns` when one last left a sliding window
     unflushed: int = 0  # steps of the decode loop since the last flush
     is_watched: bool = False  # whether the caller reads the cache between steps
-    warned: bool = False
+    warned: frozenset[str] = frozenset()  # what this conversation has been warned of
 
     @property
     def lengths(self) -> list[int]:
@@ -72,7 +97,21 @@ class BatchState:
         for i, row in enumerate(self.rows):
             dropped = list(row.dropped or ((),) * len(self.cuts))
             dropped[cut] += tuple(spans.positions[i][spans.real[i] & ~kept[i]].tolist())
-            rows.append(replace(row, dropped=tuple(dropped)))
+            turns = row.turns
+            if cut == len(self.cuts) - 1 and not torch.equal(kept[i], spans.real[i]):
+                images = tuple(
+                    range(x.start, x.tiles[-1].start + x.tiles[-1].tokens) for x in spans.images[i]
+                )
+                method, prompt_end = (
+                    self.plan.tokens,
+                    int(spans.positions[i].masked_fill(~spans.prompt[i], -1).max()) + 1,
+                )
+                # A vision method judges each image alone, and a token method all of a turn's together.
+                end = (
+                    0 if method is None else images[-1].stop if method.reads_question is False else prompt_end
+                )
+                turns += (Turn(images, end),)
+            rows.append(replace(row, dropped=tuple(dropped), turns=turns))
         self.rows = tuple(rows)
 
     def record_rope_deltas(self, spans: SpanMap, position_ids: Tensor) -> None:

@@ -18,9 +18,11 @@ Work = list[tuple[LayerSpec, Counts, Counts]]
 def report_forward(context: Context, work: Work) -> None:
     """A prompt begins a report. Later steps only bring its cache figures up to date."""
     request, cache, column = context.request, context.cache, context.past.columns
-    is_new = not request.started and not (
-        column and context.embeds.shape[1] == 1 and not context.spans.prompt.any()
-    )
+    if cache is None:
+        is_new = not request.started
+    else:
+        is_turn = not request.started and context.embeds.shape[1] > 1
+        is_new = cache.last_report is None or is_turn or bool(context.spans.prompt.any())
     if is_new:
         counted = _counted(context, work)
         report = replace(counted, **explain(context, counted, evicted=False))

@@ -71,17 +71,36 @@ def warn_of_shortfalls(context: Context) -> None:
             "the labels begin before the first image, so the image counts as part of the answer and is not "
             "pruned: set the prompt's labels to -100"
         )
-    method = plan.bound
-    if method is None or state.warned or method.text_capacity(BUDGET_FLOOR) is None:
-        return
-    if rows := _rows_that_lost_text(context):
-        state.warned = True
-        needed = max(
-            _budget_for_text(method, state.rows[i].text, state.lengths[i], len(state.layers)) for i in rows
-        )
-        _warn(
-            f"{method.name} had to evict prompt text to stay within its budget; budget={needed} would hold it"
-        )
+    for kind, find in (("budget", _outgrown_budget), ("text", _lost_text)):
+        if plan.bound is not None and kind not in state.warned and (message := find(context, plan.bound)):
+            state.warned |= {kind}
+            _warn(message)
+
+
+def _outgrown_budget(context: Context, method: CacheMethod) -> str | None:
+    """A fraction is of the first prompt, which may have been only a system prompt."""
+    if isinstance(method.budget, int) or not context.past.columns:
+        return None
+    prompts, state = context.spans.prompt.sum(dim=1).tolist(), context.state
+    for row, new, before in zip(state.rows, prompts, context.past.lengths, strict=True):
+        share, budget = method.share_of(new), row.budget or 0
+        if share > 2 * budget or (share > budget and new >= 4 * before):
+            return (
+                f"budget={method.budget} became {budget} entries on this cache's first prompt, "
+                f"and stays so for this turn of {new} tokens: "
+                f"give a count instead, such as budget={method.share_of(before + new)}"
+            )
+    return None
+
+
+def _lost_text(context: Context, method: CacheMethod) -> str | None:
+    if method.text_capacity(BUDGET_FLOOR) is None or not (rows := _rows_that_lost_text(context)):
+        return None
+    state = context.state
+    needed = max(
+        _budget_for_text(method, state.rows[i].text, state.lengths[i], len(state.layers)) for i in rows
+    )
+    return f"{method.name} had to evict prompt text to stay within its budget; budget={needed} would hold it"
 
 
 def _rows_that_lost_text(context: Context) -> list[int]:

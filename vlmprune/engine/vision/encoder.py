@@ -38,7 +38,8 @@ class EncoderPass:
         if len(tiles) != len(hidden):
             raise UnsupportedError(
                 f"the encoder got {len(hidden)} tiles, and the prompt's images have {len(tiles)}: "
-                "pass pixels for just the images in the prompt"
+                "pass pixels for just the images in the prompt; "
+                "and in a family of your own, give one Tile for each tile that is encoded"
             )
         if mask is not None and not (mask == mask.new_tensor(not mask.is_floating_point())).all():
             raise UnsupportedError("this plan acts in the image encoder, and cannot for tiles with padding")

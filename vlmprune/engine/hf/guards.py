@@ -1,0 +1,41 @@
+"""Refusing the uses of a pruned model that would bypass its plan, or run it wrongly."""
+
+from typing import Any
+
+import torch
+
+from vlmprune.engine.compat import is_capturing_graph
+from vlmprune.errors import UnsupportedError
+
+LOST_WRAPPERS = (
+    "other code has replaced this model's forward since prune(), as removing offload hooks does, "
+    "so the plan would not be followed: call prune() again, or unprune()"
+)
+SHALLOW_COPY = (
+    "this is a shallow copy of a pruned model, and would run the original's modules: "
+    "use copy.deepcopy, or unprune() before copying and prune() the copy"
+)
+
+
+def refuse_data_parallel(*_: Any) -> None:
+    raise UnsupportedError(
+        "DataParallel cannot replicate a pruned model, as each replica would run the original's weights: use "
+        "DistributedDataParallel (torchrun or accelerate launch), or one GPU. Trainer picks DataParallel "
+        "when one process sees several GPUs"
+    )
+
+
+def refuse_continuous_batching(*_: Any) -> None:
+    raise UnsupportedError(
+        "continuous batching (generate_batch) uses a paged cache, from which entries cannot be removed: "
+        "call generate on a padded batch, or unprune() the model"
+    )
+
+
+@torch.compiler.assume_constant_result  # so that a tracer runs it, and does not trace it
+def refuse_graph_capture() -> None:
+    if is_capturing_graph():
+        raise UnsupportedError(
+            "torch.export and torch.jit.trace cannot capture a pruned model, as which tokens it keeps "
+            "depends on each input: unprune() it first"
+        )
