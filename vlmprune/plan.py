@@ -57,7 +57,7 @@ class Plan:
         return tuple(sorted({*own, *([0] if self.vision else [])}))
 
     def fitted(self, family: type[Family], layers: int) -> Plan:
-        """With `auto` settled, once the model is found able to follow it."""
+        """The plan with `auto` resolved. One that this model cannot follow is refused."""
         if self.auto is not None:
             choice: Any = self.auto.choice_for(family.is_measured)
             return replace(self, auto=None, **{choice.stage: choice}).fitted(family, layers)

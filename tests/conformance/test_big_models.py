@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from peft import LoraConfig, get_peft_model
+from peft import LoraConfig, PromptTuningConfig, get_peft_model
 from support.tiny import CACHE, assert_close, batch, decoder_of, generate, next_turn, prompt, tiny_model
 
 from vlmprune import last_report, prune, pruned, unprune
@@ -69,6 +69,17 @@ class Int8Linear(torch.nn.Module):
 
     def forward(self, hidden):
         return hidden @ (self.packed * self.scale).T
+
+
+@pytest.mark.filterwarnings("ignore:Position ids are not supported")
+def test_prompt_tuning_adds_its_tokens_and_the_image_is_still_found():
+    sizes = {"token_dim": 32, "num_layers": 4, "num_attention_heads": 4, "num_transformer_submodules": 1}
+    config = PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3, **sizes)
+    model, inputs = get_peft_model(tiny_model(), config), batch(prompt("llava", 3, "image", 4))
+    stock = torch.stack(generate(model, inputs).logits)
+    assert_close(torch.stack(generate(prune(model, "fastv", keep=1.0), inputs).logits), stock)
+    generate(prune(model, "fastv", k=2), inputs)
+    assert last_report(model).tokens_per_layer == (26, 26, 18, 18)
 
 
 def test_quantised_linear_layers():

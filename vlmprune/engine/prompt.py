@@ -1,4 +1,4 @@
-"""The prompt that `generate` was given. It keeps from `forward` some inputs that say where images lie."""
+"""The prompt that `generate` was given. It is read there, as `forward` may not get the image sizes."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass

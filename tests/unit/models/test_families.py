@@ -1,22 +1,18 @@
-"""The list of families, adding one, and `vlmprune check`."""
+"""The list of families, and adding one."""
 
-import json
 import re
-from pathlib import Path
 
 import pytest
-import torch
 import transformers
 from support.paths import ROOT
 from support.processors import tiny_processor
-from support.tiny import batch, prompt, save_checkpoint, tiny_model
+from support.tiny import batch, prompt, tiny_model
 from support.zoo import VARIANTS, ZOO, has_video_tokens
 
 import vlmprune
 from vlmprune import Family, VLMPruneError, VLMPruneWarning, last_report, prune, register_family
 from vlmprune.cli import main
 from vlmprune.io.chat import Turn, chat_inputs
-from vlmprune.io.loading import Checkpoint
 from vlmprune.models import FAMILIES
 
 PAGE = (ROOT / "docs" / "models.md").read_text()
@@ -74,63 +70,6 @@ def test_too_old_a_transformers_says_what_to_do(monkeypatch, capsys):
         _ = vlmprune.prune
     assert main(["run"]) == 2
     assert "pip install -U" in capsys.readouterr().err
-
-
-def check(folder, capsys, *flags):
-    status = main(["check", folder, "--json", *flags])
-    return status, [x for x in json.loads(capsys.readouterr().out)["checks"] if not x["passed"]]
-
-
-@pytest.mark.parametrize("variant", VARIANTS)
-def test_check_passes_on_every_family(variant, tmp_path, capsys):
-    assert check(save_checkpoint(tmp_path, variant), capsys) == (0, [])
-
-
-@pytest.mark.parametrize("flags", [["--dtype", "bfloat16"], ["--dtype", "float16"], ["--device-map", "auto"]])
-def test_check_passes_in_half_precision_and_under_a_device_map(flags, tmp_path, capsys):
-    assert check(save_checkpoint(tmp_path), capsys, *flags) == (0, [])
-
-
-@pytest.mark.parametrize(
-    ("target", "fault", "caught"),
-    [
-        (
-            "vlmprune.engine.decoder.rope.RoPE.after_cut",
-            lambda self, layer, tokens, hidden, inputs: {
-                "position_embeddings": tuple(x[:, -hidden.shape[1] :] for x in inputs["position_embeddings"])
-            },
-            "dropped keys masked",
-        ),
-        ("vlmprune.methods.FastV.score", lambda self, tokens: -tokens.attention, "most attended"),
-        ("vlmprune.engine.kv.evictor.Evictor.evict_one", lambda *_: None, "holds its budget"),
-        (
-            "vlmprune.engine.kv.layer.PrunedLayer.move_newest",
-            lambda self, slot, frees: setattr(self, "has_free_slot", frees),
-            "evicted keys masked",
-        ),
-        (
-            "vlmprune.engine.kv.slots.Slots.present",
-            lambda self: torch.ones_like(self.index[:, 0], dtype=torch.bool),
-            "padded row",
-        ),
-    ],
-)
-def test_check_catches_a_fault(target, fault, caught, tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr(target, fault)
-    status, failed = check(save_checkpoint(tmp_path), capsys)
-    assert status == 1
-    assert any(caught in x["name"] and "Error" not in x["detail"] for x in failed), failed
-
-
-def test_gemmas_own_cache_setting_runs_and_float16_is_not_chosen_for_it(tmp_path, capsys):
-    settings = Path(save_checkpoint(tmp_path, "gemma3"), "generation_config.json")
-    settings.write_text(json.dumps({**json.loads(settings.read_text()), "cache_implementation": "hybrid"}))
-    assert check(str(tmp_path), capsys) == (0, [])
-    checkpoint = Checkpoint.open(str(tmp_path))
-    assert [checkpoint.dtype_for(x, torch.device("mps")) for x in ("auto", "float16")] == [
-        torch.float32,
-        torch.float16,
-    ]
 
 
 def test_the_context_limit_follows_rope_scaling_and_only_warns_in_an_evaluation():

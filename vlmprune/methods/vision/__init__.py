@@ -1,1 +1,1 @@
-"""Methods that spare the image encoder work."""
+"""Methods that reduce the image encoder's work."""

@@ -1,0 +1,69 @@
+"""`vlmprune check` passes on sound models, and catches faults."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+from support.tiny import save_checkpoint
+from support.zoo import VARIANTS
+
+from vlmprune.cli import main
+from vlmprune.io.loading import Checkpoint
+
+
+def check(folder, capsys, *flags):
+    status = main(["check", folder, "--json", *flags])
+    return status, [x for x in json.loads(capsys.readouterr().out)["checks"] if not x["passed"]]
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_check_passes_on_every_family(variant, tmp_path, capsys):
+    assert check(save_checkpoint(tmp_path, variant), capsys) == (0, [])
+
+
+@pytest.mark.parametrize("flags", [["--dtype", "bfloat16"], ["--dtype", "float16"], ["--device-map", "auto"]])
+def test_check_passes_in_half_precision_and_under_a_device_map(flags, tmp_path, capsys):
+    assert check(save_checkpoint(tmp_path), capsys, *flags) == (0, [])
+
+
+@pytest.mark.parametrize(
+    ("target", "fault", "caught"),
+    [
+        (
+            "vlmprune.engine.decoder.rope.RoPE.after_cut",
+            lambda self, layer, tokens, hidden, inputs: {
+                "position_embeddings": tuple(x[:, -hidden.shape[1] :] for x in inputs["position_embeddings"])
+            },
+            "dropped keys masked",
+        ),
+        ("vlmprune.methods.FastV.score", lambda self, tokens: -tokens.attention, "most attended"),
+        ("vlmprune.engine.kv.evictor.Evictor.evict_one", lambda *_: None, "holds its budget"),
+        (
+            "vlmprune.engine.kv.layer.PrunedLayer.move_newest",
+            lambda self, slot, frees: setattr(self, "has_free_slot", frees),
+            "evicted keys masked",
+        ),
+        (
+            "vlmprune.engine.kv.slots.Slots.present",
+            lambda self: torch.ones_like(self.index[:, 0], dtype=torch.bool),
+            "padded row",
+        ),
+    ],
+)
+def test_check_catches_a_fault(target, fault, caught, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(target, fault)
+    status, failed = check(save_checkpoint(tmp_path), capsys)
+    assert status == 1
+    assert any(caught in x["name"] and "Error" not in x["detail"] for x in failed), failed
+
+
+def test_gemmas_own_cache_setting_runs_and_float16_is_not_chosen_for_it(tmp_path, capsys):
+    settings = Path(save_checkpoint(tmp_path, "gemma3"), "generation_config.json")
+    settings.write_text(json.dumps({**json.loads(settings.read_text()), "cache_implementation": "hybrid"}))
+    assert check(str(tmp_path), capsys) == (0, [])
+    checkpoint = Checkpoint.open(str(tmp_path))
+    assert [checkpoint.dtype_for(x, torch.device("mps")) for x in ("auto", "float16")] == [
+        torch.float32,
+        torch.float16,
+    ]
