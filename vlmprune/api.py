@@ -10,7 +10,7 @@ from torch import nn
 
 from vlmprune.engine.compat import CACHE_KEYWORD
 from vlmprune.engine.decoder.masks import mask_format
-from vlmprune.engine.hf import hooks
+from vlmprune.engine.hf.attach import clear_plan, current_plan, set_plan
 from vlmprune.engine.hf.embeddings import identify_tokens
 from vlmprune.engine.kv.cache import PrunedCache
 from vlmprune.engine.reporting.log import report_log
@@ -45,28 +45,28 @@ def prune(
     check_decoder(decoder)
     plan = plan.fitted(type(family), len(decoder.layers))
     mask_format(decoder.config._attn_implementation)
-    hooks.set_plan(plan, family)
+    set_plan(plan, family)
     return model
 
 
 def unprune(model: Model) -> Model:
     """Make `model` stock again, and return it. Requests that are running finish under their plan."""
-    hooks.clear_plan(_inner(model))
+    clear_plan(_inner(model))
     return model
 
 
 @contextmanager
 def pruned(model: Model, method: MethodSpec | None = None, **arguments: Any) -> Iterator[Model]:
     """`prune` for the length of a `with` block; the plan before it, or none, then returns."""
-    before = hooks.current_plan(_inner(model))
+    before = current_plan(_inner(model))
     prune(model, method, **arguments)
     try:
         yield model
     finally:
         if before is None:
-            hooks.clear_plan(_inner(model))
+            clear_plan(_inner(model))
         else:
-            hooks.set_plan(*before)
+            set_plan(*before)
 
 
 def last_report(model: nn.Module) -> Report:
@@ -82,7 +82,7 @@ def image_prefix(model: nn.Module, **inputs: Any) -> PrunedCache:
 
     `inputs` is the processor's output for one prompt. Give each question a `fork()` of the result.
     """
-    current = hooks.current_plan(_inner(model))
+    current = current_plan(_inner(model))
     if current is None:
         raise VLMPruneError("image_prefix needs a plan: call prune(model, ...) first")
     family = current[1]

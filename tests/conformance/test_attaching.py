@@ -2,6 +2,7 @@
 
 import copy
 from functools import wraps
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -10,7 +11,7 @@ from accelerate import cpu_offload
 from accelerate.hooks import remove_hook_from_module
 from support.tiny import batch, decoder_of, generate, prompt, step_logits, tiny_model
 
-from vlmprune import Family, Tile, VLMPruneError, last_report, prune, register_family, unprune
+from vlmprune import Family, Tile, VLMPruneError, last_report, prune, pruned, register_family, unprune
 from vlmprune.models import FAMILIES
 
 INPUTS = batch(prompt("llava", 3, "image", 4))
@@ -76,6 +77,48 @@ def test_wrappers_around_ours_go_on_working_through_prune_and_unprune():
         assert calls
 
 
+def test_positional_arguments_pass_through_a_wrapper_that_names_none():
+    model = prune(tiny_model(), "grid")
+    ours, given = model.forward, dict(INPUTS)
+    model.forward = lambda *args, **kwargs: ours(*args, **kwargs)
+    logits = prune(model, **PLAN)(given.pop("input_ids"), **given).logits
+    assert torch.equal(logits, prune(tiny_model(), **PLAN)(**INPUTS).logits)
+
+
+def test_the_plan_holds_once_a_patch_is_undone():
+    model = prune(tiny_model(), **PLAN)
+    logits = model(**INPUTS).logits
+    with patch.object(model, "forward", wraps=model.forward), pruned(model, "grid"):
+        assert not torch.equal(model(**INPUTS).logits, logits)
+    assert torch.equal(model(**INPUTS).logits, logits)
+
+
+@pytest.mark.parametrize(
+    "part",
+    [
+        "",
+        ".language_model",
+        ".language_model.layers.2",
+        ".language_model.layers.1.self_attn",
+        ".vision_tower",
+        ".multi_modal_projector",
+    ],
+)
+@pytest.mark.parametrize("source", ["another model", "a deep copy"])
+def test_the_plan_follows_a_part_that_is_replaced(part, source):
+    plan, path = {**PLAN, "method": "tome+scope+snapkv"}, f"model{part}"
+    model = prune(tiny_model(), **plan)
+    new = (
+        tiny_model().get_submodule(path)
+        if source == "another model"
+        else copy.deepcopy(model.get_submodule(path))
+    )
+    model.set_submodule(path, new)
+    assert torch.equal(step_logits(generate(model, INPUTS)), expected(**plan))
+    assert torch.equal(step_logits(generate(unprune(model), INPUTS)), expected())
+    assert not any("forward" in vars(x) or x._forward_pre_hooks for x in model.modules())
+
+
 @pytest.mark.parametrize("part", ["", "model", "model.language_model", "model.vision_tower"])
 def test_data_parallel_is_refused_with_what_to_use(part):
     model = prune(tiny_model(), **PLAN)
@@ -84,13 +127,22 @@ def test_data_parallel_is_refused_with_what_to_use(part):
     assert unprune(model).get_submodule(part)._replicate_for_data_parallel()._is_replica
 
 
-def test_a_shallow_copy_runs_only_while_its_modules_are_the_originals():
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda model: copy.copy(model)(**INPUTS),
+        lambda model: copy.copy(model).forward(**INPUTS),
+        lambda model: copy.copy(model.model)(**INPUTS),
+        lambda model: generate(copy.copy(model), INPUTS),
+        lambda model: prune(copy.copy(model), "grid"),
+        lambda model: unprune(copy.copy(model)),
+    ],
+)
+def test_a_shallow_copy_is_refused_and_the_original_goes_on(use):
     model = prune(tiny_model(), **PLAN)
-    twin = copy.copy(model)
-    assert torch.equal(twin(**INPUTS).logits, model(**INPUTS).logits)
-    twin._modules = {**twin._modules, "lm_head": torch.nn.Identity()}
-    with pytest.raises(VLMPruneError, match="deepcopy"):
-        twin(**INPUTS)
+    with pytest.raises(VLMPruneError, match=r"shallow copy.*deepcopy"):
+        use(model)
+    assert torch.equal(step_logits(generate(model, INPUTS)), expected(**PLAN))
 
 
 @pytest.mark.parametrize(("decoder", "missing"), [("gpt_neox", "self_attn"), ("phi", "o_proj")])
@@ -109,8 +161,10 @@ def test_a_decoder_of_another_build_is_refused_and_left_as_it_was(decoder, missi
 def test_any_failure_while_attaching_leaves_the_model_as_it_was(monkeypatch):
     model = tiny_model()
     before = marks(model)
-    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(type(model.model.multi_modal_projector), "register_forward_pre_hook", lambda *_: 1 / 0)
+    with monkeypatch.context() as patched, pytest.raises(ZeroDivisionError):
+        patched.setattr(
+            type(model.model.multi_modal_projector), "register_forward_pre_hook", lambda *_, **__: 1 / 0
+        )
         prune(model, **PLAN)
     assert marks(model) == before
 

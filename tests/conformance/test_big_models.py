@@ -72,14 +72,21 @@ class Int8Linear(torch.nn.Module):
 
 
 @pytest.mark.filterwarnings("ignore:Position ids are not supported")
-def test_prompt_tuning_adds_its_tokens_and_the_image_is_still_found():
+@pytest.mark.parametrize("variant", ["llava", "next-vicuna"])
+def test_prompt_tuning_equals_its_virtual_tokens_written_out(variant):
     sizes = {"token_dim": 32, "num_layers": 4, "num_attention_heads": 4, "num_transformer_submodules": 1}
     config = PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3, **sizes)
-    model, inputs = get_peft_model(tiny_model(), config), batch(prompt("llava", 3, "image", 4))
-    stock = torch.stack(generate(model, inputs).logits)
-    assert_close(torch.stack(generate(prune(model, "fastv", keep=1.0), inputs).logits), stock)
-    generate(prune(model, "fastv", k=2), inputs)
-    assert last_report(model).tokens_per_layer == (26, 26, 18, 18)
+    model, request = get_peft_model(tiny_model(variant), config), prompt(variant, 3, "image", 4)
+    words = prompt(variant, 3, seed=1)
+    model.prompt_encoder["default"].embedding.weight.copy_(
+        model.get_input_embeddings()(torch.tensor(words.ids))
+    )
+    written = prune(tiny_model(variant), "fastv", k=2)
+    expected = torch.stack(generate(written, batch(words + request)).logits)
+    prune(model, "fastv", k=2)
+    for use_cache in (True, False):
+        assert_close(torch.stack(generate(model, batch(request), use_cache=use_cache).logits), expected)
+        assert last_report(model).rows == last_report(written).rows
 
 
 def test_quantised_linear_layers():

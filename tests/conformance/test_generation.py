@@ -147,6 +147,17 @@ def test_drafted_tokens_do_not_choose_and_are_cropped_away(plan):
     assert_close(step_logits(drafted), step_logits(generate(model, inputs, 10)))
 
 
+@pytest.mark.parametrize("variant", ["next-vicuna", "qwen2-vl"])
+@pytest.mark.parametrize("settings", [{}, {"use_cache": False}, {"num_beams": 2}], ids=str)
+def test_padding_that_generate_infers_is_as_padding_that_is_given(variant, settings):
+    model = prune(tiny_model(variant), "fastv")
+    inputs = batch(prompt(variant, 9, "image", 4), prompt(variant, 2, "image", 3, seed=1))
+    expected, report = generate(model, inputs, **settings), last_report(model)
+    del inputs["attention_mask"]
+    assert_close(torch.stack(generate(model, inputs, **settings).logits), torch.stack(expected.logits))
+    assert last_report(model) == report
+
+
 def test_guidance_runs_its_side_calls_without_taking_over_the_report():
     model = prune(tiny_model(), "fastv")
     generate(model, batch(request()), guidance_scale=2.0)

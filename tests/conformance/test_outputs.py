@@ -1,5 +1,7 @@
 """What a pruned model returns can be used as stock's is."""
 
+import copy
+
 import pytest
 import torch
 from support.tiny import (
@@ -95,6 +97,19 @@ def test_one_layer_cannot_lose_entries_alone(change):
     with pytest.raises(VLMPruneError, match="the whole cache's crop"):
         change(layer)
     assert torch.equal(layer.keys, keys)
+
+
+def test_layers_may_be_replaced_by_copies_but_not_by_another_caches():
+    model, inputs = prune(tiny_model(), **PLANS[1]), batch(prompt("llava", 3, "image", 4))
+    one = generate(model, inputs)
+    cache, turn = one[CACHE], next_turn(one, inputs, prompt("llava"))
+    later = generate(model, turn, cache=cache.fork())
+    cache.layers = [copy.deepcopy(layer) for layer in cache.layers]
+    mixed = cache.fork()
+    assert_close(step_logits(generate(model, turn, cache=cache)), step_logits(later))
+    mixed.layers[1] = later[CACHE].layers[1]
+    with pytest.raises(VLMPruneError, match="holds other tokens"):
+        generate(model, turn, cache=mixed)
 
 
 def test_reading_a_cache_in_the_decode_loop_moves_nothing():

@@ -25,7 +25,7 @@ class EncodedAhead(NamedTuple):
 
     modality: str
     by_row: ByRow
-    features: Callable[[], Any] | None  # weakly, what a forward will bring; None if they go into embeddings
+    features: Callable[[], Any] | None  # a weak reference; None if forwards get them within embeddings
 
 
 @dataclass
@@ -40,16 +40,16 @@ class Request:
     prompt: Prompt | None = None
     samples: int = 1  # the beams or samples that each prompt becomes
     has_drafts: bool = False
+    has_custom_loop: bool = False
     chunk_size: int | None = None
     compiled_step: Callable[..., Tensor] | None = None
     # Left by its forwards:
     encoder_outputs: dict[str, ByRow] = field(default_factory=dict)  # the current one's, by modality
     caches: WeakSet[PrunedCache] = field(default_factory=WeakSet)
-    cache: PrunedCache | None = None  # the one that has got furthest, whose report is the request's
+    cache: PrunedCache | None = None  # the longest of them, whose report is the request's
     last_width: int = 0
-    first_selection: tuple[Tensor, list[Tensor]] | None = (
-        None  # with no cache: the embeddings, and who survived
-    )
+    # With no cache: the first forward's embeddings, and the tokens that it kept at each cut.
+    first_selection: tuple[Tensor, list[Tensor]] | None = None
 
     @property
     def started(self) -> bool:
@@ -70,6 +70,11 @@ class Request:
         if self._owns(inputs):
             return self
         return Request(self.plan, self.family, None if self.started else self.publish, self.encoded_ahead)
+
+    def was_rewritten(self, inputs: Mapping[str, Any]) -> bool:
+        """Whether this is the prompt in another form, as prompt tuning makes it. Stock loops run it first."""
+        is_first = self.prompt is not None and not (self.started or self.has_custom_loop or self.has_drafts)
+        return is_first and not self._owns(inputs)
 
     def _owns(self, inputs: Mapping[str, Any]) -> bool:
         cache, ids, prompt = given_cache(inputs), inputs.get("input_ids"), self.prompt

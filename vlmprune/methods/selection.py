@@ -1,6 +1,7 @@
 """Choosing image tokens. It needs no model, so any host can call it."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -48,6 +49,9 @@ def image_tokens(
         return torch.cat(list(parts)).to(device)[candidates]
 
     thumbnails = [image.in_thumbnail() for image in images]
+    shapes = [replace(tile, start=0) for image in images for tile in image.tiles]  # frames repeat theirs
+    firsts = [shapes.index(shape) for shape in shapes]
+    geometry = {i: (shapes[i].cells(), shapes[i].boxes()) for i in set(firsts)}
     # The extra place maps -1 to -1, as it does a predecessor that is no candidate.
     places = torch.full((sum(image.tokens for image in images) + 1,), -1)
     places[candidates] = torch.arange(len(candidates))
@@ -56,8 +60,8 @@ def image_tokens(
         attention=None if attention is None else attention.to(device),
         image=of_candidates([torch.full(flags.shape, i) for i, flags in enumerate(thumbnails)]),
         thumbnail=of_candidates(thumbnails),
-        cells=of_candidates([tile.cells() for image in images for tile in image.tiles]),
-        boxes=of_candidates([image.boxes() for image in images]),
+        cells=of_candidates([geometry[i][0] for i in firsts]),
+        boxes=of_candidates([geometry[i][1] for i in firsts]),
         previous=of_candidates([places[previous] for previous in _previous(images)]),
         count=count,
         question=question.to(device, torch.float32),

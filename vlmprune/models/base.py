@@ -196,7 +196,9 @@ class Family(ABC):
 
     def _required(self, inputs: Inputs, name: str) -> Any:
         if inputs.get(name) is None:
-            raise InputError(f"{name} says where this model's image tokens lie: pass it from the processor")
+            raise InputError(
+                f"this call lacks {name}, which says where image tokens lie: pass it from the processor"
+            )
         return inputs[name]
 
     def prefix_length(self, inputs: Inputs) -> int:

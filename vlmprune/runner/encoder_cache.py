@@ -92,7 +92,7 @@ class DiskEncoderCache(EncoderCache):
 
 
 def _plan_parts(plan: EncoderPlan | None) -> list[list[object]]:
-    """What a plan adds to a key, and then what it added in earlier releases. Reading adds nothing."""
+    """What a vision method adds to a key, and then what it added in earlier releases."""
     if plan is None or plan.vision is None:
         return [[]]
     # The first release marked a plan that records by a default SCOPE.

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from transformers.modeling_outputs import BaseModelOutputWithPooling
 
-from vlmprune.engine.hf.hooks import encoding
+from vlmprune.engine.hf.attach import encoding
 from vlmprune.engine.stopwatch import Stopwatch
 from vlmprune.engine.vision.encoder import EncoderPass
 from vlmprune.engine.vision.outputs import OUTPUTS_ATTRIBUTE, EncoderOutput

@@ -51,6 +51,7 @@ class BasePass:
         self.layers = [] if context.cache is None else context.cache.layers
         self.end = context.past.columns + chunk.columns.stop  # the columns seen once the pass is over
         self.inputs = self._after_cuts(0)
+        self._cuts_before = [self.state.cuts_before(spec.index) for spec in self.state.layers]
         self._tokens = [self.inputs]  # by the cuts passed
         self.rope, self.masks = RoPE(context, chunk, self.inputs), MaskBuilder(context, chunk, self.inputs)
         self.memo: Memo = {}
@@ -73,7 +74,7 @@ class BasePass:
         )
 
     def tokens(self, layer: int) -> ActiveTokens:
-        cuts = self.state.cuts_before(layer)
+        cuts = self._cuts_before[layer]
         while len(self._tokens) <= cuts:
             tokens = self._after_cuts(len(self._tokens))
             self._tokens.append(tokens.shortened(self._tokens[-1]) if self.context.removes_tokens else tokens)

@@ -45,7 +45,8 @@ class MaskBuilder:
     def range(self, layer: int, tokens: ActiveTokens) -> AttentionRange | None:
         """None where each query simply sees all before it."""
         context, spec = self.context, self.layers[layer]
-        if not (slides := spec.forgets(self.longest)) and not context.is_bidirectional:
+        slides = spec.window is not None and spec.forgets(self.longest)
+        if not slides and not context.is_bidirectional:
             return None
         if (tokens, spec.window) not in self._ranges:
             newest = tokens.slots.index[:, 0].long()

@@ -37,14 +37,14 @@ def attach_encoder(attachment: Attachment, family: Family) -> None:
             attachment.wrap(tower.layers[number], "forward", partial(_run_layer, number))
             attachment.tap(tower.attentions[number], ENCODER_TAP)
     for projector in {tower.projector for tower in towers.values()}:
-        attachment.handles.append(projector.register_forward_pre_hook(_enter_projector))
+        attachment.hook(projector, _enter_projector)
 
 
 def _encode(
     modality: str, owner: Attachment, module: nn.Module, original: Method, inputs: dict[str, Any]
 ) -> Any:
     _, request, arguments = scope_of(owner)
-    # One modality's entry may call the other's.
+    # A pass may be running already: get_video_features can call get_image_features.
     if RUNNING.get() is not None or request is None or (plan := request.plan.encoder) is None:
         return original(**inputs)
     rows = [[x for x in row if modality_of(x) == modality] for row in images_to_encode(request, arguments)]
@@ -74,7 +74,7 @@ def _run_layer(
     return original(**inputs) if running is None else running.run_layer(number, original, inputs)
 
 
-def _enter_projector(module: nn.Module, args: tuple[Tensor, ...]) -> None:
+def _enter_projector(module: nn.Module, args: tuple[Tensor, ...], kwargs: Any) -> None:
     if (running := RUNNING.get()) is not None and running.records:
         running.features = args[0].detach()
 

@@ -76,6 +76,9 @@ def _prepare(request: Request, inputs: dict[str, Any]) -> None:
         raise UnsupportedError("assisted decoding would feed a cache's tokens to it again: pass no cache")
 
     request.samples = max(setting("num_beams") or 1, setting("num_return_sequences") or 1)
+    request.has_custom_loop = inputs.get("custom_generate") is not None
+    if inputs.get("attention_mask") is None and not request.family.takes_whole_conversation:
+        _infer_mask(inputs, setting("pad_token_id"), setting("eos_token_id"))
     request.prompt = _read_prompt(request.family, state, inputs)
 
     if (compile_config := setting("compile_config")) is not None and not setting("disable_compile"):
@@ -83,7 +86,7 @@ def _prepare(request: Request, inputs: dict[str, Any]) -> None:
         inputs.pop("compile_config", None)  # or generate would warn that it cannot compile this cache
 
     if (chunk_size := setting("prefill_chunk_size")) is not None:
-        # Chunked in the decoder instead, where the whole prompt is known. 5.17's own loses the images.
+        # Chunked in the decoder, where the whole prompt is known. Stock chunking on 5.17 drops the pixels.
         request.chunk_size = whole_number("prefill_chunk_size", chunk_size, least=1)
         inputs["prefill_chunk_size"] = None
         if inputs.get("generation_config") is not None and defaults.prefill_chunk_size is None:
@@ -91,11 +94,40 @@ def _prepare(request: Request, inputs: dict[str, Any]) -> None:
             inputs["generation_config"].prefill_chunk_size = inputs.pop("prefill_chunk_size")
 
 
+def _ids(inputs: dict[str, Any]) -> Any:
+    return inputs.get("input_ids") if inputs.get("inputs") is None else inputs["inputs"]
+
+
+def _infer_mask(inputs: dict[str, Any], pad: Any, eos: Any) -> None:
+    """As `generate` would do later: pad tokens are padding, unless that token also ends an answer."""
+    if (
+        (ids := _ids(inputs)) is None
+        or pad is None
+        or (eos is not None and (torch.as_tensor(eos) == pad).any())
+    ):
+        return
+    if (ids == pad).any():
+        inputs["attention_mask"] = (ids != pad).long()
+
+
+def reread_prompt(request: Request, inputs: dict[str, Any]) -> None:
+    """From the first forward's arguments, with the image sizes that only `generate` was given."""
+    assert request.prompt is not None
+    state = state_of(given_cache(inputs), request.plan, request.family.decoder)
+    names = [
+        x for x in ("input_ids", "inputs_embeds", "attention_mask") if isinstance(inputs.get(x), torch.Tensor)
+    ]
+    own = {name: inputs[name][:: request.samples] for name in names}
+    if names and "attention_mask" not in own:
+        rows, width = own[names[0]].shape[:2]
+        own["attention_mask"] = torch.ones(rows, state.columns + width, dtype=torch.long)
+    request.prompt = _read_prompt(request.family, state, {**inputs, **request.prompt.pixels, **own})
+
+
 def _read_prompt(family: Family, state: BatchState, inputs: dict[str, Any]) -> Prompt | None:
-    given = inputs.get("input_ids") if inputs.get("inputs") is None else inputs["inputs"]
-    embeds, seen = inputs.get("inputs_embeds"), state.columns
+    given, embeds, seen = _ids(inputs), inputs.get("inputs_embeds"), state.columns
     if embeds is not None and given is not None and given.shape != embeds.shape[:2]:
-        given = None  # these only begin the sequences that are returned
+        given = None  # these ids are not the prompt: generate only puts them before the answer
     decoded = family.as_decoded(identify_tokens(family, {**inputs, "input_ids": given}), generating=True)
     if (ids := decoded.get("input_ids")) is None:
         return None  # its first forward decides whether it can run

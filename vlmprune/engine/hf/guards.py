@@ -1,10 +1,13 @@
 """Refusing the uses of a pruned model that would bypass its plan, or run it wrongly."""
 
+from collections.abc import Callable
+from operator import getitem
 from typing import Any
 
 import torch
 
 from vlmprune.engine.compat import is_capturing_graph
+from vlmprune.engine.hf.wrapping import Wrapper
 from vlmprune.errors import UnsupportedError
 
 LOST_WRAPPERS = (
@@ -15,6 +18,24 @@ SHALLOW_COPY = (
     "this is a shallow copy of a pruned model, and would run the original's modules: "
     "use copy.deepcopy, or unprune() before copying and prune() the copy"
 )
+
+
+class _ForDeepCopies:
+    """A deep copy or a pickle turns this back into its wrapper. A shallow copy keeps it, and is refused."""
+
+    def __init__(self, wrapper: Wrapper) -> None:
+        self.wrapper = wrapper
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return getitem, ([self.wrapper], 0)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> None:
+        raise UnsupportedError(SHALLOW_COPY)
+
+
+def state_for_copies(owner: Any, module: Any, original: Callable[[], Any], inputs: Any) -> dict[str, Any]:
+    """In place of `__getstate__`, as a wrapper in a shallow copy would still run the original module."""
+    return {name: _ForDeepCopies(x) if isinstance(x, Wrapper) else x for name, x in original().items()}
 
 
 def refuse_data_parallel(*_: Any) -> None:

@@ -1,11 +1,8 @@
-"""Attaching a plan to one model instance, and leaving the model as it was."""
-
-from __future__ import annotations
+"""What runs in place of a pruned model's methods, and keeping that attached as the model changes."""
 
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from functools import partial
+from contextlib import contextmanager
 from typing import Any
 
 from torch import nn
@@ -13,68 +10,50 @@ from torch import nn
 from vlmprune.engine.compat import PASS_KEYWORD
 from vlmprune.engine.decoder.forward import decoder_forward
 from vlmprune.engine.hf import guards, tap
-from vlmprune.engine.hf.encoder_hooks import RUNNING, attach_encoder
-from vlmprune.engine.hf.generate import generate
+from vlmprune.engine.hf.encoder_hooks import attach_encoder
+from vlmprune.engine.hf.generate import generate, reread_prompt
 from vlmprune.engine.hf.inputs import prepare_forward
-from vlmprune.engine.hf.scope import SCOPE, Scope, scope_of, setting
-from vlmprune.engine.hf.wrapping import Attachment
+from vlmprune.engine.hf.scope import OUTSIDE, SCOPE, Scope, scope_of, setting
+from vlmprune.engine.hf.wrapping import Attachment, Weak, Wrapper
 from vlmprune.engine.reporting.log import report_log
 from vlmprune.engine.request import Request
-from vlmprune.engine.vision.encoder import EncoderPass
 from vlmprune.errors import UnsupportedError
 from vlmprune.models import Family
-from vlmprune.models.layers import describe_layers
+from vlmprune.models.layers import check_decoder, describe_layers
 from vlmprune.plan import Plan, plan_for_call
 
 ATTRIBUTE = "_vlmprune"
-_LOCK = threading.RLock()  # guards attaching and detaching; never held while a model runs
+LOCK = threading.RLock()  # guards attaching and detaching; never held while a model runs
 Method = Callable[..., Any]
 
 
-def current_plan(model: nn.Module) -> tuple[Plan, Family] | None:
-    hooks = vars(model).get(ATTRIBUTE)
-    return None if hooks is None or hooks.plan is None else (hooks.plan, hooks.family.bound_to(model))
+def _parts_of(family: Family, with_encoder: bool) -> list[nn.Module]:
+    """The modules that hooks go on, as the model has them now."""
+    decoder = family.decoder
+    parts = [family.model.base_model, decoder]
+    for layer in decoder.layers:
+        parts += [layer, *layer._modules.values()]
+    for tower in map(family.tower, family.token_ids) if with_encoder else ():
+        parts += [tower.module, tower.projector, *tower.layers, *tower.attentions]
+    return parts
 
 
-def set_plan(plan: Plan, family: Family) -> None:
-    with _LOCK, _attached(family, with_encoder=plan.encoder is not None) as hooks:
-        hooks.mend(also_covered=True)
-        hooks.plan, hooks.family = plan, family.bound_to(None)
-
-
-def clear_plan(model: nn.Module) -> None:
-    with _LOCK:
-        if (hooks := vars(model).get(ATTRIBUTE)) is not None:
-            with hooks.in_use(model):
-                hooks.plan = None
-
-
-@contextmanager
-def encoding(family: Family, running: EncoderPass) -> Iterator[None]:
-    """Within this, a call of the encoder outside any request goes through `running`."""
-    with _attached(family, with_encoder=True), setting(RUNNING, running):
-        yield
-
-
-@contextmanager
-def _attached(family: Family, with_encoder: bool) -> Iterator[Hooks]:
-    """Unless they have a plan by the end of the block, as after a failure, the hooks are removed again."""
-    with ExitStack() as stack:
-        with _LOCK:
-            hooks = vars(family.model).setdefault(ATTRIBUTE, Hooks(family))
-            stack.enter_context(hooks.in_use(family.model))
-            hooks.attach(family, with_encoder)
-        yield hooks
+def _remove_copied_hooks(parts: list[nn.Module]) -> None:
+    """A deep copy of one part of a pruned model brings wrappers that belong to no model."""
+    for wrapper in [x for part in parts for x in vars(part).values() if isinstance(x, Wrapper)]:
+        if isinstance(wrapper.owner, Hooks) and wrapper.owner._model() is None:
+            wrapper.owner.remove()
 
 
 class Hooks(Attachment):
-    """They hold the plan for new requests, and neither the model nor anything of a request that runs."""
+    """The hooks on one model, and its plan for new requests. They keep no model or request alive."""
 
     def __init__(self, family: Family) -> None:
         super().__init__()
         self.plan: Plan | None = None
         self.family, self._model_class = family.bound_to(None), type(family.model)
         self._users, self._has_encoder = 0, False
+        self._parts: list[Weak] = []
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _users=0)
@@ -83,12 +62,24 @@ class Hooks(Attachment):
         return self.sites[0].module() if self.sites else None
 
     def attach(self, family: Family, with_encoder: bool) -> None:
-        with _LOCK:
-            if not self.sites:
+        """Add what is missing, and start again if parts of the model have been replaced."""
+        with LOCK:
+            parts = _parts_of(family, self._has_encoder)
+            if self.sites and [ref() for ref in self._parts] == parts and with_encoder <= self._has_encoder:
+                return
+            with_encoder = with_encoder or self._has_encoder
+            # A part that is only inside another's wrapper, such as torch.compile's, keeps its hooks.
+            is_gone = not {ref() for ref in self._parts} <= set(family.model.modules())
+            if is_gone or len(parts) != len(self._parts):
+                check_decoder(family.decoder)
+                self.remove()
+                _remove_copied_hooks(parts)
+                self._has_encoder = False
                 self._attach_decoder(family.model, family.decoder)
             if with_encoder and not self._has_encoder:
                 attach_encoder(self, family)
                 self._has_encoder = True
+            self._parts = [Weak(x) for x in _parts_of(family, self._has_encoder)]
 
     def _attach_decoder(self, model: Any, decoder: Any) -> None:
         # Wrappers rather than hooks: `model.forward(...)` skips hooks, and a forward may need several passes.
@@ -99,29 +90,33 @@ class Hooks(Attachment):
             self.wrap(model.base_model, "forward", Hooks._backbone_forward)
         for module in dict.fromkeys((model, model.base_model, decoder)):
             self.wrap(module, "_replicate_for_data_parallel", guards.refuse_data_parallel)
+            self.wrap(module, "__getstate__", guards.state_for_copies)
         if hasattr(model, "init_continuous_batching"):
             self.wrap(model, "init_continuous_batching", guards.refuse_continuous_batching)
-        self.handles.append(model.register_forward_pre_hook(self._enter_model))
+        self.handles += [
+            model.register_forward_pre_hook(self._enter_model),
+            decoder.register_forward_pre_hook(self._enter_decoder),
+        ]
         for spec, layer in zip(describe_layers(decoder.config), decoder.layers, strict=False):
-            hook = partial(self._enter_layer, spec.index)
-            self.handles.append(layer.register_forward_pre_hook(hook, with_kwargs=True, prepend=True))
+            self.hook(layer, _enter_layer, spec.index)
             self.tap(layer.get_submodule(spec.attention), tap.TAP)
 
     @contextmanager
     def in_use(self, model: nn.Module) -> Iterator[Plan | None]:
         """Gives the current plan. A running request keeps its hooks, so the last one out removes them."""
-        with _LOCK:
+        with LOCK:
+            self._check_is_original(model)
             self._users, plan = self._users + 1, self.plan
         try:
             yield plan
         finally:
-            with _LOCK:
+            with LOCK:
                 self._users -= 1
                 if self.plan is None and not self._users:
-                    for owner in (model, self._model() or model):  # they differ for a shallow copy
-                        if vars(owner).get(ATTRIBUTE) is self:
-                            del vars(owner)[ATTRIBUTE]
+                    if vars(model).get(ATTRIBUTE) is self:
+                        del vars(model)[ATTRIBUTE]
                     self.remove()
+                    self._parts, self._has_encoder = [], False
 
     @contextmanager
     def _request(self, model: nn.Module, pruning: Any) -> Iterator[Request | None]:
@@ -138,11 +133,11 @@ class Hooks(Attachment):
             if plan is not None:
                 guards.refuse_graph_capture()
                 self.attach(family, with_encoder=plan.encoder is not None)
-            with _LOCK:
+            with LOCK:
                 self.mend()
             yield None if plan is None else Request(plan, family, report_log(model).publish)
 
-    # What runs in place of the model's methods, from the outside in.
+    # The wrappers, from the outside in.
 
     def _generate(self, model: nn.Module, original: Method, inputs: dict[str, Any]) -> Any:
         with (
@@ -158,6 +153,8 @@ class Hooks(Attachment):
         if owner is None or "pruning" in inputs:
             with self._request(model, inputs.pop("pruning", None)) as request:
                 return self._forward_under(request, original, inputs)
+        if request is not None and request.was_rewritten(inputs):
+            reread_prompt(request, inputs)
         return self._forward_under(request and request.for_forward(inputs), original, inputs)
 
     def _forward_under(self, request: Request | None, original: Method, inputs: dict[str, Any]) -> Any:
@@ -173,7 +170,7 @@ class Hooks(Attachment):
 
         if scope_of(self).arguments is not None:
             return run(**inputs)
-        self._check_wrappers()  # else this call may come from the model's own forward, whose labels we missed
+        self._check_wrappers()  # if the model's own is lost, this call may come from it without its labels
         return self._forward(self._model() or self._parent_of(backbone), run, inputs)
 
     def _parent_of(self, backbone: Any) -> nn.Module:
@@ -196,26 +193,26 @@ class Hooks(Attachment):
     def _enter_model(self, module: nn.Module, args: Any) -> None:
         if self.plan is not None:
             guards.refuse_graph_capture()  # a strict tracer gets no further than this
-        if (model := self._model()) is not None and module._modules is not model._modules:
+        self._check_is_original(module)
+
+    def _check_is_original(self, model: nn.Module) -> None:
+        if (original := self._model()) is not None and original is not model:
             raise UnsupportedError(guards.SHALLOW_COPY)
 
-    def _enter_layer(
-        self, number: int, layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> Any:
-        if (running := kwargs.get(PASS_KEYWORD)) is not None:
-            return (running.enter_layer(number, args[0], kwargs), *args[1:]), kwargs
-        if number == 0:
-            self._check_unplanned()
-        return None
-
-    def _check_unplanned(self) -> None:
-        """The layers are running as stock. That is right if the decoder was called alone, or with no plan."""
-        owner, request, arguments = scope_of(self)
-        if request is not None and arguments is not None:
-            raise UnsupportedError(guards.LOST_WRAPPERS)
-        if owner is None:
+    def _enter_decoder(self, module: nn.Module, args: Any) -> None:
+        if scope_of(self).owner is None:
             self._check_wrappers()
 
     def _check_wrappers(self) -> None:
-        if self.plan is not None and any(site.is_lost for site in self.sites):
+        if self.plan is not None and any(site.is_lost and site.name == "forward" for site in self.sites):
             raise UnsupportedError(guards.LOST_WRAPPERS)
+
+
+def _enter_layer(number: int, layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if (running := kwargs.get(PASS_KEYWORD)) is not None:
+        hidden = running.enter_layer(number, args[0], kwargs)
+        return None if hidden is args[0] else ((hidden, *args[1:]), kwargs)
+    _, request, arguments = SCOPE.get(OUTSIDE)
+    if request is not None and arguments is not None and layer in request.family.decoder.layers:
+        raise UnsupportedError(guards.LOST_WRAPPERS)  # the decoder's wrapper did not run
+    return None

@@ -80,7 +80,10 @@ def repeat_by_row(
 
 
 def _entries_by_row(sizes: list[int], is_image: Tensor, seen: int) -> list[list[int]] | None:
-    """Those that end past the first `seen` columns, or None unless the entries fill just these tokens."""
+    """By row: the indices of the pixel inputs whose tokens lie past the first `seen` columns.
+
+    `sizes` has the tokens of each. The result is None if they do not add up to the image tokens.
+    """
     rows, columns = (x.tolist() for x in is_image.cpu().nonzero().unbind(dim=1))
     if sum(sizes) != len(rows):
         return None

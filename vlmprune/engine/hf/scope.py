@@ -15,13 +15,13 @@ class Scope(NamedTuple):
 
 
 SCOPE: ContextVar[Scope] = ContextVar("scope")
-_OUTSIDE = Scope(None)
+OUTSIDE = Scope(None)
 
 
 def scope_of(owner: object) -> Scope:
     """Its `owner` is None if that model is not the one running."""
-    scope = SCOPE.get(_OUTSIDE)
-    return scope if scope.owner is owner else _OUTSIDE
+    scope = SCOPE.get(OUTSIDE)
+    return scope if scope.owner is owner else OUTSIDE
 
 
 @contextmanager

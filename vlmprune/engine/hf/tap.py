@@ -28,11 +28,15 @@ class _View:
 
 def attach(attention: nn.Module, name: str = TAP) -> None:
     """Only this module's view of the config changes; the model's still names its own backend."""
-    vars(attention)["config"] = _View(attention.config, _attn_implementation=name)
+    config = (
+        attention.config.original if isinstance(attention.config, _View) else attention.config
+    )  # if copied
+    vars(attention)["config"] = _View(config, _attn_implementation=name)
 
 
 def detach(attention: nn.Module) -> None:
-    vars(attention)["config"] = vars(attention)["config"].original
+    if isinstance(attention.config, _View):
+        vars(attention)["config"] = attention.config.original
 
 
 def backend_named(module: Any, name: str) -> Callable[..., Any]:
@@ -50,11 +54,11 @@ def _tap(module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask:
     kwargs.pop("position_ids", None)  # FlashAttention would read their gaps as packed sequences
     if kwargs.get("softcap") is not None:
         raise UnsupportedError("attention with soft-capped logits is not supported")
+    return running.attend(module, partial(_bound, module, kwargs), query, key, value, kwargs["scaling"])
 
-    def backend(name: str) -> Callable[..., Any]:
-        return partial(backend_named(module, name), **kwargs)
 
-    return running.attend(module, backend, query, key, value, kwargs["scaling"])
+def _bound(module: Any, kwargs: dict[str, Any], name: str) -> Callable[..., Any]:
+    return partial(backend_named(module, name), **kwargs)
 
 
 AttentionInterface.register(TAP, _tap)

@@ -39,9 +39,9 @@ class Weak:
         return Weak, (self(),)
 
 
-@dataclass
+@dataclass(eq=False)
 class Site:
-    """A method to wrap. Its wrapper dies if other code replaces it, and lives on if that code wraps it."""
+    """A method to wrap. The wrapper is held weakly, so it is gone if other code has discarded it."""
 
     module: Weak
     name: str
@@ -51,7 +51,9 @@ class Site:
 
     @property
     def is_lost(self) -> bool:
-        return self.wrapper() is None and self.module() is not None
+        if self.wrapper() is not None or (module := self.module()) is None:
+            return False
+        return getattr(vars(module).get(self.name), "site", None) is not self  # else an earlier one is back
 
 
 class Attachment:
@@ -71,19 +73,28 @@ class Attachment:
         wrapper = vars(site.module())[site.name] = Wrapper(self, site)
         site.wrapper = Weak(wrapper)
 
+    def hook(self, module: nn.Module, function: Callable[..., Any], *arguments: Any) -> None:
+        """Run `function` before the module's forward, in place of any that came with a copied module."""
+        for key in [
+            key for key, x in module._forward_pre_hooks.items() if getattr(x, "func", None) is function
+        ]:
+            del module._forward_pre_hooks[key], module._forward_pre_hooks_with_kwargs[key]
+        hook = partial(function, *arguments)
+        self.handles.append(module.register_forward_pre_hook(hook, with_kwargs=True, prepend=True))
+
     def tap(self, attention: nn.Module, name: str) -> None:
         tap.attach(attention, name)
         self._tapped.append(Weak(attention))
 
     def mend(self, also_covered: bool = False) -> None:
-        """Wrap again what was lost and, if asked, what other code has covered, which may not call ours."""
+        """Wrap again the methods that have lost our wrapper and, if asked, those that have another on top."""
         for site in self.sites:
             module = site.module() if also_covered else None
             if site.is_lost or (module is not None and vars(module).get(site.name) is not site.wrapper()):
                 self._install(site)
 
     def revive(self, site: Site, module: nn.Module) -> None:
-        """Move the sites of a module that has died, as this one's has, to a new `module`."""
+        """`site`'s module has been freed: move all of its sites to a new `module`."""
         for other in [x for x in self.sites if x.module.ref is site.module.ref]:
             other.module = Weak(module)
             self._install(other)
@@ -168,7 +179,9 @@ class Wrapper:
 
     def _read_signature(self) -> Signature:
         stock = signature(self.__wrapped__)
-        self._names = [x.name for x in stock.parameters.values() if x.kind is Parameter.POSITIONAL_OR_KEYWORD]
+        self._names = _positional(stock)
+        if self.previous is not None and not self._names:  # someone's wrapper that takes *args
+            self._names = _positional(signature(getattr(self._type, self.site.name)))[1:]
         self._signature = naming_the_cache(stock) if self.site.names_the_cache else stock
         return self._signature
 
@@ -178,12 +191,21 @@ class Wrapper:
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if (module := self._module()) is None:
             return getattr(self._alive(), self.site.name)(*args, **kwargs)
-        if self.site.wrapper() is not self:
-            return self.__wrapped__(*args, **kwargs)
+        if (current := self.site.wrapper()) is not self:
+            is_restored = (
+                current is None or self.state.get(self.site.name) is self
+            )  # as when a patch is undone
+            if not is_restored or self.site not in self.owner.sites:
+                return self.__wrapped__(*args, **kwargs)
+            self.site.wrapper = Weak(self)
         if self._signature is None:  # it was copied or unpickled
             self._read_signature()
         inputs = dict(**dict(zip(self._names[: len(args)], args, strict=True)), **kwargs)
         return self.site.handler(self.owner, module, self.__wrapped__, inputs)
+
+
+def _positional(method: Signature) -> list[str]:
+    return [x.name for x in method.parameters.values() if x.kind is Parameter.POSITIONAL_OR_KEYWORD]
 
 
 @torch.compiler.disable

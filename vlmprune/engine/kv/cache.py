@@ -54,7 +54,7 @@ def state_of(cache: Any, plan: Plan, decoder: Any) -> BatchState:
         )
     if cache is not None and cache.get_seq_length():
         raise UnsupportedError(
-            "this cache was filled by an unpruned model, so its image tokens are unknown: "
+            "this cache was filled by an unpruned model or by prefix tuning, so its tokens are unknown: "
             "start again without it, or pass pruning=False"
         )
     return BatchState(plan, describe_layers(decoder.config), plan.cuts(depth))
@@ -70,7 +70,8 @@ class PrunedCache(DynamicCache):
     last_report: Report | None = None  # as of the last flush
     _is_writing = False
     _thread = 0  # the one that wrote last
-    _if_evicted: tuple[int, tuple[str, ...]] = (0, ())  # the notes that hold after an eviction past a column
+    # The column at which the report's prompt began, and the report's notes if an entry is evicted after it.
+    _if_evicted: tuple[int, tuple[str, ...]] = (0, ())
 
     @classmethod
     def adopt(cls, cache: DynamicCache, state: BatchState, records_past: bool) -> PrunedCache:
@@ -113,6 +114,21 @@ class PrunedCache(DynamicCache):
                 "this cache is half written, by a call that failed or is still running: "
                 "start again without it, and give each thread a fork() of its own"
             )
+        for layer in self.layers:
+            if getattr(layer, "state", None) is not self.state:
+                self._relink(layer)
+
+    def _relink(self, layer: Any) -> None:
+        """A layer that the caller has replaced by a copy comes with a copy of the state."""
+        if (
+            not isinstance(layer, PrunedLayer)
+            or replace(layer.state, is_watched=self.state.is_watched) != self.state
+        ):
+            raise UnsupportedError(
+                "a layer of this cache was replaced by one that holds other tokens: use fork()"
+            )
+        layer.leave_group()
+        layer.state = self.state
 
     @property
     def report(self) -> Report | None:

@@ -125,7 +125,9 @@ class StaticGroup(LayerGroup):
     def write(self, member: int, free: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
         """`free` is this member's view from `by_layer`."""
         keys, values = self.buffers[member]
-        return keys.scatter_(2, free, key.to(keys.dtype)), values.scatter_(2, free, value.to(values.dtype))
+        if key.dtype != keys.dtype or value.dtype != values.dtype:  # as under autocast
+            key, value = key.to(keys.dtype), value.to(values.dtype)
+        return keys.scatter_(2, free, key), values.scatter_(2, free, value)
 
     def evict(self, get_priority: Callable[[], Tensor]) -> None:
         priority = get_priority()

@@ -225,7 +225,7 @@ class PrunedLayer(CacheLayerMixin):
 
     def slide(self, column: int, memo: Memo) -> None:
         """Drop the entries that have left the layer's window, if it has one."""
-        if not self._records_past:
+        if self.spec.window is not None and not self._records_past:
             self._slide(column, memo)
 
     def slide_late(self, memo: Memo) -> None:
