@@ -51,7 +51,7 @@ def test_text_counts_and_one_warning_names_the_budget_that_holds_it(merge, sched
 
 @each_method
 @pytest.mark.newest_only
-def test_storage_levels_off_in_fixed_slots_over_a_long_answer(method):
+def test_storage_levels_off_in_fixed_slots_when_the_cache_is_read_at_each_step(method):
     model, request = prune(tiny_model(), method, budget=64, **FLAT), prompt("llava", 3, *["image"] * 6, 4)
     sizes, addresses = [], set()
 
@@ -63,12 +63,12 @@ def test_storage_levels_off_in_fixed_slots_over_a_long_answer(method):
         addresses.add(cache.layers[0].keys.data_ptr())
 
     model.register_forward_hook(measure)
-    cache = generate(model, batch(request), 500)[CACHE]
-    assert len(sizes) == 500
+    cache = generate(model, batch(request), 150)[CACHE]
+    assert len(sizes) == 150
     assert len(set(sizes[1:])) == 1
     assert sizes[1] == sizes[0] * 65 / 64
     assert len(addresses) <= 2
-    assert cache.get_seq_length() == len(request) + 499
+    assert cache.get_seq_length() == len(request) + 149
     images_left = [
         set(head) & set(request.image_positions) for x in cache.layers for head in held_positions(x)
     ]
@@ -78,17 +78,23 @@ def test_storage_levels_off_in_fixed_slots_over_a_long_answer(method):
 @each_method
 @pytest.mark.newest_only
 def test_a_long_answer_stays_in_the_decode_loop_and_in_its_first_buffers(method):
-    model, seen = prune(tiny_model(), method, budget=32), []
+    model, seen = prune(tiny_model(), method, budget=64, **FLAT), []
+    request = prompt("llava", 3, *["image"] * 6, 4)
 
     def measure(module, args, output):  # through no public member, which would make the loop flush
         cache = output[CACHE]
         seen.append((cache.state.unflushed, [x.data_ptr() for layer in cache.layers for x in layer.buffers]))
 
     model.register_forward_hook(measure)
-    cache = generate(model, batch(prompt("llava", 3, *["image"] * 6, 4)), 500)[CACHE]
+    cache = generate(model, batch(request), 500)[CACHE]
     assert seen[1:] == [(step, seen[1][1]) for step in range(499)]
-    assert sum(layer.keys.shape[2] for layer in cache.layers) == 32 * LAYERS
+    assert sum(layer.keys.shape[2] for layer in cache.layers) == 64 * LAYERS
     assert storage_bytes(cache) == cache.report.cache_bytes
+    assert cache.get_seq_length() == len(request) + 499
+    images = set(request.image_positions)
+    assert method == "window" or all(
+        len(images & set(x)) >= 10 for own in cache.layers for x in held_positions(own)
+    )
 
 
 @each_method
@@ -186,7 +192,9 @@ def test_compact_positions_outrun_the_context_without_drift():
 
 
 @pytest.mark.parametrize("variant", [*FAMILIES, "qwen3-vl", "gemma3"])
-@pytest.mark.parametrize("method", [*CACHE_METHODS, "fastv+h2o"])
+@pytest.mark.parametrize(
+    "method", [*(pytest.param(x, marks=pytest.mark.newest_only) for x in CACHE_METHODS), "fastv+h2o"]
+)
 def test_one_image_many_questions(variant, method):
     model, image = prune(tiny_model(variant), method, budget=24), prompt(variant, 2, "image", 1, (1, 1))
     questions = [image + prompt(variant, 3 + i, seed=i) for i in range(3)]

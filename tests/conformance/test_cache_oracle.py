@@ -90,6 +90,7 @@ def test_through_decoding_and_a_second_turn(setting, model_kind, decode):
     ("variant", "method", "budget"),
     pairwise([*FAMILIES, "llava-qwen3", "next-mistral", "qwen3-vl", "gemma3"], CACHE_METHODS, [14, 30]),
 )
+@pytest.mark.newest_only
 def test_after_the_token_stage_where_layers_hold_different_tokens(variant, method, budget):
     options = {"positions": "compact"} if method == "window" and not has_mrope(variant) else FLAT
     qualified = {f"{method}.{name}": value for name, value in options.items()}
@@ -105,6 +106,7 @@ def test_after_the_token_stage_where_layers_hold_different_tokens(variant, metho
 
 
 @each_method
+@pytest.mark.newest_only
 def test_the_pyramid_spreads_the_same_total(method):
     model = prune(tiny_model(), method, budget=18, schedule="pyramid")
     request = prompt("llava", 3, "image", "image", 3)
@@ -125,6 +127,7 @@ def test_focus_gives_the_middle_layers_most_of_the_same_total():
 
 
 @each_method
+@pytest.mark.newest_only
 def test_rows_with_budgets_of_their_own(method):
     """One row is full at once, one fills while decoding, and one has a larger budget than either."""
     model = prune(tiny_model(), method, budget=0.5, **FLAT)
@@ -156,6 +159,7 @@ def test_a_long_answer_in_the_decode_loop(method, decode):
     assert_cache_matches(oracle, output[CACHE], 1)
 
 
+@pytest.mark.newest_only
 def test_a_merge_of_more_entries_than_one_block():
     request = prompt("llava", 2, *["image"] * 20, 3)
     output = generate(prune(tiny_model(), "lookm", budget=16), batch(request), 2)

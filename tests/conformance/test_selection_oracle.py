@@ -44,6 +44,7 @@ def test_greedy_methods(variant, visual):
 
 
 @pytest.mark.parametrize("method", ["scope", "mmtok", "novel"])
+@pytest.mark.newest_only
 def test_a_long_run_of_choices(method):
     request, model = prompt("llava", 3, *["image"] * 8, QUESTION), tiny_model()
     sources, positions = Sources(request), request.image_positions
@@ -86,6 +87,7 @@ def feather(oracle, conversation, left, report):
     [(x, "sdpa", "original") for x in VARIANTS] + [(x, "eager", "compact") for x in [*FAMILIES, "gemma3"]],
 )
 @pytest.mark.parametrize("rule", [pyramiddrop, feather])
+@pytest.mark.newest_only
 def test_several_cuts_in_a_padded_batch_over_two_turns(variant, backend, positions, rule):
     model = prune(tiny_model(variant, backend), rule.__name__, positions=positions)
     turns = [

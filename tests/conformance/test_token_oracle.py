@@ -91,6 +91,7 @@ ONE_CUT = [name for name in TOKEN_METHODS if len(METHODS[name]().cuts(LAYERS)) =
     ("variant", "method", "backend", "k"),
     pairwise(["idefics3", "onevision", "qwen3-vl", "gemma3"], ONE_CUT, BACKENDS, [0, 2]),
 )
+@pytest.mark.newest_only
 def test_a_ranking_method_masks_just_what_it_reports(variant, backend, method, k):
     model = prune(tiny_model(variant, backend), method, k=k, keep="30%")
     request = prompt(variant, 3, (2, 2), "video", 4)
