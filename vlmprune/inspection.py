@@ -87,9 +87,8 @@ def inspect(model: Any, *, budget: Amount = 0.2, max_new_tokens: int = 32, **inp
     def observe(attention: Attention) -> None:
         new = attention.queries.shape[2]
         mass = attention.mass((torch.arange(new) == new - 1)[None])[0].cpu()
-        positions = attention.index[0, 0].to(
-            "cpu", torch.long
-        )  # nothing is dropped, so indices are positions
+        # Nothing is dropped, so indices are positions.
+        positions = attention.index[0, 0].to("cpu", torch.long)
         in_prompt = (positions >= 0) & (positions < length)
         masses.append(
             mass.new_zeros(len(mass), length).index_copy_(1, positions[in_prompt], mass[:, in_prompt])

@@ -42,6 +42,10 @@ class Plan:
         return None if self.cache is None or self.cache.unbounded else self.cache
 
     @property
+    def evicts_while_decoding(self) -> bool:
+        return self.bound is not None and self.bound.decode == "bounded"
+
+    @property
     def renumbers(self) -> bool:
         return any(method.options().get("positions") == "compact" for method in self.methods)
 

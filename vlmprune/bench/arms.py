@@ -42,16 +42,10 @@ class Arm:
     def decode(self, tokens: int) -> float:
         """Seconds a token. The first step, which lays the cache out for decoding, is not timed."""
         mask = pad(self.request["attention_mask"], (0, 1), value=1)
-        turn, cache = (
-            {"input_ids": self.start.output.sequences, "attention_mask": mask},
-            copy.deepcopy(self.start.cache),
-        )
-        return (
-            self._generate(
-                turn, cache=cache, max_new_tokens=tokens + 1, prefill_chunk_size=None
-            ).timing.decode
-            / tokens
-        )
+        turn = {"input_ids": self.start.output.sequences, "attention_mask": mask}
+        cache = copy.deepcopy(self.start.cache)
+        result = self._generate(turn, cache=cache, max_new_tokens=tokens + 1, prefill_chunk_size=None)
+        return result.timing.decode / tokens
 
     def as_short(self) -> Arm:
         """The stock model on text that fills as much cache, row by row: the most that decoding could gain."""

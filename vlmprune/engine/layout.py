@@ -1,6 +1,5 @@
 """Reading a forward's arguments: where its padding, prompt, answer and images are."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -11,7 +10,7 @@ from vlmprune.engine.kv.cache import state_of
 from vlmprune.engine.kv.state import BatchState
 from vlmprune.engine.request import Request
 from vlmprune.errors import InputError, UnsupportedError
-from vlmprune.models import Family
+from vlmprune.models.base import Family, Inputs
 from vlmprune.spans import Located, SpanMap, number_tokens
 
 IGNORED_LABEL = -100
@@ -19,7 +18,6 @@ NEEDS_IDS = (
     "inputs_embeds alone does not show which tokens are images: pass input_ids with it, "
     "or leave the image tokens' own embeddings in it and pass the pixels"
 )
-Inputs = Mapping[str, Any]
 
 
 def detect_spans(request: Request, inputs: Inputs, state: BatchState, shape: torch.Size) -> SpanMap:

@@ -71,10 +71,10 @@ class Request:
             return self
         return Request(self.plan, self.family, None if self.started else self.publish, self.encoded_ahead)
 
-    def was_rewritten(self, inputs: Mapping[str, Any]) -> bool:
-        """Whether this is the prompt in another form, as prompt tuning makes it. Stock loops run it first."""
-        is_first = self.prompt is not None and not (self.started or self.has_custom_loop or self.has_drafts)
-        return is_first and not self._owns(inputs)
+    @property
+    def awaits_its_prompt(self) -> bool:
+        """Whether the next forward must be the prompt, as it is in transformers' own loops."""
+        return self.prompt is not None and not (self.started or self.has_custom_loop or self.has_drafts)
 
     def _owns(self, inputs: Mapping[str, Any]) -> bool:
         cache, ids, prompt = given_cache(inputs), inputs.get("input_ids"), self.prompt

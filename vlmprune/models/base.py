@@ -18,9 +18,8 @@ from vlmprune.spans import Box, ImageSpan, Tile, View
 
 Inputs = Mapping[str, Any]
 IMAGE, VIDEO = "image", "video"
-MERGED = (
-    "vlmprune_merged"  # in a call's arguments: the modalities whose features are already in inputs_embeds
-)
+# A key in a call's arguments: the modalities whose features are already in inputs_embeds.
+MERGED = "vlmprune_merged"
 
 
 def modality_of(image: ImageSpan) -> str:

@@ -1,7 +1,7 @@
 """The one way in which the commands run a request, with or without a plan, and measure it."""
 
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
@@ -13,14 +13,13 @@ from vlmprune.engine.compat import CACHE_KEYWORD
 from vlmprune.engine.stopwatch import Stopwatch
 from vlmprune.errors import VLMPruneWarning
 from vlmprune.models import family_of
+from vlmprune.models.base import Inputs
 from vlmprune.models.layers import describe_layers
 from vlmprune.plan import Plan
 from vlmprune.report import Report
 from vlmprune.runner.encoder_cache import EncoderCache
 from vlmprune.runner.features import Encoded
 from vlmprune.runner.timing import Timing, timed_forward, timed_generate
-
-Inputs = Mapping[str, Any]
 
 
 @dataclass(frozen=True)

@@ -45,7 +45,7 @@ class MaskBuilder:
     def range(self, layer: int, tokens: ActiveTokens) -> AttentionRange | None:
         """None where each query simply sees all before it."""
         context, spec = self.context, self.layers[layer]
-        slides = spec.window is not None and spec.forgets(self.longest)
+        slides = spec.slides and spec.forgets(self.longest)
         if not slides and not context.is_bidirectional:
             return None
         if (tokens, spec.window) not in self._ranges:

@@ -95,7 +95,7 @@ def compiled_step(config: Any, state: BatchState, backend: str) -> Callable[...,
     """`config` is transformers' `CompileConfig`."""
     plan = state.plan
     obstacles = {
-        'a cache method with decode="bounded"': plan.bound is None or plan.bound.decode != "bounded",
+        'a cache method with decode="bounded"': not plan.evicts_while_decoding,
         "original positions": plan.renumbers,
         "a model with no sliding window": any(layer.slides for layer in state.layers),
         "SDPA or eager attention": mask_format(backend) is MaskFormat.PADDING_ONLY,

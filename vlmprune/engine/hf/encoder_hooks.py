@@ -1,7 +1,7 @@
 """The hooks on a model's image encoder. They are attached when a plan first needs them."""
 
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextvars import ContextVar
 from functools import partial
 from itertools import islice
@@ -13,7 +13,7 @@ from transformers import AttentionInterface
 from vlmprune.engine.hf import tap
 from vlmprune.engine.hf.guards import refuse_data_parallel
 from vlmprune.engine.hf.scope import scope_of, setting
-from vlmprune.engine.hf.wrapping import Attachment
+from vlmprune.engine.hf.wrapping import Attachment, Method
 from vlmprune.engine.layout import images_to_encode
 from vlmprune.engine.request import EncodedAhead
 from vlmprune.engine.vision.encoder import EncoderPass
@@ -22,7 +22,6 @@ from vlmprune.models.base import Family, modality_of
 
 RUNNING: ContextVar[EncoderPass | None] = ContextVar("encoder pass", default=None)
 ENCODER_TAP = "vlmprune_encoder"
-Method = Callable[..., Any]
 
 
 def attach_encoder(attachment: Attachment, family: Family) -> None:

@@ -63,11 +63,7 @@ def _prepare(request: Request, inputs: dict[str, Any]) -> None:
     request.has_drafts = inputs.get("assistant_model") is not None or bool(
         setting("prompt_lookup_num_tokens")
     )
-    if (
-        (request.has_drafts or setting("is_assistant"))
-        and plan.bound is not None
-        and plan.bound.decode == "bounded"
-    ):
+    if (request.has_drafts or setting("is_assistant")) and plan.evicts_while_decoding:
         raise UnsupportedError(
             "assisted decoding must crop rejected drafts, which would need evicted entries back: "
             'use decode="grow"'
@@ -138,9 +134,8 @@ def _read_prompt(family: Family, state: BatchState, inputs: dict[str, Any]) -> P
             f"the cache has seen {seen} tokens and the input has {end}: "
             "pass the whole conversation, with at least one new token"
         )
-    state = replace(
-        state, rows=state.rows[:: max(1, len(state.rows) // len(ids))]
-    )  # it may be repeated for beams
+    copies = max(1, len(state.rows) // len(ids))  # the cache may have been repeated for beams
+    state = replace(state, rows=state.rows[::copies])
     real, resent = real_tokens(mask, state, len(ids), new), None
 
     if seen and family.takes_whole_conversation:

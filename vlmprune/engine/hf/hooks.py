@@ -1,7 +1,7 @@
 """What runs in place of a pruned model's methods, and keeping that attached as the model changes."""
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -14,7 +14,7 @@ from vlmprune.engine.hf.encoder_hooks import attach_encoder
 from vlmprune.engine.hf.generate import generate, reread_prompt
 from vlmprune.engine.hf.inputs import prepare_forward
 from vlmprune.engine.hf.scope import OUTSIDE, SCOPE, Scope, scope_of, setting
-from vlmprune.engine.hf.wrapping import Attachment, Weak, Wrapper
+from vlmprune.engine.hf.wrapping import Attachment, Method, Weak, Wrapper
 from vlmprune.engine.reporting.log import report_log
 from vlmprune.engine.request import Request
 from vlmprune.errors import UnsupportedError
@@ -24,7 +24,6 @@ from vlmprune.plan import Plan, plan_for_call
 
 ATTRIBUTE = "_vlmprune"
 LOCK = threading.RLock()  # guards attaching and detaching; never held while a model runs
-Method = Callable[..., Any]
 
 
 def _parts_of(family: Family, with_encoder: bool) -> list[nn.Module]:
@@ -153,9 +152,11 @@ class Hooks(Attachment):
         if owner is None or "pruning" in inputs:
             with self._request(model, inputs.pop("pruning", None)) as request:
                 return self._forward_under(request, original, inputs)
-        if request is not None and request.was_rewritten(inputs):
-            reread_prompt(request, inputs)
-        return self._forward_under(request and request.for_forward(inputs), original, inputs)
+        own = request and request.for_forward(inputs)
+        if request is not None and own is not request and request.awaits_its_prompt:
+            reread_prompt(request, inputs)  # it has been rewritten, as by prompt tuning
+            own = request.for_forward(inputs)
+        return self._forward_under(own, original, inputs)
 
     def _forward_under(self, request: Request | None, original: Method, inputs: dict[str, Any]) -> Any:
         arguments = inputs if request is None else prepare_forward(request, inputs)

@@ -30,12 +30,15 @@ def skip_seen_images(
             _set_features(inputs, modality, _unseen_features(features, is_new) if has_new else None)
         if all(inputs.get(name) is None for name in names):
             continue
-        sizes = family.entry_tokens(modality, inputs, most=int(is_image.sum()) + 1) if has_new else []
-        if (unseen := _entries_by_row(sizes, is_image, seen) if has_new else []) is not None:
-            selected = family.select(modality, inputs, unseen) if unseen else {}
-            for name in names:
-                inputs.pop(name, None)
-            inputs.update(selected)
+        selected = {}
+        if has_new:
+            sizes = family.entry_tokens(modality, inputs, most=int(is_image.sum()) + 1)
+            if (unseen := _entries_by_row(sizes, is_image, seen)) is None:
+                continue  # they are the new images' alone
+            selected = family.select(modality, inputs, unseen)
+        for name in names:
+            inputs.pop(name, None)
+        inputs.update(selected)
 
 
 def _unseen_features(features: Any, is_new: Tensor) -> Any:

@@ -28,10 +28,8 @@ class _View:
 
 def attach(attention: nn.Module, name: str = TAP) -> None:
     """Only this module's view of the config changes; the model's still names its own backend."""
-    config = (
-        attention.config.original if isinstance(attention.config, _View) else attention.config
-    )  # if copied
-    vars(attention)["config"] = _View(config, _attn_implementation=name)
+    detach(attention)  # a copy of a tapped module comes tapped
+    vars(attention)["config"] = _View(attention.config, _attn_implementation=name)
 
 
 def detach(attention: nn.Module) -> None:

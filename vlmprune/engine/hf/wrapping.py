@@ -21,7 +21,8 @@ from vlmprune.engine.compat import is_capturing_graph, naming_the_cache
 from vlmprune.engine.hf import tap
 from vlmprune.errors import VLMPruneWarning
 
-Handler = Callable[[Any, Any, Callable[..., Any], dict[str, Any]], Any]
+Method = Callable[..., Any]
+Handler = Callable[[Any, Any, Method, dict[str, Any]], Any]
 """Gets the `Attachment`, the module, the method that was wrapped, and the call's arguments by name."""
 _REVIVED = "_vlmprune_revived"
 
@@ -192,9 +193,8 @@ class Wrapper:
         if (module := self._module()) is None:
             return getattr(self._alive(), self.site.name)(*args, **kwargs)
         if (current := self.site.wrapper()) is not self:
-            is_restored = (
-                current is None or self.state.get(self.site.name) is self
-            )  # as when a patch is undone
+            # An earlier wrapper takes over again when it is put back, as when a patch is undone.
+            is_restored = current is None or self.state.get(self.site.name) is self
             if not is_restored or self.site not in self.owner.sites:
                 return self.__wrapped__(*args, **kwargs)
             self.site.wrapper = Weak(self)

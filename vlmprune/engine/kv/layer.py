@@ -120,8 +120,7 @@ class PrunedLayer(CacheLayerMixin):
 
     @property
     def is_croppable(self) -> bool:
-        bound = self.state.plan.bound
-        return bound is None or bound.decode == "grow"
+        return not self.state.plan.evicts_while_decoding
 
     def get_seq_length(self) -> int:
         return self.state.columns
@@ -225,7 +224,7 @@ class PrunedLayer(CacheLayerMixin):
 
     def slide(self, column: int, memo: Memo) -> None:
         """Drop the entries that have left the layer's window, if it has one."""
-        if self.spec.window is not None and not self._records_past:
+        if self.spec.slides and not self._records_past:
             self._slide(column, memo)
 
     def slide_late(self, memo: Memo) -> None:
