@@ -9,7 +9,7 @@ from vlmprune.requirements import check_transformers
 if TYPE_CHECKING:
     from vlmprune.api import image_prefix, last_report, prune, pruned, unprune
     from vlmprune.inspection import Inspection, inspect
-    from vlmprune.io.images import open_picture
+    from vlmprune.io.documents import open_pages, open_picture
     from vlmprune.methods import (
         EVS,
         H2O,
@@ -73,6 +73,7 @@ __all__ = [
     "image_prefix",
     "inspect",
     "last_report",
+    "open_pages",
     "open_picture",
     "overlay",
     "prune",
@@ -86,7 +87,16 @@ def __getattr__(name: str) -> object:
     # transformers takes seconds to import, which `--help` and a bad option should not wait for.
     if name in __all__:
         check_transformers()
-        for home in ("report", "io.images", "spans", "methods", "viz.overlay", "models", "api", "inspection"):
+        for home in (
+            "report",
+            "io.documents",
+            "spans",
+            "methods",
+            "viz.overlay",
+            "models",
+            "api",
+            "inspection",
+        ):
             module = import_module(f"vlmprune.{home}")
             if hasattr(module, name):
                 return getattr(module, name)
