@@ -12,12 +12,14 @@ from vlmprune.engine.compat import CACHE_KEYWORD
 from vlmprune.engine.decoder.masks import mask_format
 from vlmprune.engine.hf.attach import clear_plan, current_plan, set_plan
 from vlmprune.engine.hf.embeddings import identify_tokens
+from vlmprune.engine.hf.hooks import LOCK
+from vlmprune.engine.hf.saving import Saving
 from vlmprune.engine.kv.cache import PrunedCache
 from vlmprune.engine.reporting.log import report_log
 from vlmprune.errors import InputError, UnsupportedError, VLMPruneError
-from vlmprune.models import family_of
+from vlmprune.models import Family, family_of
 from vlmprune.models.layers import check_decoder
-from vlmprune.plan import ConfigPath, MethodSpec, make_plan
+from vlmprune.plan import ConfigPath, MethodSpec, Plan, make_plan
 from vlmprune.report import Report
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -34,9 +36,9 @@ def prune(
 ) -> Model:
     """Make `model` follow a plan from now on, in place, and return it. A second call replaces the plan.
 
-    `method` is a name, names joined by `+`, a method object or a list of them; `config` is a YAML file
-    to use instead. Each other keyword goes to the method that has that option. If anything is refused,
-    the model is left as it was.
+    `method` is a name, names joined by `+`, a method object or a list of them; `config` is a YAML file to
+    use instead, or a folder or Hub id that holds a saved plan. Each other keyword goes to the method that
+    has that option. If anything is refused, the model is left as it was.
     """
     plan = make_plan(method, config, options)
     inner = _inner(model)
@@ -45,13 +47,13 @@ def prune(
     check_decoder(decoder)
     plan = plan.fitted(type(family), len(decoder.layers))
     mask_format(decoder.config._attn_implementation)
-    set_plan(plan, family)
+    _set(model, plan, family)
     return model
 
 
 def unprune(model: Model) -> Model:
     """Make `model` stock again, and return it. Requests that are running finish under their plan."""
-    clear_plan(_inner(model))
+    _clear(model)
     return model
 
 
@@ -64,9 +66,9 @@ def pruned(model: Model, method: MethodSpec | None = None, **arguments: Any) -> 
         yield model
     finally:
         if before is None:
-            clear_plan(_inner(model))
+            _clear(model)
         else:
-            set_plan(*before)
+            _set(model, *before)
 
 
 def last_report(model: nn.Module) -> Report:
@@ -100,13 +102,37 @@ def image_prefix(model: nn.Module, **inputs: Any) -> PrunedCache:
     return cache
 
 
+def _set(model: nn.Module, plan: Plan, family: Family) -> None:
+    with LOCK:
+        set_plan(plan, family)
+        for module in _nested(model):
+            if hasattr(type(module), "save_pretrained") and Saving.on(module) is None:
+                Saving(module, _plan_of)
+
+
+def _clear(model: nn.Module) -> None:
+    with LOCK:
+        clear_plan(_inner(model))
+        for saving in filter(None, map(Saving.on, _nested(model))):
+            saving.remove()
+
+
+def _plan_of(model: nn.Module) -> Plan | None:
+    current = current_plan(_inner(model))
+    return None if current is None else current[0]
+
+
 def _inner(model: Any) -> nn.Module:
-    """The transformers model inside any wrappers of PEFT, torch.compile or DistributedDataParallel."""
+    return _nested(model)[-1]
+
+
+def _nested(model: Any) -> list[nn.Module]:
+    """Any wrappers of PEFT, torch.compile or DistributedDataParallel, and then the transformers model."""
     if not isinstance(model, nn.Module):
         raise UnsupportedError(f"expected a model, not a {type(model).__name__}; a pipeline's is its .model")
     if isinstance(model, nn.parallel.DistributedDataParallel):
-        return _inner(model.module)
+        return [model, *_nested(model.module)]
     if "_orig_mod" in model._modules:
-        return _inner(model._orig_mod)
+        return [model, *_nested(model._orig_mod)]
     get_base_model = getattr(type(model), "get_base_model", None)
-    return model if get_base_model is None else _inner(get_base_model(model))
+    return [model] if get_base_model is None else [model, *_nested(get_base_model(model))]

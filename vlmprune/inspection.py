@@ -73,9 +73,8 @@ def inspect(model: Any, *, budget: Amount = 0.2, max_new_tokens: int = 32, **inp
 
     def run(method: CacheMethod, **settings: Any) -> Any:
         with pruned(model, method):
-            output = model.generate(
-                **inputs, **settings, do_sample=False, num_beams=1, return_dict_in_generate=True
-            )
+            plain = {"do_sample": False, "num_beams": 1, "return_dict_in_generate": True}
+            output = model.generate(**{"use_cache": True, **inputs}, **settings, **plain)
         return output[CACHE_KEYWORD]
 
     selected = run(SnapKV(budget=budget), max_new_tokens=1)

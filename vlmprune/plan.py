@@ -12,6 +12,7 @@ from vlmprune.config import CONFIG_VERSION, read_config
 from vlmprune.errors import OptionError, suggestion
 from vlmprune.methods import ALIASES, METHODS, Auto, CacheMethod, Method, TokenMethod, VisionMethod
 from vlmprune.models import Family
+from vlmprune.saved_plan import config_file
 
 MethodSpec = str | Method | Sequence[str | Method]
 ConfigPath = str | os.PathLike[str]
@@ -35,6 +36,10 @@ class Plan:
     @property
     def methods(self) -> list[Method]:
         return [method for method in (self.auto, self.vision, self.tokens, self.cache) if method is not None]
+
+    @property
+    def name(self) -> str:
+        return "+".join(method.name for method in self.methods)
 
     @property
     def bound(self) -> CacheMethod | None:
@@ -90,6 +95,10 @@ class Plan:
             return f"{family.name} models make no tiles to leave out: use ink or tome"
         return None
 
+    def unnamed_methods(self) -> list[str]:
+        """The classes, of a user's own, that a config has no name for."""
+        return [type(x).__name__ for x in self.methods if METHODS.get(x.name) is not type(x)]
+
     def to_config(self) -> dict[str, Any]:
         """With every option written out, so that a later change of a default does not change the plan."""
         options = {
@@ -98,14 +107,14 @@ class Plan:
             for name, value in method.options().items()
             if value is not None
         }
-        return {"version": CONFIG_VERSION, "method": "+".join(x.name for x in self.methods), **options}
+        return {"version": CONFIG_VERSION, "method": self.name, **options}
 
     def __str__(self) -> str:
         return " + ".join(map(str, self.methods))
 
 
 def make_plan(method: MethodSpec | None, config: ConfigPath | None, options: Mapping[str, Any]) -> Plan:
-    """The plan that `method` or the file `config` names, with `options` laid over it."""
+    """The plan that `method` or `config` names, with `options` laid over it."""
     if config is not None and method is not None:
         raise OptionError("give a method or a config, not both: the config names its own method")
     if config is not None:
@@ -145,6 +154,7 @@ def with_shared_options(plans: Sequence[Plan], options: Mapping[str, Any]) -> li
 
 
 def _from_config(path: ConfigPath) -> list[Method]:
+    path = config_file(path)
     options = read_config(path)
     try:
         return _apply_options(_parse_methods(options.pop("method")), options)

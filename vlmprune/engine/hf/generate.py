@@ -1,6 +1,7 @@
 """Running `generate` under a plan, and reading from its arguments what no single forward can see."""
 
 import copy
+import warnings
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -16,7 +17,7 @@ from vlmprune.engine.kv.state import BatchState
 from vlmprune.engine.layout import locate_images, mrope_positions, real_tokens
 from vlmprune.engine.prompt import Prompt
 from vlmprune.engine.request import Request
-from vlmprune.errors import InputError, UnsupportedError, VLMPruneError
+from vlmprune.errors import InputError, UnsupportedError, VLMPruneError, VLMPruneWarning
 from vlmprune.models.base import MERGED, Family
 from vlmprune.options import whole_number
 
@@ -55,6 +56,15 @@ def _prepare(request: Request, inputs: dict[str, Any]) -> None:
         raise UnsupportedError(
             f"entries cannot be removed from cache_implementation={kind!r}: leave it unset"
         )
+    given = inputs.get("use_cache", getattr(inputs.get("generation_config"), "use_cache", None))
+    if given is None and defaults.use_cache is False:
+        cause = "this checkpoint's generation_config turns the cache off"
+        if plan.bound is not None:
+            raise UnsupportedError(
+                f"{cause}, and {plan.bound.name} needs one: pass use_cache=True to generate"
+            )
+        message = f"{cause}, so the prompt is run and pruned again for each new token: pass use_cache=True"
+        warnings.warn(message, VLMPruneWarning, stacklevel=2)
     state = state_of(given_cache(inputs), plan, decoder)
     state.is_watched = False
 
