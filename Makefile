@@ -10,7 +10,7 @@ PYTEST := env OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 4 --dist
 .PHONY: run test lint test-newest test-oldest browser gpu
 
 run: .venv/.run
-	$(BIN)/vlmprune run --compare $(ARGS)
+	$(BIN)/vlmprune run --compare --also auto $(ARGS)
 
 test: lint test-newest test-oldest
 

@@ -1,7 +1,6 @@
 """Refusing a transformers that is too old, before importing it fails in some obscure way."""
 
 import re
-from importlib.metadata import version
 
 from vlmprune.errors import UnsupportedError
 
@@ -9,6 +8,8 @@ OLDEST_TRANSFORMERS = (5, 17)
 
 
 def check_transformers() -> None:
+    from importlib.metadata import version
+
     found = version("transformers")
     if tuple(map(int, re.findall(r"\d+", found)[:2])) < OLDEST_TRANSFORMERS:
         oldest = ".".join(map(str, OLDEST_TRANSFORMERS))

@@ -1,13 +1,14 @@
 """Well-known models with random weights, at their true size or scaled to a CPU, and requests for them."""
 
-from dataclasses import dataclass, replace
-from typing import Any
+from __future__ import annotations
 
-import torch
-from torch.nn.utils.rnn import pad_sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
 
 from vlmprune.errors import OptionError, suggestion
-from vlmprune.models import family_of
+
+if TYPE_CHECKING:  # `vlmprune --help` lists the shapes, and must not wait for it
+    import torch
 
 IMAGE_ID, FIRST_WORD, WORDS = 1, 3, 44
 CPU_WIDTH, CPU_HEAD, CPU_VOCABULARY = 512, 64, 1000
@@ -46,7 +47,7 @@ class Shape:
     tower: dict[str, Any]
     pictures: int = 1
 
-    def narrowed(self, width: int) -> "Shape":
+    def narrowed(self, width: int) -> Shape:
         if width % CPU_HEAD:
             raise OptionError(f"width must be a multiple of {CPU_HEAD}, not {width}")
         heads = width // CPU_HEAD
@@ -74,6 +75,7 @@ class Shape:
         return kind(text_config=text, vision_config={"patch_size": 14, **self.tower}, image_token_id=IMAGE_ID)
 
     def model(self, device: torch.device, dtype: torch.dtype) -> Any:
+        import torch
         from transformers import AutoModelForImageTextToText
 
         with torch.random.fork_rng(), device:
@@ -82,6 +84,11 @@ class Shape:
 
     def request(self, model: Any, batch: int) -> dict[str, Any]:
         """Ragged rows, padded on the left: each one's images, with half of its words on either side."""
+        import torch
+        from torch.nn.utils.rnn import pad_sequence
+
+        from vlmprune.models import family_of
+
         rows = [RAGGED[i % len(RAGGED)] for i in range(batch)]
         counts = [max(1, round(share * self.pictures)) for share, _, _ in rows]
         sizes = [size for (_, size, _), count in zip(rows, counts, strict=True) for _ in range(count)]

@@ -1,5 +1,5 @@
 """Checks that a user can run on any model."""
 
-from vlmprune.check.checks import run_checks
+from vlmprune.check.checks import Outcome, run_checks
 
-__all__ = ["run_checks"]
+__all__ = ["Outcome", "run_checks"]

@@ -1,6 +1,6 @@
 """Each check compares a pruned run with a reference, or counts what is in the cache."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -13,7 +13,7 @@ from vlmprune.errors import first_line
 from vlmprune.io.chat import Part, Turn, chat_inputs, placed
 from vlmprune.methods import METHODS
 from vlmprune.models import family_of
-from vlmprune.plan import make_plan
+from vlmprune.plan import Plan, make_plan
 from vlmprune.runner.encoder_cache import EncoderCache
 from vlmprune.runner.runner import Result, Runner, cache_of
 
@@ -33,7 +33,8 @@ class Outcome:
     detail: str
 
 
-def run_checks(model: Any, processor: Any, image: Part) -> Iterator[Outcome]:
+def run_checks(model: Any, processor: Any, image: Part, plan: Plan | None = None) -> Iterator[Outcome]:
+    """Those of the set-up, and then those of a fitted `plan`."""
     family = family_of(model)(model, processor)
 
     def inputs(*questions: str) -> Any:
@@ -41,7 +42,8 @@ def run_checks(model: Any, processor: Any, image: Part) -> Iterator[Outcome]:
         return placed(chat_inputs(processor, model.config, chats), model.device, model.dtype)
 
     solo = inputs(QUESTION)
-    with EncoderCache(family).replaying(solo):  # also for the batch, which shows the same image twice
+    batch, features = inputs(QUESTION, LONGER), EncoderCache(family)
+    with features.replaying(solo):  # also for the batch, which shows the same image twice
         checks = Checks(Runner(model), solo)
         cache_methods = [name for name, method in METHODS.items() if method.stage == "cache"]
         named: dict[str, Callable[[], tuple[bool, str]]] = {
@@ -50,15 +52,23 @@ def run_checks(model: Any, processor: Any, image: Part) -> Iterator[Outcome]:
             "fastv keeps the most attended tokens": checks.keeps_the_attended,
             "h2o equals stock with its evicted keys masked": checks.evicts_as_masking,
             **{f"{name} holds its budget": partial(checks.holds_budget, name) for name in cache_methods},
-            "a padded row equals its solo run": partial(checks.pads, inputs(QUESTION, LONGER)),
+            "a padded row equals its solo run": partial(checks.pads, batch),
             "a second turn continues the cache": checks.continues,
             "unprune restores the model": checks.restores,
         }
-        for name, check in named.items():
-            try:
-                yield Outcome(name, *check())
-            except Exception as error:  # one fault should not hide the state of the rest
-                yield Outcome(name, False, f"{type(error).__name__}: {first_line(error)}")
+        yield from _outcomes(named)
+    if plan is not None:  # with the encoder itself, which the plan may act in
+        yield from _outcomes(
+            {"the plan treats a padded row as it does alone": partial(checks.pads_under, plan, batch)}
+        )
+
+
+def _outcomes(named: Mapping[str, Callable[[], tuple[bool, str]]]) -> Iterator[Outcome]:
+    for name, check in named.items():
+        try:
+            yield Outcome(name, *check())
+        except Exception as error:  # one fault should not hide the state of the rest
+            yield Outcome(name, False, f"{type(error).__name__}: {first_line(error)}")
 
 
 def _distance(logits: Tensor, expected: Tensor) -> float:
@@ -148,6 +158,15 @@ class Checks:
         # These two never choose by a score, which rounding could tip.
         plan = partial(self._run, "grid+window", k=self.k, keep=0.25, budget=max(BUDGET, self.length // 2))
         return self._compare(logits_of(plan(batch)), logits_of(plan()))
+
+    def pads_under(self, plan: Plan, batch: Any) -> tuple[bool, str]:
+        padded, solo = (logits_of(forced(self.runner, x, self.answer, plan)) for x in (batch, self.inputs))
+        passed, detail = self._compare(padded, solo, is_pruned=False)
+        if passed or self.runner.model.dtype == torch.float32:
+            return passed, detail
+        # In 16 bits, rounding can tip a near tie between tokens. That must matter less than pruning does.
+        effect = _distance(self.stock, solo)
+        return _distance(padded, solo) < effect, f"{detail}; pruning moves them by {effect:.1e}"
 
     def continues(self) -> tuple[bool, str]:
         plan = make_plan("grid", None, {"k": self.k, "keep": 0.25})

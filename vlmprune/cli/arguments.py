@@ -1,19 +1,25 @@
 """Arguments that commands share."""
 
 import argparse
-from collections.abc import Sequence
-from dataclasses import fields
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any, NoReturn
 
 from vlmprune.errors import OptionError, suggestion
+from vlmprune.io.documents import DEFAULT_DPI, page_ranges, resolution
 from vlmprune.io.video import DEFAULT_FRAMES
-from vlmprune.methods import ALIASES, METHODS
 from vlmprune.options import parse_value
-from vlmprune.plan import Plan, make_plan
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
+DEFAULT_PROMPT = "Describe this image in one sentence."
 DEVICE_MAP_HELP = "auto, to spread a large model over GPUs, memory and disk"
 OPTION_PREFIX = "option:"
+# For --help, which must not wait for the methods to import torch. A test keeps this equal to their options.
+OPTION_NAMES = (
+    "blank budget decode effort k keep kernel merge patches photo_tiles pooling positions query r "
+    "recent relevance saliency schedule seed sinks text_temperature window"
+)
 
 
 class Parser(argparse.ArgumentParser):
@@ -21,11 +27,14 @@ class Parser(argparse.ArgumentParser):
 
     def __init__(self, **settings: Any) -> None:
         super().__init__(allow_abbrev=False, **settings)
+        self.takes_method_options = False
 
     def error(self, message: str) -> NoReturn:
         raise OptionError(message)
 
     def parse_known_args(self, args: Sequence[str] | None = None, namespace: Any = None) -> Any:  # type: ignore[override]
+        if self.takes_method_options and any(word.startswith("--") for word in self._unknown(args or ())):
+            self._add_method_options()
         parsed, rest = super().parse_known_args(args, namespace)
         if flag := next((word.partition("=")[0] for word in rest if word.startswith("-")), None):
             known = [name for name in self._option_string_actions if "." in flag or "." not in name]
@@ -34,11 +43,62 @@ class Parser(argparse.ArgumentParser):
             parsed.images, rest = [*parsed.images, *rest], []
         return parsed, rest
 
+    def _unknown(self, words: Sequence[str]) -> list[str]:
+        return [word for word in words if word.partition("=")[0] not in self._option_string_actions]
+
+    def _add_method_options(self) -> None:
+        from vlmprune.methods import ALIASES, METHODS
+
+        names = {**{name: name for name in METHODS}, **ALIASES}
+        options = [(name, option) for name, target in names.items() for option in METHODS[target]().options()]
+        for flag in dict.fromkeys(x for name, option in options for x in (option, f"{name}.{option}")):
+            if f"--{flag}" not in self._option_string_actions:  # a command's own flag comes first
+                hidden: dict[str, Any] = {"default": argparse.SUPPRESS, "help": argparse.SUPPRESS}
+                self.add_argument(f"--{flag}", dest=OPTION_PREFIX + flag, **hidden)
+
 
 def positive(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"must be a whole number of 1 or more, not {text!r}")
     return int(text)
+
+
+def local_path(text: str) -> Path:
+    """A shell leaves `~` as it is in quotes, and after `--out=`."""
+    return Path(os.path.expanduser(text))
+
+
+def _checked(check: Callable[[Any], object]) -> Callable[[str], Any]:
+    def parse(text: str) -> Any:
+        try:
+            check(parse_value(text))
+        except OptionError as error:
+            raise argparse.ArgumentTypeError(str(error)) from None
+        return parse_value(text)
+
+    return parse
+
+
+def add_document_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add(
+        "--pages",
+        type=_checked(page_ranges),
+        metavar="RANGE",
+        help="of each PDF or TIFF, as in 1-3,7,10- (default: all)",
+    )
+    add(
+        "--dpi",
+        type=_checked(resolution),
+        metavar="N",
+        help=f"at which a PDF is drawn (default: {DEFAULT_DPI})",
+    )
+
+
+def add_encoding_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--encoding", metavar="NAME", help="of a question file, such as cp1251 (default: detected)"
+    )
 
 
 def add_device_arguments(parser: argparse.ArgumentParser) -> None:
@@ -48,15 +108,13 @@ def add_device_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def add_model_arguments(parser: argparse.ArgumentParser, model_name: str = "--model") -> None:
+def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    optional: dict[str, Any] = {} if model_name.startswith("-") else {"nargs": "?"}
     add(
-        model_name,
+        "--model",
         metavar="ID",
         default=DEFAULT_MODEL,
-        help="a Hub name or a folder (default: %(default)s)",
-        **optional,
+        help=f"a Hub name or a folder (default: {DEFAULT_MODEL})",
     )
     add(
         "--longest-edge",
@@ -70,42 +128,38 @@ def add_model_arguments(parser: argparse.ArgumentParser, model_name: str = "--mo
 
 def add_request_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("images", nargs="*", metavar="IMAGE", help="image or video files (default: a bundled photograph)")
+    add("images", nargs="*", metavar="FILE", help="images, PDFs or videos (default: a bundled photograph)")
     add(
         "--prompt",
         metavar="TEXT",
-        default="Describe this image in one sentence.",
+        default=DEFAULT_PROMPT,
         help="default: %(default)s",
     )
     add("--frames", type=positive, metavar="N", help=f"taken from each video (default: {DEFAULT_FRAMES})")
+    add_document_arguments(parser)
 
 
-def add_plan_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--method", metavar="M", help="a method, or several joined by + (default: fastv)")
-    parser.add_argument("--config", metavar="YAML", help="a plan's file, instead of --method")
+def add_plan_arguments(parser: Parser, default: str) -> None:
+    parser.add_argument(
+        "--method", metavar="M", help=f"a method, or several joined by + (default: {default})"
+    )
+    add_config_argument(parser)
     add_option_arguments(parser)
 
 
-def add_option_arguments(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group(
-        "method options",
-        "`vlmprune methods` lists the defaults. Where two methods have one, write --window.positions.",
+def add_config_argument(parser: Parser) -> None:
+    parser.add_argument(
+        "--config", metavar="PLAN", help="a plan's YAML file, or a folder or Hub id with a saved plan"
     )
-    owners: dict[str, list[str]] = {}
-    descriptions: dict[str, str] = {}
-    for name, method in METHODS.items():
-        for field in fields(method):
-            owners.setdefault(field.name, []).append(name)
-            descriptions.setdefault(field.name, field.metadata["help"])
 
-    def add(flag: str, description: str) -> None:
-        dest = OPTION_PREFIX + flag
-        group.add_argument(f"--{flag}", dest=dest, metavar="X", default=argparse.SUPPRESS, help=description)
 
-    for option, names in owners.items():
-        add(option, f"{descriptions[option]} ({', '.join(names)})")
-        for name in names + [alias for alias, target in ALIASES.items() if target in names]:
-            add(f"{name}.{option}", argparse.SUPPRESS)
+def add_option_arguments(parser: Parser) -> None:
+    parser.takes_method_options = True
+    parser.add_argument_group(
+        "method options",
+        f"{', '.join(f'--{name}' for name in OPTION_NAMES.split())}. `vlmprune methods` describes them. "
+        "Where two methods have one, write --window.positions.",
+    )
 
 
 def options_from(arguments: argparse.Namespace) -> dict[str, Any]:
@@ -114,8 +168,3 @@ def options_from(arguments: argparse.Namespace) -> dict[str, Any]:
         for key, value in vars(arguments).items()
         if key.startswith(OPTION_PREFIX)
     }
-
-
-def plan_from(arguments: argparse.Namespace) -> Plan:
-    method = "fastv" if arguments.method is None and arguments.config is None else arguments.method
-    return make_plan(method, arguments.config, options_from(arguments))

@@ -1,13 +1,17 @@
 """`vlmprune bench`"""
 
+from __future__ import annotations
+
 import argparse
 import json
 import os
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from vlmprune.bench.shapes import SHAPES, shape_named
 from vlmprune.cli.arguments import (
     DEFAULT_MODEL,
+    Parser,
+    add_config_argument,
     add_model_arguments,
     add_option_arguments,
     add_request_arguments,
@@ -15,22 +19,32 @@ from vlmprune.cli.arguments import (
     positive,
 )
 from vlmprune.cli.output import printable, quiet_libraries, table
-from vlmprune.cli.request import ChosenModel, check_prompt, open_visuals
+from vlmprune.cli.plans import saved_plan
+from vlmprune.cli.request import ChosenModel, check_prompt, visuals_from
 from vlmprune.errors import InputError, OptionError
-from vlmprune.io.chat import Turn, chat_inputs, placed
-from vlmprune.models import family_for
-from vlmprune.plan import Plan, make_plan, with_shared_options
 
-SHAPE_FLAGS, MODEL_FLAGS = ("width", "layers", "pictures"), ("images", "frames", "longest_edge", "device_map")
+if TYPE_CHECKING:
+    from vlmprune.plan import Plan
+
+DEFAULT_METHODS = "fastv,lookm,snapkv"
+
+SHAPE_FLAGS, MODEL_FLAGS = (
+    ("width", "layers", "pictures"),
+    ("images", "frames", "pages", "dpi", "longest_edge", "device_map"),
+)
 MOST = {"batch": 1024, "rounds": 10_000, "width": 16_384, "layers": 256, "pictures": 1024}
 
 
-def add_parser(commands: Any) -> None:
-    summary = "measure speed and memory against the stock model"
-    parser = commands.add_parser("bench", help=summary, description=summary)
+def add_arguments(parser: Parser) -> None:
     add = parser.add_argument
     add_request_arguments(parser)
-    add("--methods", "--method", default="fastv,lookm,snapkv", metavar="M,M", help="default: %(default)s")
+    add(
+        "--methods",
+        "--method",
+        metavar="M,M",
+        help=f"default: the model's saved plan, or else {DEFAULT_METHODS}",
+    )
+    add_config_argument(parser)
     add("--batch", type=positive, default=1, metavar="N", help="rows, of different lengths (default: 1)")
     add(
         "--rounds",
@@ -59,7 +73,6 @@ def add_parser(commands: Any) -> None:
     ):
         shapes.add_argument(f"--{flag}", type=positive, metavar="N", help=meaning)
     add_option_arguments(parser)
-    parser.set_defaults(main=main)
 
 
 def main(arguments: argparse.Namespace) -> None:
@@ -122,8 +135,17 @@ def main(arguments: argparse.Namespace) -> None:
 
 
 def _plans(arguments: argparse.Namespace) -> list[Plan]:
-    bare = [make_plan(name, None, {}) for name in dict.fromkeys(arguments.methods.split(","))]
-    return with_shared_options(bare, options_from(arguments))
+    from vlmprune.plan import make_plan, with_shared_options
+
+    options = options_from(arguments)
+    if arguments.config is not None:
+        return [make_plan(arguments.methods, arguments.config, options)]
+    if arguments.methods is None and not arguments.shape and (saved := saved_plan(arguments.model, options)):
+        return [saved]
+    names = DEFAULT_METHODS if arguments.methods is None else arguments.methods
+    return with_shared_options(
+        [make_plan(name, None, {}) for name in dict.fromkeys(names.split(","))], options
+    )
 
 
 def _check_flags(arguments: argparse.Namespace, plans: list[Plan]) -> None:
@@ -147,6 +169,7 @@ def _check_flags(arguments: argparse.Namespace, plans: list[Plan]) -> None:
 
 def _from_shape(arguments: argparse.Namespace, plans: list[Plan]) -> tuple[Any, Any]:
     from vlmprune.io.loading import pick_device, pick_dtype
+    from vlmprune.models import family_for
 
     shape = shape_named(arguments.shape, *(getattr(arguments, flag) for flag in SHAPE_FLAGS))
     for plan in plans:
@@ -157,8 +180,10 @@ def _from_shape(arguments: argparse.Namespace, plans: list[Plan]) -> tuple[Any, 
 
 
 def _from_checkpoint(arguments: argparse.Namespace, plans: list[Plan]) -> tuple[Any, Any]:
+    from vlmprune.io.chat import Turn, chat_inputs, placed
+
     check_prompt(arguments.prompt)
-    visuals = open_visuals(arguments.images, arguments.frames)
+    visuals = visuals_from(arguments)
     chosen = ChosenModel(arguments, visuals=visuals)
     for plan in plans:
         chosen.checkpoint.check(plan)

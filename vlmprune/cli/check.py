@@ -1,46 +1,142 @@
 """`vlmprune check`"""
 
+from __future__ import annotations
+
 import argparse
 import json
+import sys
+import tempfile
+from contextlib import redirect_stdout
 from dataclasses import asdict
-from importlib.metadata import version
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
-from vlmprune.cli.arguments import add_model_arguments
+from vlmprune.cli.arguments import (
+    DEFAULT_MODEL,
+    DEFAULT_PROMPT,
+    Parser,
+    add_model_arguments,
+    add_plan_arguments,
+    local_path,
+)
+from vlmprune.cli.differences import side_by_side
+from vlmprune.cli.items import (
+    FILES_HELP,
+    add_item_arguments,
+    asking_for,
+    floor_from,
+    notes_on_items,
+    rows_from,
+)
 from vlmprune.cli.output import printable
-from vlmprune.cli.request import ChosenModel, open_visuals
+from vlmprune.cli.plans import plan_from
+from vlmprune.cli.request import ChosenModel
+from vlmprune.errors import OptionError
+from vlmprune.evaluate.agreement import LONG_ANSWER_TOKENS
+from vlmprune.io.documents import open_picture
+from vlmprune.io.images import SAMPLE_IMAGE
+from vlmprune.tune.items import sample
+
+if TYPE_CHECKING:
+    from vlmprune.evaluate.tasks.rows import Row
+    from vlmprune.plan import Plan
+    from vlmprune.tune.judge import Asking
+
+SAMPLE_TOKENS = 32
+NO_FILES = "That was on a bundled photograph, and is no check: name your own files after the model."
 
 
-def add_parser(commands: Any) -> None:
-    summary = "test pruning against slow references, on your own weights, device and libraries"
-    parser = commands.add_parser("check", help=summary, description=summary)
-    add_model_arguments(parser, "model")
-    parser.add_argument("--json", action="store_true", help="print one JSON object")
-    parser.set_defaults(main=main)
+def add_arguments(parser: Parser) -> None:
+    add = parser.add_argument
+    add(
+        "images",
+        nargs="*",
+        metavar="MODEL FILE",
+        help=f"the model, unless --model names it; then {FILES_HELP}",
+    )
+    add_model_arguments(parser)
+    add_plan_arguments(parser, "the model's saved plan, if it has one")
+    add_item_arguments(parser, str(LONG_ANSWER_TOKENS))
+    add("--cache-dir", type=local_path, metavar="DIR", help="keep finished answers here, for resuming")
+    add("--json", action="store_true", help="print one JSON object")
+    parser.set_defaults(model=None)
 
 
 def main(arguments: argparse.Namespace) -> int:
-    chosen = ChosenModel(arguments, small=True)
-    from vlmprune.check import run_checks
+    if arguments.model is None:
+        arguments.model, *arguments.images = arguments.images or [DEFAULT_MODEL]
+    plan, floor, has_files = plan_from(arguments), floor_from(arguments), bool(arguments.images)
+    if plan is None and (has_files or arguments.prompt):
+        raise OptionError("files and --prompt are for testing a plan: name one with --method or --config")
+    if plan is not None:
+        if not has_files:
+            arguments.images, arguments.prompt = [str(SAMPLE_IMAGE)], arguments.prompt or DEFAULT_PROMPT
+        rows = rows_from(arguments)
+        used = sample(rows, arguments.limit, seed=0)
+        asking = asking_for(arguments, used, LONG_ANSWER_TOKENS if has_files else SAMPLE_TOKENS)
+    chosen = ChosenModel(arguments, small=not has_files)
+    plan = plan and chosen.checkpoint.check(plan)
+    from importlib.metadata import version
 
-    setup = {**chosen.describe(), **{package: version(package) for package in ("torch", "transformers")}}
-    if not arguments.json:
-        print(printable(", ".join(f"{key} {value}" for key, value in setup.items())), flush=True)
-    outcomes = []
-    for outcome in run_checks(chosen.load(), chosen.checkpoint.processor, open_visuals([], None)[0]):
-        outcomes.append(outcome)
+    from vlmprune.check import Outcome, run_checks
+    from vlmprune.tune.verify import conclusion, finding
+
+    def show(*lines: str) -> None:
         if not arguments.json:
-            print(
-                printable(f"{'ok' if outcome.passed else 'FAILED':<8}{outcome.name}: {outcome.detail}"),
-                flush=True,
-            )
+            print(printable("\n".join(lines)), flush=True)
+
+    def record(outcome: Outcome) -> None:
+        outcomes.append(outcome)
+        show(f"{'ok' if outcome.passed else 'FAILED':<8}{outcome.name}: {outcome.detail}")
+
+    setup: dict[str, Any] = {
+        **chosen.describe(),
+        **{name: version(name) for name in ("torch", "transformers")},
+    }
+    show(", ".join(f"{key} {value}" for key, value in setup.items()))
+    model, outcomes = chosen.load(), list[Outcome]()
+    for outcome in run_checks(model, chosen.checkpoint.processor, open_picture(SAMPLE_IMAGE), plan):
+        record(outcome)
+    if plan is not None:
+        answers = _compare_answers(model, chosen, plan, used, asking, floor, arguments.cache_dir)
+        answers["notes"] += notes_on_items(rows, used, arguments.ignore_labels)
+        if has_files:
+            record(Outcome("the plan keeps your answers", answers["verdict"] != "unsafe", finding(answers)))
+        summary, judgement = conclusion(answers)
+        show(
+            *side_by_side(answers["differences"]),
+            *answers["notes"],
+            summary,
+            judgement if has_files else NO_FILES,
+        )
+        setup |= {"plan": str(plan), "answers": answers}
     failed = sum(not outcome.passed for outcome in outcomes)
+    show(f"{failed} of {len(outcomes)} checks failed." if failed else f"All {len(outcomes)} checks passed.")
     if arguments.json:
         print(
             json.dumps({**setup, "passed": not failed, "checks": [asdict(outcome) for outcome in outcomes]})
         )
-    else:
-        print(
-            f"{failed} of {len(outcomes)} checks failed." if failed else f"All {len(outcomes)} checks passed."
-        )
     return int(failed > 0)
+
+
+def _compare_answers(
+    model: Any,
+    chosen: ChosenModel,
+    plan: Plan,
+    rows: list[Row],
+    asking: Asking,
+    floor: float,
+    folder: Path | None,
+) -> dict[str, Any]:
+    from vlmprune.io.loading.devices import memory_errors
+    from vlmprune.tune.run import open_bench
+    from vlmprune.tune.verify import verify
+
+    with (
+        tempfile.TemporaryDirectory(prefix="vlmprune-check-") as scratch,
+        memory_errors(),
+        redirect_stdout(sys.stderr),
+    ):
+        return verify(
+            open_bench(model, chosen.checkpoint, [plan], folder or Path(scratch)), plan, rows, asking, floor
+        )

@@ -3,22 +3,18 @@
 import argparse
 import os
 from importlib.util import find_spec
-from typing import Any
 
-from vlmprune.cli.arguments import add_model_arguments, positive
+from vlmprune.cli.arguments import Parser, add_model_arguments, positive
 from vlmprune.cli.request import ChosenModel
 from vlmprune.errors import OptionError, VLMPruneError
 
 
-def add_parser(commands: Any) -> None:
-    summary = "compare budgets and methods in a browser"
-    parser = commands.add_parser("demo", help=summary, description=summary)
+def add_arguments(parser: Parser) -> None:
     parser.add_argument("--port", type=positive, metavar="N", help="default: the first free one from 7860")
     parser.add_argument(
         "--host", default="127.0.0.1", help="the address to listen on (default: this machine only)"
     )
     add_model_arguments(parser)
-    parser.set_defaults(main=main)
 
 
 def main(arguments: argparse.Namespace) -> None:

@@ -2,52 +2,62 @@
 
 import argparse
 import json
+import os
 import sys
+from collections.abc import Callable, Sequence
 from contextlib import redirect_stdout
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from vlmprune.cli.arguments import (
     DEFAULT_MODEL,
     DEVICE_MAP_HELP,
+    Parser,
+    add_document_arguments,
+    add_encoding_argument,
     add_option_arguments,
+    local_path,
     options_from,
     positive,
 )
+from vlmprune.cli.differences import side_by_side
 from vlmprune.cli.output import printable, quiet_libraries, table
+from vlmprune.cli.plans import saved_plan
+from vlmprune.cli.request import check_prompt
+from vlmprune.errors import OptionError
 from vlmprune.evaluate.extra import require_lmms_eval
-from vlmprune.evaluate.sweep.arms import list_arms
-from vlmprune.evaluate.sweep.settings import LISTS, Sweep
+from vlmprune.evaluate.tasks.entry import TaskEntry
 from vlmprune.io.video import DEFAULT_FRAMES
+from vlmprune.io.visuals import split_pages
 from vlmprune.options import parse_value
 
 SINGLE_SETTINGS = ("model", "limit", "longest_edge", "frames", "dtype", "include_path")
+SHOWN_DIFFERENCES = 3  # for each method; results.json has more
 
 
-def add_parser(commands: Any) -> None:
-    summary = "compare methods at several budgets, beside the unpruned model and controls"
-    parser = commands.add_parser("eval", help=summary, description=f"{summary}. Lists take commas or spaces.")
+def add_arguments(parser: Parser) -> None:
+    parser.epilog = "Lists take commas or spaces."
     add = parser.add_argument
     many: dict[str, Any] = {"nargs": "+", "action": "extend"}
     add(
         "--config",
-        type=Path,
         metavar="YAML",
-        help="a suite, or an earlier sweep's config.yaml; flags override it",
+        help="a suite, a sweep's config.yaml, or a plan (also by folder or Hub id); flags override it",
     )
     add("--model", metavar="ID", help=f"a Hub name or a folder (default: {DEFAULT_MODEL})")
     add(
         "--tasks",
         **many,
         metavar="T",
-        help="lmms-eval tasks, JSONL or CSV files, needle, dense_text, scans; or T:METRIC",
+        help="lmms-eval tasks, question files, needle, dense_text, scans; T:METRIC; or images and folders",
     )
     add(
         "--methods",
         "--method",
         **many,
         metavar="M",
-        help="default: fastv; none runs the unpruned model alone",
+        help="default: the model's saved plan, or else fastv; none runs the unpruned model alone",
     )
     add("--budgets", **many, metavar="B", help="each method's size: its keep, budget, effort and so on")
     add("--tokens", **many, metavar="N", help="solve keep for this many image tokens, averaged over layers")
@@ -55,28 +65,46 @@ def add_parser(commands: Any) -> None:
     add("--limit", type=positive, metavar="N", help="only the first N items of each task")
     add("--longest-edge", type=positive, metavar="PX", help="what a tiled model scales images to")
     add("--frames", type=positive, metavar="N", help=f"taken from each video (default: {DEFAULT_FRAMES})")
+    add("--prompt", metavar="TEXT", help="what to ask of each image or page named in --tasks")
+    add("--max-new-tokens", type=positive, metavar="N", help="default: each task's own")
+    add_document_arguments(parser)
+    add_encoding_argument(parser)
     add("--include-path", metavar="DIR", help="a folder of lmms-eval task files of your own")
     add(
         "--out",
-        type=Path,
+        type=local_path,
         metavar="DIR",
         default=Path("vlmprune-eval"),
         help="default: %(default)s; reuse it to resume",
     )
-    add("--cache-dir", type=Path, metavar="DIR", help="where encoded images are kept (default: in --out)")
+    add(
+        "--cache-dir",
+        type=local_path,
+        metavar="DIR",
+        help="where encoded images are kept (default: in --out)",
+    )
     add("--device", default="auto", help="cpu, cuda, cuda:1, mps (default: the best found)")
     add("--device-map", metavar="MAP", help=DEVICE_MAP_HELP)
     add("--dtype", help="float32, float16, bfloat16 (default: the device's best)")
     add("--json", action="store_true", help="print the results, without the samples, as JSON")
     add_option_arguments(parser)
-    parser.set_defaults(main=main)
 
 
 def main(arguments: argparse.Namespace) -> None:
+    from vlmprune.evaluate.sweep.arms import list_arms
+    from vlmprune.evaluate.sweep.settings import LISTS, Sweep
+
     given = {name: getattr(arguments, name) for name in SINGLE_SETTINGS}
     given |= {name: _items(words) for name in LISTS if (words := getattr(arguments, name))}
     overrides = {name: value for name, value in given.items() if value is not None}
-    sweep = Sweep.build(arguments.config, {**overrides, "options": options_from(arguments)}, DEFAULT_MODEL)
+    if arguments.prompt is not None:
+        overrides["tasks"] = _with_images_as_one_task(overrides.get("tasks", []), arguments.prompt)
+    if "include_path" in overrides:
+        overrides["include_path"] = os.path.expanduser(overrides["include_path"])
+    sweep = Sweep.build(
+        arguments.config, {**overrides, "options": options_from(arguments)}, DEFAULT_MODEL, saved_plan
+    )
+    sweep = replace(sweep, tasks=_with_task_flags(sweep.tasks, arguments))
     list_arms(sweep)  # a bad option should not wait for the imports below
 
     quiet_libraries()
@@ -91,16 +119,49 @@ def main(arguments: argparse.Namespace) -> None:
         return
     if arguments.json:
         print(json.dumps({key: value for key, value in results.items() if key != "samples"}))
-    else:
-        print(
-            printable(
-                "\n".join([table(table_rows(results)), *results["notes"], f"\nSaved in {arguments.out}"])
-            )
+        return
+    lines = [table(table_rows(results)), *results["notes"]]
+    for arm in results["arms"]:
+        lines += side_by_side(
+            arm["differences"][:SHOWN_DIFFERENCES], f"The worst differences of {arm['name']}"
         )
+    print(printable("\n".join([*lines, f"\nSaved in {arguments.out}"])))
+
+
+def _with_images_as_one_task(tasks: Sequence[Any], prompt: str) -> list[Any]:
+    check_prompt(prompt)
+    paths = [str(x) for x in tasks if os.path.exists(os.path.expanduser(split_pages(str(x))[0]))]
+    if not (files := [path for path in paths if not TaskEntry(path).is_file]):
+        raise OptionError("--prompt is asked of images, PDFs or folders, and --tasks names none that exists")
+    name = Path(files[0]).resolve().stem if len(files) == 1 else "images"
+    return [
+        *(task for task in tasks if str(task) not in files),
+        {"task": name, "files": files, "prompt": prompt},
+    ]
+
+
+def _with_task_flags(tasks: Sequence[TaskEntry], arguments: argparse.Namespace) -> tuple[TaskEntry, ...]:
+    """Each flag goes to the tasks that it applies to, and must fit one."""
+    applies: dict[str, Callable[[TaskEntry], bool]] = {
+        "max_new_tokens": lambda task: True,
+        "dpi": lambda task: task.is_local,
+        "encoding": lambda task: task.is_file,
+        "pages": lambda task: task.files is not None,
+    }
+    for name, fits in applies.items():
+        if (value := getattr(arguments, name)) is not None:
+            if not any(map(fits, tasks)):
+                raise OptionError(f"--{name} applies to none of these tasks")
+            tasks = [replace(task, **{name: value}) if fits(task) else task for task in tasks]
+    return tuple(tasks)
 
 
 def _items(words: list[str]) -> list[Any]:
-    parts = [part for word in words for part in ([word] if Path(word).is_file() else word.split(","))]
+    parts = [
+        part
+        for word in words
+        for part in ([word] if os.path.exists(split_pages(word)[0]) else word.split(","))
+    ]
     return [parse_value(part.strip()) for part in parts if part.strip()]
 
 

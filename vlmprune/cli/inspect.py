@@ -4,21 +4,17 @@ import argparse
 import json
 import sys
 from importlib import import_module
-from pathlib import Path
-from typing import Any
 
-from vlmprune.cli.arguments import add_model_arguments, add_request_arguments, positive
+from vlmprune.cli.arguments import Parser, add_model_arguments, add_request_arguments, local_path, positive
 from vlmprune.cli.output import printable, table
-from vlmprune.cli.request import ChosenModel, check_prompt, open_visuals
+from vlmprune.cli.request import ChosenModel, check_prompt, visuals_from
 from vlmprune.errors import InputError, OptionError
 from vlmprune.options import amount, parse_value, whole_number
 
 DEFAULT_LAYER = 2  # the one that FastV reads at k=3
 
 
-def add_parser(commands: Any) -> None:
-    summary = "show where the unpruned model looks, layer by layer"
-    parser = commands.add_parser("inspect", help=summary, description=summary)
+def add_arguments(parser: Parser) -> None:
     add = parser.add_argument
     add_request_arguments(parser)
     add(
@@ -29,7 +25,7 @@ def add_parser(commands: Any) -> None:
         help="SnapKV's, for its hit rate (default: 0.2)",
     )
     add("--max-new-tokens", type=positive, metavar="N", default=32, help="default: %(default)s")
-    add("--out", type=Path, metavar="DIR", help="draw the plots into this folder")
+    add("--out", type=local_path, metavar="DIR", help="draw the plots into this folder")
     add(
         "--layer",
         type=parse_value,
@@ -38,7 +34,6 @@ def add_parser(commands: Any) -> None:
     )
     add("--json", action="store_true", help="print one JSON object")
     add_model_arguments(parser)
-    parser.set_defaults(main=main)
 
 
 def main(arguments: argparse.Namespace) -> None:
@@ -48,7 +43,7 @@ def main(arguments: argparse.Namespace) -> None:
         import_module("vlmprune.viz.plots")  # now, rather than after the model has run
     elif arguments.layer is not None:
         raise OptionError("--layer is drawn on the image, so it needs --out")
-    visuals = open_visuals(arguments.images, arguments.frames)
+    visuals = visuals_from(arguments)
     chosen = ChosenModel(arguments, visuals=visuals)
     last = chosen.checkpoint.config.text_config.num_hidden_layers - 1
     layer = min(DEFAULT_LAYER, last) if arguments.layer is None else whole_number("layer", arguments.layer)

@@ -5,17 +5,16 @@ import json
 from dataclasses import fields
 from typing import Any
 
-from vlmprune.methods import ALIASES, METHODS
+from vlmprune.cli.arguments import Parser
 
 
-def add_parser(commands: Any) -> None:
-    summary = "list the methods and their options"
-    parser = commands.add_parser("methods", help=summary, description=summary)
+def add_arguments(parser: Parser) -> None:
     parser.add_argument("--json", action="store_true", help="print them as JSON")
-    parser.set_defaults(main=main)
 
 
 def main(arguments: argparse.Namespace) -> None:
+    from vlmprune.methods import METHODS
+
     listing = [_describe(name) for name in METHODS]
     if arguments.json:
         print(json.dumps(listing, indent=2))
@@ -31,6 +30,8 @@ def main(arguments: argparse.Namespace) -> None:
 
 
 def _describe(name: str) -> dict[str, Any]:
+    from vlmprune.methods import ALIASES, METHODS
+
     method = METHODS[name]()
     return {
         "name": name,

@@ -17,6 +17,13 @@ def one_line(text: object) -> str:
     return printable(text).replace("\n", " ")
 
 
+def say(text: object) -> None:
+    """A remark beside a command's output, above any progress bar."""
+    from tqdm import tqdm
+
+    tqdm.write(one_line(text), file=sys.stderr)
+
+
 def table(rows: Sequence[Sequence[str]]) -> str:
     """The first column to the left, and the others to the right."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]

@@ -1,6 +1,7 @@
 """The model and the request that a command's arguments name."""
 
 import argparse
+import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,11 +10,12 @@ from PIL import Image
 from vlmprune.cli.arguments import DEFAULT_MODEL
 from vlmprune.cli.output import quiet_libraries
 from vlmprune.errors import InputError, OptionError
-from vlmprune.io.chat import Part, placed, takes_video
-from vlmprune.io.images import SAMPLE_IMAGE, open_picture
-from vlmprune.io.video import DEFAULT_FRAMES, Video, is_video, open_video
+from vlmprune.io.documents import PAGED_SUFFIXES
+from vlmprune.io.images import SAMPLE_IMAGE
+from vlmprune.io.video import DEFAULT_FRAMES, Video, is_video
+from vlmprune.io.visuals import MAX_IMAGES, open_visuals, split_pages, with_pages
 
-MAX_IMAGES = 64
+Visual = Image.Image | Video
 DEFAULT_EDGE, SMALL_EDGE = 1024, 512  # for the default model, whose own 2048 is slow on a CPU
 
 
@@ -24,32 +26,60 @@ def check_prompt(prompt: str) -> None:
         raise InputError("the prompt is not valid UTF-8")
 
 
-def open_visuals(paths: Sequence[str], frames: int | None) -> list[Image.Image | Video]:
-    """With no paths, the bundled photograph."""
-    if len(paths) > MAX_IMAGES:
-        raise InputError(f"{len(paths)} images were given, and the limit is {MAX_IMAGES}")
-    if frames is not None and not any(map(is_video, paths)):
+def visuals_from(arguments: argparse.Namespace) -> list[Visual]:
+    """Of one request. With no files, the bundled photograph."""
+    names: Sequence[str] = arguments.images or [str(SAMPLE_IMAGE)]
+    if len(names) > MAX_IMAGES:
+        raise InputError(f"{len(names)} images were given, and the limit is {MAX_IMAGES}")
+    if arguments.frames is not None and not any(map(is_video, names)):
         raise OptionError("--frames is for video files, and none was given")
-    named = paths or [str(SAMPLE_IMAGE)]
-    return [open_video(x, frames or DEFAULT_FRAMES) if is_video(x) else open_picture(x) for x in named]
+    check_document_flags(arguments, names)
+    visuals: list[Visual] = []
+    for name in names:
+        if os.path.isdir(os.path.expanduser(name)):
+            raise InputError(f"{name} is a directory: run --each answers each file in one")
+        path, own = split_pages(name)
+        reference = with_pages(path, own or arguments.pages)
+        visuals += open_visuals(reference, arguments.frames or DEFAULT_FRAMES, arguments.dpi)
+        if len(visuals) > MAX_IMAGES:
+            raise InputError(f"these files hold more than {MAX_IMAGES} pages, the limit for one request")
+    return visuals
+
+
+def check_document_flags(arguments: argparse.Namespace, names: Sequence[str]) -> None:
+    paths = [split_pages(name)[0].lower() for name in names]
+    if arguments.dpi is not None and not any(path.endswith(".pdf") for path in paths):
+        raise OptionError("--dpi is for PDF files, and none was given")
+    if arguments.pages is not None and not any(path.endswith(PAGED_SUFFIXES) for path in paths):
+        raise OptionError("--pages is for PDF, TIFF and HEIC files, and none was given")
 
 
 class ChosenModel:
     def __init__(
-        self, arguments: argparse.Namespace, visuals: Sequence[Part] = (), small: bool = False
+        self,
+        arguments: argparse.Namespace,
+        visuals: Sequence[Visual] = (),
+        small: bool = False,
+        joins_processes: bool = False,
     ) -> None:
         quiet_libraries()
         from vlmprune.io.loading import Checkpoint, pick_device, pick_dtype  # slow, so after the quick checks
+        from vlmprune.io.loading.processes import join_processes
 
         self.name, self.device_map = arguments.model, arguments.device_map
-        self.device = pick_device(arguments.device)
+        self.processes: Any  # accelerate's state, if there are several
+        self.processes, self.device = (
+            join_processes(arguments.device) if joins_processes else (None, pick_device(arguments.device))
+        )
         pick_dtype(arguments.dtype, self.device)  # a bad name should not wait for a download
         default_edge = SMALL_EDGE if small or any(isinstance(x, Video) for x in visuals) else DEFAULT_EDGE
         edge = arguments.longest_edge or (default_edge if self.name == DEFAULT_MODEL else None)
         self.longest_edge, self.checkpoint = edge, Checkpoint.open(self.name, edge)
         self.dtype = self.checkpoint.dtype_for(arguments.dtype, self.device)
 
-    def inputs(self, visuals: Sequence[Part], prompt: str) -> Any:
+    def inputs(self, visuals: Sequence[Visual], prompt: str) -> Any:
+        from vlmprune.io.chat import placed
+
         return placed(self.checkpoint.inputs(visuals, prompt), self.device, self.dtype)
 
     def load(self) -> Any:
@@ -62,8 +92,10 @@ class ChosenModel:
             "dtype": str(self.dtype).removeprefix("torch."),
         }
 
-    def seen_images(self, visuals: Sequence[Image.Image | Video]) -> list[Image.Image]:
+    def seen_images(self, visuals: Sequence[Visual]) -> list[Image.Image]:
         """One for each image of a report: some encoders make one of every two frames."""
+        from vlmprune.io.chat import takes_video
+
         processor = self.checkpoint.processor
         step = getattr(processor.video_processor, "temporal_patch_size", 1) if takes_video(processor) else 1
         return [

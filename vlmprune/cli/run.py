@@ -5,90 +5,165 @@ from __future__ import annotations
 import argparse
 import json
 import os
-import sys
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import vlmprune
+from vlmprune.cli import each
 from vlmprune.cli.arguments import (
+    Parser,
     add_model_arguments,
     add_plan_arguments,
     add_request_arguments,
-    plan_from,
+    local_path,
     positive,
 )
-from vlmprune.cli.output import printable, table
-from vlmprune.cli.request import ChosenModel, check_prompt, open_visuals
+from vlmprune.cli.output import printable, say
+from vlmprune.cli.plans import plan_from
+from vlmprune.cli.request import ChosenModel, check_prompt, visuals_from
+from vlmprune.cli.times import comparison, stage_times
 from vlmprune.errors import InputError, OptionError
-from vlmprune.plan import Plan
-from vlmprune.runner.timing import Timing
+from vlmprune.io.answers import Decoder
+from vlmprune.io.visuals import split_pages
+
+if TYPE_CHECKING:
+    from vlmprune.plan import Plan
+    from vlmprune.runner.runner import Result
 
 
-def add_parser(commands: Any) -> None:
-    summary = "answer a question about images with a pruned model"
-    parser = commands.add_parser("run", help=summary, description=summary)
+def add_arguments(parser: Parser) -> None:
     add = parser.add_argument
     add_request_arguments(parser)
     add("--max-new-tokens", type=positive, metavar="N", default=64, help="default: %(default)s")
+    add(
+        "--tags",
+        action=argparse.BooleanOptionalAction,
+        help="keep special tokens in answers (default: if the model has markup among them, as Docling has)",
+    )
     add("--compare", action="store_true", help="run the stock model too, and set the times side by side")
-    add("--overlay", type=Path, metavar="PNG", help="draw the kept tokens on the images, into this file")
+    add(
+        "--also",
+        action="append",
+        default=[],
+        metavar="M",
+        help="another method for --compare, at its defaults",
+    )
+    add(
+        "--overlay", type=local_path, metavar="PNG", help="draw the kept tokens on the images, into this file"
+    )
     add("--json", action="store_true", help="print one JSON object")
+    add = parser.add_argument_group("many files").add_argument
+    add("--each", action="store_true", help="one answer for each image, video or page, of folders too")
+    add("--out", type=local_path, metavar="JSONL", help="where those go; name it again to resume")
+    add("--batch-size", type=positive, metavar="N", help=f"pages at a time (default: {each.DEFAULT_BATCH})")
     add_model_arguments(parser)
-    add_plan_arguments(parser)
-    parser.set_defaults(main=main)
+    add_plan_arguments(parser, "the model's saved plan, or else fastv; none is stock")
 
 
-def main(arguments: argparse.Namespace) -> None:
-    plan = plan_from(arguments)
-    _check_request(arguments, plan)
-    visuals = open_visuals(arguments.images, arguments.frames)
+@dataclass(frozen=True)
+class Answer:
+    text: str
+    was_cut: bool
+    result: Result
+
+    def to_dict(self) -> dict[str, Any]:
+        report = {} if self.result.report is None else {"report": self.result.report.to_dict()}
+        return {
+            "answer": self.text,
+            "truncated": self.was_cut,
+            **report,
+            "seconds": asdict(self.result.timing),
+        }
+
+    def __str__(self) -> str:
+        return self.text + " [cut at --max-new-tokens]" * self.was_cut
+
+
+def main(arguments: argparse.Namespace) -> int:
+    _check_flags(arguments)
+    plan = plan_from(arguments, default="fastv")
+    if arguments.each:
+        return each.main(arguments, plan)
+    plans = _plans(arguments, plan)
+    visuals = visuals_from(arguments)
     chosen = ChosenModel(arguments, visuals=visuals)
     checkpoint = chosen.checkpoint
-    checkpoint.check(plan)
+    for given in filter(None, plans.values()):
+        checkpoint.check(given)
     inputs = chosen.inputs(visuals, arguments.prompt)
-    from vlmprune.runner.runner import Result, Runner  # slow, so after the quick checks
+    from vlmprune.runner.runner import Runner  # slow, so after the quick checks
 
     runner = Runner(chosen.load(), checkpoint.processor)
-
-    def answer(plan: Plan | None) -> tuple[str, Result]:
-        result = runner.generate(inputs, plan, max_new_tokens=arguments.max_new_tokens, do_sample=False)
-        result.show_warnings()
-        new = result.output.sequences[0, inputs["input_ids"].shape[1] :]
-        return checkpoint.processor.decode(new, skip_special_tokens=True).strip(), result
-
+    decoder = Decoder(checkpoint.processor, runner.model.generation_config, arguments.tags)
     if arguments.compare:
         runner.warm_up(inputs, plan)
-    text, pruned = answer(plan)
-    report, timing = pruned.report, pruned.timing
-    assert report is not None
-    stock = answer(None) if arguments.compare else None
+    answers = {}
+    for name, other in plans.items():
+        result = runner.generate(inputs, other, max_new_tokens=arguments.max_new_tokens, do_sample=False)
+        result.show_warnings()
+        new = result.output.sequences[0, inputs["input_ids"].shape[1] :]
+        answers[name] = Answer(decoder.text(new), decoder.was_cut(new), result)
 
-    setup = chosen.describe()
-    if arguments.json:
-        result = {"answer": text, "report": report.to_dict(), "seconds": asdict(timing), **setup}
-        if stock:
-            result["stock"] = {"answer": stock[0], "seconds": asdict(stock[1].timing)}
-        print(json.dumps(result))
-    else:
-        answers = f"pruned: {text}\nstock:  {stock[0]}" if stock else text
-        times = _comparison(stock[1].timing, timing) if stock else table(_stage_times(timing))
-        print(printable(f"{answers}\n\n{report}\n\n{', '.join(setup.values())}\n{times}"))
-    if arguments.overlay:
+    print(_as_json(answers, chosen.describe()) if arguments.json else _as_text(answers, chosen.describe()))
+    if arguments.overlay and (report := next(iter(answers.values())).result.report):
         _save(vlmprune.overlay(chosen.seen_images(visuals), report, checkpoint.processor), arguments.overlay)
+    return 0
 
 
-def _check_request(arguments: argparse.Namespace, plan: Plan) -> None:
+def _plans(arguments: argparse.Namespace, plan: Plan | None) -> dict[str, Plan | None]:
+    """By the name that each is shown under: the plan itself first, and stock last."""
+    from vlmprune.plan import make_plan
+
+    if arguments.overlay and (plan is None or plan.methods == [plan.cache]):
+        raise OptionError("--overlay draws what a vision or token method kept, and this plan has none")
+    if plan is None:
+        if arguments.compare:
+            raise OptionError("--compare sets a plan beside stock, and --method none is no plan")
+        return {"stock": None}
+    others = [other for name in arguments.also if (other := make_plan(name, None, {})) != plan]
+    named: dict[str, Plan | None] = {plan.name if others else "pruned": plan}
+    named |= {f"{x.name} (defaults)" if x.name == plan.name else x.name: x for x in others}
+    return {**named, "stock": None} if arguments.compare else named
+
+
+def _as_json(answers: dict[str, Answer], setup: dict[str, str]) -> str:
+    first, *others = answers.values()
+    result = {**first.to_dict(), **setup}
+    if others:
+        result["stock"] = others.pop().to_dict()
+    if others:
+        result["also"] = [other.to_dict() for other in others]
+    return json.dumps(result)
+
+
+def _as_text(answers: dict[str, Answer], setup: dict[str, str]) -> str:
+    results = {name: answer.result for name, answer in answers.items()}
+    reports = [str(result.report) for result in results.values() if result.report]
+    if len(answers) == 1:
+        (answer,) = answers.values()
+        said, times = str(answer), stage_times(answer.result.timing)
+    else:
+        width = max(map(len, answers)) + 2
+        said = "\n".join(f"{name + ':':<{width}}{answer}" for name, answer in answers.items())
+        times = comparison(results.pop("stock").timing, results)
+    return printable("\n\n".join([said, *reports, f"{', '.join(setup.values())}\n{times}"]))
+
+
+def _check_flags(arguments: argparse.Namespace) -> None:
     check_prompt(arguments.prompt)
+    if not arguments.each and (arguments.out or arguments.batch_size):
+        raise OptionError("--out and --batch-size are for --each, which answers each image or page by itself")
+    if arguments.also and not arguments.compare:
+        raise OptionError("--also adds a method to --compare, which was not given")
     if (path := arguments.overlay) is None:
         return
-    if plan.methods == [plan.cache]:
-        raise OptionError("--overlay draws what a vision or token method kept, and this plan has none")
     if path.suffix.lower() not in (".png", ".jpg", ".jpeg", ".webp") or path.is_dir():
         raise OptionError(f"--overlay must name a .png, .jpg or .webp file, not {path}")
     if not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
         raise InputError(f"cannot write {path}: the folder {path.parent} is missing or read-only")
-    if path.exists() and any(os.path.exists(image) and path.samefile(image) for image in arguments.images):
+    images = [os.path.expanduser(split_pages(image)[0]) for image in arguments.images]
+    if path.exists() and any(os.path.exists(image) and path.samefile(image) for image in images):
         raise InputError(f"--overlay would overwrite the input image {path}")
 
 
@@ -97,30 +172,4 @@ def _save(image: Any, path: Path) -> None:
         image.save(path)
     except (OSError, ValueError) as error:
         raise InputError(f"cannot write {path}: {error}") from None
-    print(printable(f"overlay saved to {path}"), file=sys.stderr)
-
-
-def _stages(timing: Timing) -> dict[str, float | None]:
-    return {
-        "encoder": timing.encoder,
-        "prefill": timing.prefill,
-        "first token": timing.first_token,
-        "decode, per token": timing.per_token,
-    }
-
-
-def _milliseconds(seconds: float | None) -> str:
-    return "-" if seconds is None else f"{seconds * 1000:,.1f} ms"
-
-
-def _stage_times(timing: Timing) -> list[list[str]]:
-    return [[stage, _milliseconds(seconds)] for stage, seconds in _stages(timing).items()]
-
-
-def _comparison(stock: Timing, pruned: Timing) -> str:
-    rows = [["", "stock", "pruned", "speed-up"]]
-    for (stage, before), after in zip(_stages(stock).items(), _stages(pruned).values(), strict=True):
-        ratio = f"{before / after:.2f}x" if before and after else "-"
-        rows.append([stage, _milliseconds(before), _milliseconds(after), ratio])
-    share = stock.encoder / stock.first_token
-    return f"{table(rows)}\nOne run each. The encoder is {share:.0%} of stock's first token."
+    say(f"overlay saved to {path}")

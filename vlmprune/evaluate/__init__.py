@@ -1,5 +1,6 @@
 """Accuracy, through lmms-eval. Needs the `eval` extra, which is imported only once it is used."""
 
+from vlmprune.evaluate.extra import require_lmms_eval
 from vlmprune.evaluate.loaded import evaluate_model
 
 __all__ = ["evaluate_model"]
@@ -7,6 +8,7 @@ __all__ = ["evaluate_model"]
 
 def __getattr__(name: str) -> object:
     if name == "LocalTask":  # what a task's YAML file names as its class
+        require_lmms_eval()
         from vlmprune.evaluate.tasks.local import LocalTask
 
         return LocalTask

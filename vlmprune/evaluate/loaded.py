@@ -1,6 +1,7 @@
 """Evaluating a model that the caller has loaded."""
 
 import os
+import warnings
 from argparse import Namespace
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -26,6 +27,19 @@ def evaluate_model(
     `tasks` are as `vlmprune eval` takes them. With several processes, all but the first get None.
     """
     require_lmms_eval()
+    with warnings.catch_warnings():  # tasks, and the libraries that they import, add filters of their own
+        return _evaluate(model, processor, tasks, limit, batch_size, frames, include_path)
+
+
+def _evaluate(
+    model: Any,
+    processor: Any,
+    tasks: Any,
+    limit: int | None,
+    batch_size: int,
+    frames: int,
+    include_path: str | None,
+) -> dict[str, Any] | None:
     from lmms_eval.evaluator import simple_evaluate
 
     from vlmprune.evaluate.plugin import VLMPrune

@@ -13,14 +13,16 @@ from tqdm import tqdm
 
 from vlmprune.api import prune
 from vlmprune.errors import OptionError, VLMPruneError
-from vlmprune.evaluate.processes import join_processes
+from vlmprune.evaluate.extra import showing_our_warnings
 from vlmprune.evaluate.requests import Question, respond
 from vlmprune.evaluate.responder import Likelihood, ModelResponder
 from vlmprune.evaluate.tasks.preflight import check_scoring
 from vlmprune.io.loading import Checkpoint
+from vlmprune.io.loading.processes import join_processes
 from vlmprune.io.video import DEFAULT_FRAMES, frame_count
 from vlmprune.options import whole_number
 from vlmprune.plan import make_plan
+from vlmprune.saved_plan import find_saved_plan
 
 NO_METHOD = "none"
 
@@ -50,13 +52,15 @@ class VLMPrune(lmms):
     ) -> None:
         """`pretrained` is a name, or else a loaded model that comes with its `processor` and its plan."""
         super().__init__()
-        with _failing_the_run():
+        with _failing_the_run(), showing_our_warnings():
             size = int(batch_size) if str(batch_size).isdecimal() else batch_size
             self.batch_size = whole_number("batch_size", size, least=1)
             self.frames = frame_count(frames)
             if pretrained is None:
                 raise OptionError("name the model in --model_args, as pretrained=ID")
             if processor is None:
+                if method is None and config is None and (config := find_saved_plan(str(pretrained))):
+                    _say(f"using the plan saved with {pretrained}: {make_plan(None, config, options)}")
                 stock = method == NO_METHOD and not options and config is None
                 plan = None if stock else make_plan(method, config, options)
                 _, target = join_processes(device or "auto")
@@ -86,6 +90,7 @@ class VLMPrune(lmms):
         responses: list[Any] = []
         with (
             _failing_the_run(),
+            showing_our_warnings(),
             tqdm(total=len(requests), disable=self.rank != 0, desc="vlmprune") as progress,
         ):
             self._check_scoring(requests)
@@ -98,6 +103,9 @@ class VLMPrune(lmms):
                     ]
                     responses += respond(batch, self.responder)
                     progress.update(len(batch))
+        if cut := self.responder.cut_answers:
+            _say(f"{cut} answer(s) reached their task's max_new_tokens, and were cut")
+        self.responder.cut_answers = 0
         return responses
 
     def _batch_key(self, request: Any) -> object:
@@ -107,6 +115,10 @@ class VLMPrune(lmms):
         for request in {request.task_name: request for request in requests}.values():
             if (task := Question(request, self.task_dict).task) is not None:
                 check_scoring(request.task_name, task.config.metric_list)
+
+
+def _say(text: str) -> None:
+    print(f"vlmprune: {text}", file=sys.stderr)
 
 
 @contextmanager

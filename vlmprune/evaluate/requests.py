@@ -12,8 +12,8 @@ from PIL import Image
 from vlmprune.errors import UnsupportedError
 from vlmprune.evaluate.responder import Responder
 from vlmprune.io.chat import Chat, Part, Turn
-from vlmprune.io.images import open_picture
-from vlmprune.io.video import DEFAULT_FRAMES, is_video, open_video
+from vlmprune.io.video import DEFAULT_FRAMES, Video
+from vlmprune.io.visuals import open_visuals
 
 MARKS = re.compile("<image>|<video>")
 MAX_ROUNDS = 100
@@ -112,11 +112,11 @@ def respond(questions: Sequence[Question], responder: Responder) -> list[Any]:
     raise UnsupportedError(f"requests of type {kind} are not supported")
 
 
-def _visual(visual: Any, frames: int) -> Part:
+def _visuals(visual: Any, frames: int) -> Sequence[Part]:
     if isinstance(visual, Image.Image):
-        return visual if visual.mode == "RGB" else visual.convert("RGB")
-    if isinstance(visual, str):
-        return open_video(visual, frames) if is_video(visual) else open_picture(visual)
+        return [visual if visual.mode == "RGB" else visual.convert("RGB")]
+    if isinstance(visual, str | Video):
+        return open_visuals(visual, frames) if isinstance(visual, str) else [visual]
     raise UnsupportedError(
         f"only images and video files are supported, and this task gives a {type(visual).__name__}"
     )
@@ -124,7 +124,7 @@ def _visual(visual: Any, frames: int) -> Part:
 
 def user_turn(text: str, visuals: Sequence[Any] | None, frames: int) -> Turn:
     """Images stand where the text marks each of them, and else before it."""
-    images, pieces = [_visual(visual, frames) for visual in visuals or []], MARKS.split(text)
+    images, pieces = [x for visual in visuals or [] for x in _visuals(visual, frames)], MARKS.split(text)
     if len(pieces) != len(images) + 1:
         return Turn("user", (*images, "".join(pieces)))
     interleaved = [pieces[0], *(part for pair in zip(images, pieces[1:], strict=True) for part in pair)]
@@ -137,7 +137,7 @@ def _from_messages(messages: Sequence[Mapping[str, Any]], frames: int) -> Chat:
             if part["type"] == "text":
                 yield MARKS.sub("", part["text"])
             elif part["type"] in ("image", "video"):
-                yield _visual(part["url"], frames)
+                yield from _visuals(part["url"], frames)
             else:
                 raise UnsupportedError(
                     f"only images and video files are supported, and this task gives {part['type']}"

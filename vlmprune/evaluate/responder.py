@@ -1,11 +1,13 @@
 """Asking a model for answers and likelihoods, with lmms-eval's generation settings."""
 
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import Any, Protocol
 
 import torch
 
 from vlmprune.errors import InputError
+from vlmprune.io.answers import Decoder
 from vlmprune.io.chat import Chat, chat_inputs, placed, videos_in
 
 Likelihood = tuple[float, bool]
@@ -13,7 +15,8 @@ Likelihood = tuple[float, bool]
 
 DEFAULT_NEW_TOKENS = 1024
 # Tasks carry these for other models' wrappers.
-NOT_FOR_GENERATE = ("until", "image_aspect_ratio", "image_sizes", "max_gen_toks")
+NOT_FOR_GENERATE = ("until", "image_aspect_ratio", "image_sizes", "max_gen_toks", "skip_special_tokens")
+UNLESS_MARKUP = "unless markup"
 SAMPLING = ("temperature", "top_p", "top_k")
 
 
@@ -26,6 +29,11 @@ class Responder(Protocol):
 class ModelResponder:
     def __init__(self, model: Any, processor: Any) -> None:
         self.model, self.processor = model, processor
+        self.cut_answers = 0
+
+    @cached_property
+    def decoder(self) -> Decoder:
+        return Decoder(self.processor, self.model.generation_config, keeps_tags=True)
 
     def inputs(self, chats: Sequence[Chat]) -> Any:
         inputs = chat_inputs(self.processor, self.model.config, chats, may_overrun=True)
@@ -38,10 +46,20 @@ class ModelResponder:
         sequences = self.model.generate(
             **inputs, **generate_arguments(settings), return_dict_in_generate=False
         )
-        return [self.decode(row, settings) for row in sequences[:, inputs["input_ids"].shape[1] :]]
+        answers = sequences[:, inputs["input_ids"].shape[1] :]
+        self.cut_answers += sum(map(self.decoder.was_cut, answers))
+        return [self.decode(row, settings) for row in answers]
 
     def decode(self, tokens: torch.Tensor, settings: Mapping[str, Any]) -> str:
-        text: str = self.processor.decode(tokens, skip_special_tokens=True).strip()
+        """Special tokens are left out, as lmms-eval's own models do, unless the settings say otherwise."""
+        skips = settings.get("skip_special_tokens", True)
+        if skips == UNLESS_MARKUP:
+            skips = not self.decoder.has_markup
+        text: str = (
+            self.processor.decode(tokens, skip_special_tokens=True).strip()
+            if skips
+            else self.decoder.text(tokens)
+        )
         until = settings.get("until") or []
         for stop in [until] if isinstance(until, str) else until:
             # lmms-eval gives every task the blank line, which would cut off any answer of two paragraphs.
@@ -100,6 +118,7 @@ def generate_arguments(settings: Mapping[str, Any]) -> dict[str, Any]:
         name: value for name, value in settings.items() if name not in NOT_FOR_GENERATE and value is not None
     }
     arguments.setdefault("max_new_tokens", settings.get("max_gen_toks", DEFAULT_NEW_TOKENS))
+    arguments.setdefault("use_cache", True)  # some checkpoints ship with it off
     temperature = arguments.get("temperature")
     arguments["do_sample"] = bool(arguments.get("do_sample", temperature)) and temperature != 0
     return {

@@ -55,7 +55,7 @@ def takes_video(processor: Any) -> bool:
 
 def chat_inputs(processor: Any, config: Any, chats: Sequence[Chat], may_overrun: bool = False) -> Any:
     """A left-padded batch that asks for the assistant's turn."""
-    _check_text(processor, chats)
+    check_text(processor, chats)
     if not takes_video(processor) or _would_lose_images(processor, chats):
         chats = [_as_images(chat) for chat in chats]
     texts = [processor.apply_chat_template(_messages(chat), add_generation_prompt=True) for chat in chats]
@@ -99,7 +99,7 @@ def _would_lose_images(processor: Any, chats: Sequence[Chat]) -> bool:
     return has_images and "pixel_values" in processor.video_processor.model_input_names
 
 
-def _check_text(processor: Any, chats: Sequence[Chat]) -> None:
+def check_text(processor: Any, chats: Sequence[Chat]) -> None:
     owners, names = (processor, processor.tokenizer), ("image_token", "video_token")
     marks = {str(mark) for owner in owners for name in names if (mark := getattr(owner, name, None))}
     for text in (x for chat in chats for turn in chat for x in turn.parts if isinstance(x, str)):

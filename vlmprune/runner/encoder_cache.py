@@ -1,6 +1,7 @@
 """Encoding each image once, and keeping its features with the time that they took."""
 
 import json
+import zlib
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -13,14 +14,15 @@ import torch
 import transformers
 from filelock import FileLock
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
+from safetensors.torch import save
 
 from vlmprune.engine.vision.outputs import EncoderOutput
+from vlmprune.io.files import write_bytes
 from vlmprune.methods import SCOPE
 from vlmprune.models import Family
 from vlmprune.plan import EncoderPlan, Plan
 from vlmprune.runner.features import Encoded, Features, Visual, encode, replaying, visuals_of
-from vlmprune.runner.keys import digest, plan_keys
+from vlmprune.runner.keys import digest, plan_keys, tensor_bytes
 
 FEATURES_VERSION = 1
 STORED_NAMES = {"tiles": "squares", "tiles_encoded": "squares_encoded"}  # as version 1 spells them
@@ -83,8 +85,8 @@ class DiskEncoderCache(EncoderCache):
         ]
         path, found = next(filter(Path.exists, paths), paths[0]), None
         with FileLock(path.with_suffix(".lock")):  # another process may have reached the same image
-            # A file that is missing, or that a kill cut short, is simply made again.
-            with suppress(FileNotFoundError, SafetensorError):
+            # A file that is missing, cut short or damaged is simply made again.
+            with suppress(FileNotFoundError, SafetensorError, ValueError, KeyError, TypeError):
                 found = _read(path, self.family.model.device)
             if (encoded := self._or_encoded(found, visual, plan)) is not found:
                 _write(path, encoded)
@@ -115,20 +117,39 @@ def _write(path: Path, encoded: Encoded) -> None:
                 images[i][name] = value
     noted |= {"traces": images, "selection_seconds": encoded.selection_seconds}
     copies = {name: x.cpu().contiguous().clone() for name, x in named.items()}
-    save_file(copies, path, {key: json.dumps(value) for key, value in noted.items()})
+    metadata = {key: json.dumps(value) for key, value in noted.items()}
+    write_bytes(path, save(copies, {**metadata, "checksum": str(_checksum(copies))}))
 
 
-def _read(path: Path, device: torch.device) -> Encoded:
+def _checksum(tensors: Mapping[str, torch.Tensor]) -> int:
+    total = 0
+    for name in sorted(tensors):
+        total = zlib.crc32(tensor_bytes(tensors[name]), total)
+    return total
+
+
+def _is_whole(tensors: Mapping[str, torch.Tensor], noted: Mapping[str, Any]) -> bool:
+    if "checksum" in noted:
+        return bool(noted["checksum"] == _checksum(tensors))
+    # Release 0.1.0 wrote none. An encoder's features hold no run of zeros, unless a plan skipped tiles.
+    skips = any(x["squares"] != x["squares_encoded"] for x in noted.get("traces", ()))
+    return skips or not any(bytes(64) in tensor_bytes(x) for name, x in tensors.items() if name.isdecimal())
+
+
+def _read(path: Path, device: torch.device) -> Encoded | None:
     with safe_open(path, "pt") as file:
-        noted = {key: json.loads(value) for key, value in file.metadata().items()}
-        tensors = (file.get_tensor(str(i)).to(device) for i in count())
+        noted = {key: json.loads(value) for key, value in (file.metadata() or {}).items()}
+        stored = {name: file.get_tensor(name) for name in list(file.keys())}
+        if not _is_whole(stored, noted):
+            return None
+        tensors = (stored[str(i)].to(device) for i in count())
         features: list[Features] = [
             next(tensors) if length is None else [next(tensors) for _ in range(length)]
             for length in noted["lengths"]
         ]
         names = [STORED_NAMES.get(x.name, x.name) for x in fields(EncoderOutput)]
         images = [
-            EncoderOutput(*(own[x] if x in own else file.get_tensor(f"trace {i} {x}") for x in names))
+            EncoderOutput(*(own[x] if x in own else stored[f"trace {i} {x}"] for x in names))
             for i, own in enumerate(noted.get("traces", ()))
         ]
     return Encoded(features, noted["seconds"], images, noted.get("selection_seconds", 0.0))

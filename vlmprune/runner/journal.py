@@ -33,6 +33,7 @@ class Measured:
     decode_seconds: float
     warnings: list[str]
     encoder_share: float = 1.0  # of stock's patches, averaged over its layers
+    was_cut: bool = False  # by the token limit
 
 
 class Journal:

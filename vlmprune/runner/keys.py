@@ -67,8 +67,8 @@ def _first_repr(method: Method | None) -> str:
     return f"{name}({', '.join(f'{x}={getattr(method, x)!r}' for x in _FIRST_RELEASE[name].split())})"
 
 
-def model_fingerprint(model: Any) -> str:
-    """Changes with the config, the dtype, the kind of device and the weights, but not with the name."""
+def weights_digest(model: Any) -> str:
+    """Of a sample of every parameter."""
     from accelerate.utils import align_module_device
 
     hashed = hashlib.sha256()
@@ -81,6 +81,11 @@ def model_fingerprint(model: Any) -> str:
                     f"{prefix}.{name}".encode()
                     + tensor_bytes(flat[:: max(1, len(flat) // SAMPLED_WEIGHTS) | 1])
                 )
+    return hashed.hexdigest()
+
+
+def model_fingerprint(model: Any) -> str:
+    """Changes with the config, the dtype, the kind of device and the weights, but not with the name."""
 
     def settings(config: Any) -> Any:
         if not isinstance(config, dict):
@@ -93,5 +98,5 @@ def model_fingerprint(model: Any) -> str:
 
     device = torch.cuda.get_device_name(model.device) if model.device.type == "cuda" else model.device.type
     return digest(
-        hashed.hexdigest(), settings(json.loads(model.config.to_json_string())), model.dtype, device
+        weights_digest(model), settings(json.loads(model.config.to_json_string())), model.dtype, device
     )

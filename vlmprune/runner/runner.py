@@ -1,7 +1,7 @@
 """The one way in which the commands run a request, with or without a plan, and measure it."""
 
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
@@ -45,8 +45,25 @@ class Result:
         return self.report.cache_bytes if self.report else self.key_value_bytes
 
     def show_warnings(self) -> None:
-        for warning in self.warnings:
-            warnings.warn_explicit(warning.message, warning.category, warning.filename, warning.lineno)
+        _show(self.warnings)
+
+
+def _show(recorded: Iterable[warnings.WarningMessage]) -> None:
+    for warning in recorded:
+        warnings.warn_explicit(warning.message, warning.category, warning.filename, warning.lineno)
+
+
+@contextmanager
+def _recording_our_warnings() -> Iterator[list[warnings.WarningMessage]]:
+    """Other libraries' warnings are shown, and so are ours if the request fails."""
+    ours: list[warnings.WarningMessage] = []
+    try:
+        with warnings.catch_warnings(record=True) as recorded:
+            warnings.simplefilter("always", VLMPruneWarning)
+            yield ours
+        ours += [x for x in recorded if issubclass(x.category, VLMPruneWarning)]
+    finally:
+        _show([x for x in recorded if x not in ours])
 
 
 def cache_of(output: Any) -> Any:
@@ -104,11 +121,10 @@ class Runner:
         with (
             replaying as encoded,
             nullcontext() if plan is None else pruned(model, plan.methods, processor=self.processor),
-            warnings.catch_warnings(record=True) as warned,
+            _recording_our_warnings() as warned,
             torch.no_grad(),
             Stopwatch() as selection,
         ):
-            warnings.simplefilter("always", VLMPruneWarning)
             output, timing = call()
         timing = replace(timing, encoder=timing.encoder + sum(x.seconds for x in encoded))
         seconds = selection.seconds() + sum(x.selection_seconds for x in encoded)

@@ -5,35 +5,44 @@ from pathlib import Path
 from random import Random
 
 from vlmprune.errors import InputError, OptionError
-from vlmprune.evaluate.tasks.entry import FILE_SUFFIXES
-from vlmprune.evaluate.tasks.metrics import DEFAULT_METRIC
+from vlmprune.evaluate.tasks.pages import page_rows
+from vlmprune.evaluate.tasks.records import FILE_SUFFIXES
 from vlmprune.evaluate.tasks.rows import Row, read_rows
 
 LEAST_GROUPS = 4  # two on each side, for an interval
 
 
-def read_items(paths: Sequence[str], prompt: str | None, metric: str | None) -> list[Row]:
-    """From one question file, or from images that all get the same prompt."""
+def read_items(
+    paths: Sequence[str],
+    prompt: str | None,
+    metric: str | None,
+    pages: str | None = None,
+    encoding: str | None = None,
+) -> list[Row]:
+    """From one question file, or from images, documents and folders, whose pages all get the same prompt."""
     if not any(path.lower().endswith(FILE_SUFFIXES) for path in paths):
         if prompt is None:
             raise OptionError("images need a --prompt to ask of each; or give a file of questions")
-        if folder := next((path for path in paths if Path(path).is_dir()), None):
-            raise InputError(f"{folder} is a folder: name the images in it, as in {Path(folder, '*.jpg')}")
-        files = dict.fromkeys(str(Path(path).expanduser().resolve()) for path in paths)
-        return [Row(path, [path], prompt, [], DEFAULT_METRIC) for path in files]
-    if len(paths) > 1 or prompt is not None:
+        if encoding is not None:
+            raise OptionError("--encoding is for a file of questions, and none was given")
+        return page_rows(paths, prompt, pages)
+    if len(paths) > 1 or prompt is not None or pages is not None:
         raise OptionError(
-            "a question file names its own images and questions: give it alone, with no --prompt"
+            "a question file names its own images and questions: give it alone, with no --prompt or --pages"
         )
-    return read_rows(Path(paths[0]).expanduser(), metric, limit=0, needs_answers=False)
+    return read_rows(Path(paths[0]).expanduser(), metric, limit=0, needs_answers=False, encoding=encoding)
+
+
+def sample(rows: Sequence[Row], limit: int, seed: int) -> list[Row]:
+    """Of those that have an image."""
+    if not (usable := [row for row in rows if row.images]):
+        raise InputError("no question has an image, so there is nothing to prune")
+    return Random(seed).sample(usable, min(limit, len(usable)))
 
 
 def split(rows: Sequence[Row], limit: int, seed: int) -> tuple[list[Row], list[Row]]:
     """A random sample in two halves that share no image."""
-    sample = Random(seed).sample(
-        [row for row in rows if row.images], min(limit, sum(bool(x.images) for x in rows))
-    )
-    groups = sorted(by_image(sample), key=len, reverse=True)
+    groups = sorted(by_image(sample(rows, limit, seed)), key=len, reverse=True)
     if len(groups) < LEAST_GROUPS:
         raise InputError(
             f"tuning needs questions on {LEAST_GROUPS} or more separate images, to hold some out, and has "

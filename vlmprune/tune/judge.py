@@ -1,10 +1,9 @@
 """How fast a treatment is on a set of questions, and how much of the quality it keeps."""
 
 import math
-import re
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from difflib import SequenceMatcher
 from functools import cached_property
 from statistics import fmean
 from typing import Any
@@ -13,6 +12,7 @@ import numpy as np
 from tqdm import tqdm
 
 from vlmprune.errors import InputError, VLMPruneError
+from vlmprune.evaluate.agreement import agreement
 from vlmprune.evaluate.requests import user_turn
 from vlmprune.evaluate.sweep.arms import Treatment
 from vlmprune.evaluate.sweep.scoring import Score, estimate, share_of
@@ -20,13 +20,10 @@ from vlmprune.evaluate.sweep.trial import Bench
 from vlmprune.evaluate.tasks.metrics import METRICS, instructed
 from vlmprune.evaluate.tasks.rows import Row
 from vlmprune.io.chat import Chat
+from vlmprune.io.visuals import open_visuals
 from vlmprune.methods import Method
 from vlmprune.runner.journal import Measured
 from vlmprune.tune.items import by_image
-
-UNLABELLED_TOKENS = 32
-UNSPACED = "\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff"  # scripts whose characters each count as a word
-WORD = re.compile(rf"(?:(?<!\w)-)?\d+(?:[.,]\d+)*|[{UNSPACED}]|[^\W{UNSPACED}]+")
 
 
 @dataclass(frozen=True)
@@ -34,16 +31,19 @@ class Asking:
     by_labels: bool
     frames: int
     instruction: str | None = None
-    max_new_tokens: int | None = None
+    max_new_tokens: int | None = None  # None for the metric's own
+    dpi: int | None = None
 
     def chat(self, row: Row) -> Chat:
         default = METRICS[row.metric].instruction if self.by_labels else ""
         text = instructed(row.question, default if self.instruction is None else self.instruction)
-        return (user_turn(text, row.images, self.frames),)
+        visuals = [x for reference in row.images for x in open_visuals(reference, self.frames, self.dpi)]
+        return (user_turn(text, visuals, self.frames),)
 
-    def settings(self, row: Row) -> dict[str, Any]:
-        default = METRICS[row.metric].max_new_tokens if self.by_labels else UNLABELLED_TOKENS
-        return {"max_new_tokens": self.max_new_tokens or default, "do_sample": False}
+    def settings(self, row: Row, has_markup: bool) -> dict[str, Any]:
+        tags = {"skip_special_tokens": False} if has_markup and not self.by_labels else {}
+        tokens = self.max_new_tokens or METRICS[row.metric].max_new_tokens
+        return {"max_new_tokens": tokens, "do_sample": False, **tags}
 
 
 @dataclass(frozen=True)
@@ -66,21 +66,12 @@ def _method_label(method: Method) -> str:
     return " ".join([method.name, *shown])
 
 
-def agreement(answer: str, unpruned: str) -> float:
-    """The share of words that two answers have in common, in order. A number is one word."""
-    words = [WORD.findall(text.casefold()) for text in (answer, unpruned)]
-    return (
-        SequenceMatcher(None, words[0], words[1], autojunk=False).ratio()
-        if any(words)
-        else float(answer == unpruned)
-    )
-
-
 class Judge:
     def __init__(self, bench: Bench, asking: Asking, rows: Sequence[Row], name: str) -> None:
         self.bench, self.asking, self.name, groups = bench, asking, name, by_image(rows)
         self.rows = [row for group in groups for row in group]
         self.groups = [number for number, group in enumerate(groups) for _ in group]
+        self._answered: dict[str, list[Measured]] = {}
 
     @cached_property
     def unpruned(self) -> list[Measured]:
@@ -105,18 +96,52 @@ class Judge:
         unpruned, costs = self.unpruned, self._answers(treatment)
         kept = share_of(self._score(costs, unpruned), self._score(unpruned, unpruned))
         most = math.inf if self.asking.by_labels else 1.0
-        bounded = {name: x and min(max(x, 0.0), most) for name, x in estimate([kept]).items()}
+        bounded = {
+            name: x and min(max(x, 0.0), most) for name, x in estimate([kept], len(set(self.groups))).items()
+        }
         return Outcome(_seconds(unpruned) / _seconds(costs), bounded)
 
+    def pairs(self, treatment: Treatment) -> list[dict[str, Any]]:
+        """Each item's answer beside the unpruned model's."""
+        return [
+            {
+                "item": ", ".join(map(os.path.basename, row.images)),
+                "images": row.images,
+                "question": row.question,
+                "answer": own.response,
+                "unpruned_answer": unpruned.response,
+            }
+            for row, own, unpruned in zip(self.rows, self._answers(treatment), self.unpruned, strict=True)
+        ]
+
+    def notes_on_cuts(self) -> list[str]:
+        if not (cut := [cost for cost in self.unpruned if cost.was_cut]):
+            return []
+        return [
+            f"{len(cut)} of {len(self.rows)} unpruned answers were cut at {cut[0].answer_tokens} tokens, so "
+            "nothing is known of how the plan does further on: raise --max-new-tokens."
+        ]
+
+    def notes_on_warnings(self, treatment: Treatment) -> list[str]:
+        warned = [cost.warnings[0] for cost in self._answers(treatment) if cost.warnings]
+        return [f"The plan warned on {len(warned)} of {len(self.rows)} items, as in: {x}" for x in warned[:1]]
+
     def _answers(self, treatment: Treatment) -> list[Measured]:
-        costs = []
+        if (name := label(treatment)) not in self._answered:
+            self._answered[name] = self._measure(treatment)
+        return self._answered[name]
+
+    def _measure(self, treatment: Treatment) -> list[Measured]:
+        costs, has_markup = [], self.bench.responder.decoder.has_markup
         for row in tqdm(
             self.rows, f"{self.name}: {label(treatment)}", unit="item", leave=False, disable=None
         ):
             self.bench.next_question()
             try:
                 costs.append(
-                    self.bench.measure(self.asking.chat(row), treatment, self.asking.settings(row), 0)
+                    self.bench.measure(
+                        self.asking.chat(row), treatment, self.asking.settings(row, has_markup), 0
+                    )
                 )
             except VLMPruneError as error:
                 raise type(error)(f"item {row.id}: {error}") from error

@@ -7,6 +7,7 @@ from statistics import median
 from typing import Any
 
 from vlmprune import __version__
+from vlmprune.evaluate.agreement import worst_differences
 from vlmprune.evaluate.responder import ModelResponder
 from vlmprune.evaluate.sweep.trial import Bench
 from vlmprune.evaluate.tasks.rows import Row
@@ -25,6 +26,14 @@ LEAST_STAGE_SHARE = 0.1
 RESIZED_SHARES = (0.6, 0.35, 0.15)  # of the image tokens
 
 
+def open_bench(model: Any, checkpoint: Checkpoint, plans: Sequence[Plan], folder: Path) -> Bench:
+    # Stored times are compared with new ones, so they must come from a like set-up.
+    fingerprint = digest(model_fingerprint(model), describe_machine(model.device, model.dtype), __version__)
+    features = DiskEncoderCache(checkpoint.family(model), plans, folder / "encoded", fingerprint)
+    responder = ModelResponder(model, checkpoint.processor)
+    return Bench(responder, features, Journal(folder / "answers", 0), fingerprint)
+
+
 def run_tuning(
     model: Any,
     checkpoint: Checkpoint,
@@ -34,12 +43,8 @@ def run_tuning(
     floor: float,
     folder: Path,
 ) -> dict[str, Any]:
-    # Stored times are compared with new ones, so they must come from a like set-up.
-    fingerprint = digest(model_fingerprint(model), describe_machine(model.device, model.dtype), __version__)
     plans = [ladder[0] for ladder in ladders]
-    features = DiskEncoderCache(checkpoint.family(model), plans, folder / "encoded", fingerprint)
-    responder = ModelResponder(model, checkpoint.processor)
-    bench = Bench(responder, features, Journal(folder / "answers", 0), fingerprint)
+    bench = open_bench(model, checkpoint, plans, folder)
     tuning, held_out = Judge(bench, asking, halves[0], "tuning"), Judge(bench, asking, halves[1], "held-out")
 
     shares, notes = tuning.stage_shares(), []
@@ -60,7 +65,12 @@ def run_tuning(
         "plan": plan and _described(plan),
         "resize": size and _described(size),
         "tried": [_described(candidate) for candidate in search.tried],
-        "notes": notes,
+        "differences": worst_differences(held_out.pairs(plan.treatment)) if plan else [],
+        "notes": [
+            *notes,
+            *tuning.notes_on_cuts(),
+            *(held_out.notes_on_warnings(plan.treatment) if plan else ()),
+        ],
     }
 
 

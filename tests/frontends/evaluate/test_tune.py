@@ -12,6 +12,7 @@ from PIL import Image
 
 from vlmprune import Auto, prune
 from vlmprune.cli import main
+from vlmprune.evaluate.agreement import agreement
 from vlmprune.evaluate.responder import ModelResponder
 from vlmprune.evaluate.sweep.arms import Treatment
 from vlmprune.evaluate.sweep.trial import Bench
@@ -19,7 +20,7 @@ from vlmprune.evaluate.tasks.rows import Row
 from vlmprune.io.loading import Checkpoint
 from vlmprune.plan import make_plan
 from vlmprune.tune.items import by_image, read_items, split
-from vlmprune.tune.judge import Asking, Outcome, agreement, label
+from vlmprune.tune.judge import Asking, Outcome, label
 from vlmprune.tune.search import Search
 
 
@@ -88,7 +89,7 @@ def test_resizing_can_win(tune, variant):
     said = tune("right.csv", "--metric", "contains", "--methods", "grid", variant=variant)
     assert (
         "Resizing is better" in said
-        and "100% (100 to 100) of the unpruned score" in said
+        and "100% (16 to 184) of the unpruned score" in said
         and "too few" in said
     )
 
@@ -139,7 +140,8 @@ def test_labels_that_are_partial_or_never_met(tune):
         (["0.png", "1.png"], "need a --prompt"),
         (["0.png", "1.png", "./0.png", "2.png", "--prompt", "w1"], "and has 3"),
         (["0.png", "1.png", "2.png", "gone.png", "--prompt", "w1"], "gone.png"),
-        ([".", "--prompt", "w1"], "is a folder"),
+        ([".", "--prompt", "w1", "--pages", "0"], "pages count from 1"),
+        (["asked.csv", "--methods", "grid", "--keep", "0.5"], "use --method alone"),
         (["asked.csv", "0.png"], "give it alone"),
         (["asked.csv", "--floor", "95"], "--floor"),
         (["asked.csv", "--out", "asked.csv"], "must name a .yaml"),

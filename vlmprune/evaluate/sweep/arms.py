@@ -146,7 +146,7 @@ def _method_arms(entry: Mapping[str, Any], sweep: Sweep) -> Iterator[Arm]:
     given = {str(key).rpartition(".")[2] for key in (*shared, *own)}
     free = [method.sized_by for method in plan.methods if method.sized_by not in given]
     free = [name for name in free if name != "keep" or "r" not in given]
-    series = "+".join(method.name for method in plan.methods)
+    series = plan.name
     if own:
         series += f"({', '.join(f'{key}={value}' for key, value in own.items())})"
 

@@ -4,25 +4,31 @@ import csv
 import io
 import json
 import re
+import sys
+import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from vlmprune.evaluate.intervals import with_interval
 from vlmprune.evaluate.sweep.plot import save_plot
+from vlmprune.io.files import publish, write_text
 
 RESULTS_VERSION = 1
 FILES = ("results.json", "summary.csv", "samples.csv", "changed.csv", "table.md", "plot.png", "config.yaml")
 
 
-def write_text(path: Path, text: str, encoding: str = "utf-8") -> None:
-    """Whole or not at all."""
-    partial = path.with_name(f".{path.name}.partial")
-    partial.write_bytes(text.encode(encoding))
-    partial.replace(path)
+def write_outputs(config: str, results: Mapping[str, Any] | None, folder: Path) -> None:
+    """Only the config, until there are results. Files that differ from these are kept, under other names."""
+    with tempfile.TemporaryDirectory(prefix=".new-", dir=folder) as name:
+        write_text(Path(name, "config.yaml"), config)
+        if results is not None:
+            _write_results(results, Path(name))
+        if kept := publish(sorted(Path(name).iterdir()), folder):
+            print(f"What {folder} held before is kept there as {', '.join(kept)}.", file=sys.stderr)
 
 
-def write_outputs(results: Mapping[str, Any], folder: Path) -> None:
+def _write_results(results: Mapping[str, Any], folder: Path) -> None:
     write_text(folder / "results.json", json.dumps(results, indent=1, ensure_ascii=False) + "\n")
     samples = results["samples"]
     _write_csv(folder / "summary.csv", _summary_rows(results))

@@ -14,11 +14,10 @@ from filelock import FileLock, Timeout
 from tqdm import tqdm
 
 from vlmprune.errors import InputError, OptionError, VLMPruneError
-from vlmprune.evaluate.processes import join_processes
 from vlmprune.evaluate.requests import Question, respond
 from vlmprune.evaluate.responder import ModelResponder
 from vlmprune.evaluate.sweep.arms import Arm, list_arms
-from vlmprune.evaluate.sweep.outputs import FILES, RESULTS_VERSION, write_outputs, write_text
+from vlmprune.evaluate.sweep.outputs import FILES, RESULTS_VERSION, write_outputs
 from vlmprune.evaluate.sweep.scoring import Answered, Loaded
 from vlmprune.evaluate.sweep.settings import Sweep
 from vlmprune.evaluate.sweep.summary import summarise
@@ -27,6 +26,7 @@ from vlmprune.evaluate.tasks.catalogue import Catalogue
 from vlmprune.io.chat import images_in
 from vlmprune.io.loading import Checkpoint
 from vlmprune.io.loading.devices import describe_machine
+from vlmprune.io.loading.processes import join_processes
 from vlmprune.runner.encoder_cache import DiskEncoderCache
 from vlmprune.runner.journal import Journal, Measured
 from vlmprune.runner.keys import digest, model_fingerprint
@@ -52,10 +52,8 @@ def run_sweep(
         )
         journal = Journal(folder / "answers", process)
         bench = Bench(ModelResponder(model, checkpoint.processor), features, journal, fingerprint)
-        if (
-            process == 0 and not (folder / "results.json").exists()
-        ):  # so that a killed sweep can resume from it
-            write_text(folder / "config.yaml", sweep.to_yaml(folder))
+        if process == 0 and not (folder / "results.json").exists():
+            write_outputs(sweep.to_yaml(folder), None, folder)  # so that a killed sweep can resume from it
 
         share = [(task, doc_id) for task in tasks for doc_id in task.requests][process::processes]
         progress = tqdm(share, desc=f"{len(arms)} arms", unit="item", disable=process != 0)
@@ -80,8 +78,7 @@ def run_sweep(
         }
         if "resize" in sweep.controls and not checkpoint.family.resizable:
             results["notes"].append("There is no resize control: this model chooses its own image size.")
-        write_text(folder / "config.yaml", sweep.to_yaml(folder))
-        write_outputs(results, folder)
+        write_outputs(sweep.to_yaml(folder), results, folder)
         return results
 
 
@@ -91,7 +88,7 @@ def _load_tasks(sweep: Sweep) -> Iterator[Loaded]:
         catalogue.check(entry)  # all of them, before the first download
     for entry in sweep.tasks:
         limit = min(filter(None, (entry.limit, sweep.limit)), default=None)
-        for task in catalogue.load(entry, limit):
+        for task in catalogue.load(entry, limit, needs_answers=False):
             metrics = list(task.aggregation())
             metric = entry.metric if entry.metric and entry.metric in metrics else metrics[0]
             name = entry.name or task.config.task

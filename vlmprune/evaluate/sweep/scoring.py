@@ -14,6 +14,8 @@ import numpy as np
 from scipy.stats import t as student
 
 from vlmprune.errors import InputError
+from vlmprune.evaluate.agreement import agreement
+from vlmprune.evaluate.sweep.arms import UNPRUNED
 from vlmprune.evaluate.tasks.preflight import JUDGE_METRICS
 from vlmprune.runner.journal import Measured
 
@@ -40,12 +42,17 @@ class Loaded:
     metric: str
     requests: dict[int, list[Any]]  # by document
 
+    @property
+    def is_unlabelled(self) -> bool:
+        return getattr(self.task, "is_unlabelled", False)
+
 
 @dataclass
 class Score:
     value: float
     left_out: np.ndarray  # the value with each group of images left out in turn
     by_document: list[float | None]
+    images: int = 0  # separate ones, or sets of them
 
 
 def score_arm(
@@ -61,7 +68,10 @@ def score_arm(
         filtered = [
             next(iter(request.filtered_resps.values())) for request in loaded.requests[document.doc_id]
         ]
-        items.append(task.process_results(dict(doc), filtered).get(metric))
+        if loaded.is_unlabelled:
+            items.append(agreement(document.responses[arm][0][0], document.responses[UNPRUNED][0][0]))
+        else:
+            items.append(task.process_results(dict(doc), filtered).get(metric))
 
     aggregate = _aggregator(loaded, folder)
     scored = [
@@ -78,7 +88,7 @@ def score_arm(
     left_out = [aggregate([item for item, key in scored if images[key] % groups != g]) for g in range(groups)]
     # Last, as some metrics also write the file that a leaderboard wants.
     value = aggregate([item for item, _ in scored])
-    return Score(value, np.array(left_out), [_as_number(item) for item in items])
+    return Score(value, np.array(left_out), [_as_number(item) for item in items], len(images))
 
 
 def _aggregator(loaded: Loaded, folder: str) -> Callable[[list[Any]], float]:
@@ -101,8 +111,14 @@ def _as_number(item: Any) -> float | None:
     return float(item) if isinstance(item, Real) else None
 
 
-def estimate(parts: Sequence[tuple[float, np.ndarray]]) -> dict[str, float | None]:
-    """The mean of independent statistics, and its 95% interval, from the jackknife values of each."""
+def estimate(
+    parts: Sequence[tuple[float, np.ndarray]], images: int = 0, scale: float = 1.0
+) -> dict[str, float | None]:
+    """The mean of independent statistics, and its 95% interval, from the jackknife values of each.
+
+    A jackknife knows nothing of failures that the sample happened to miss: on a few `images` that all
+    agree, it has no width. So the margin is at least the share of `scale` that so many could have missed.
+    """
     value = sum(full for full, _ in parts) / len(parts)
     if not math.isfinite(value):
         return {"value": None, "low": None, "high": None}
@@ -115,6 +131,8 @@ def estimate(parts: Sequence[tuple[float, np.ndarray]]) -> dict[str, float | Non
             v**2 / (len(x) - 1) for v, (_, x) in zip(variances, parts, strict=True)
         )
         margin = float(student.ppf(0.975, freedom) * math.sqrt(variances.sum()))
+    if images:
+        margin = max(margin, scale * (1 - 0.025 ** (1 / images)))
     return {"value": value, "low": value - margin, "high": value + margin}
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,8 @@ from vlmprune.errors import OptionError, suggestion
 from vlmprune.evaluate.tasks.entry import TaskEntry
 from vlmprune.io.video import DEFAULT_FRAMES, frame_count
 from vlmprune.options import Amount, amount, choice, whole_number
+from vlmprune.plan import Plan, make_plan
+from vlmprune.saved_plan import config_file
 
 SWEEP_VERSION = 1
 CONTROLS = ("random", "resize", "no_image")
@@ -37,14 +39,34 @@ class Sweep:
     include_path: str | None = None
 
     @classmethod
-    def build(cls, config: Path | None, overrides: Mapping[str, Any], default_model: str) -> Sweep:
-        settings = {} if config is None else _read(config)
+    def build(
+        cls,
+        config: str | Path | None,
+        overrides: Mapping[str, Any],
+        default_model: str,
+        saved_plan: Callable[[str, Mapping[str, Any]], Plan | None] = lambda model, options: None,
+    ) -> Sweep:
+        """`config` is a sweep's file or a plan's. `saved_plan` is asked if nothing names a method."""
+        path = config and Path(config_file(config)).expanduser()
+        settings = _read(path) if path else {}
+        is_plan = settings.pop("method", None) is not None
         options = {**settings.get("options", {}), **overrides.get("options", {})}
         if overrides.keys() & {"budgets", "tokens"}:  # the two together say how hard to cut
             settings.update(budgets=None, tokens=None)
         settings = {key: value for key, value in {**settings, **overrides}.items() if value is not None}
         if not settings.get("tasks"):
             raise OptionError("name the tasks, with --tasks or in a --config")
+
+        model = str(settings.get("model", default_model))
+        if is_plan or "methods" not in settings:
+            plan = (
+                make_plan(settings.get("methods"), path or None, options)
+                if is_plan
+                else saved_plan(model, options)
+            )
+            if plan is not None:
+                is_swept = bool(settings.keys() & {"budgets", "tokens"})
+                settings["methods"], options = [_as_method(plan, is_swept)], {}
 
         def listed(name: str, default: tuple[Any, ...] = ()) -> tuple[Any, ...]:
             return tuple(_as_list(settings.get(name, default)))
@@ -54,7 +76,7 @@ class Sweep:
 
         controls = [choice("controls", name, *CONTROLS, "none") for name in listed("controls", CONTROLS)]
         return cls(
-            model=str(settings.get("model", default_model)),
+            model=model,
             tasks=tuple(
                 task if isinstance(task, TaskEntry) else TaskEntry.parse(task) for task in listed("tasks")
             ),
@@ -106,9 +128,21 @@ def _method(given: object) -> Mapping[str, Any]:
     return given
 
 
+def _as_method(plan: Plan, is_swept: bool) -> dict[str, Any]:
+    """Without its sizes, if the sweep sets them."""
+    entry: dict[str, Any] = {"method": plan.name}
+    for method in plan.methods:
+        for name, value in method.changed_options().items():
+            if not (is_swept and name in (method.sized_by, "r")):
+                entry[name if len(plan.methods) == 1 else f"{method.name}.{name}"] = value
+    return entry
+
+
 def _read(path: Path) -> dict[str, Any]:
-    settings = read_settings(path, SWEEP_VERSION, nested=(*LISTS, "options"))
+    settings = read_settings(path, SWEEP_VERSION, nested=(*LISTS, "options", "method"))
     known = [field.name for field in fields(Sweep)]
+    if "method" in settings and settings.keys().isdisjoint(known):
+        return {"method": settings["method"]}  # it is a plan
     try:
         for key in settings:
             if key not in known:

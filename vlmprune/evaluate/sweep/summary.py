@@ -8,12 +8,14 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+from vlmprune.evaluate.agreement import worst_differences
 from vlmprune.evaluate.sweep.arms import UNPRUNED, Arm
 from vlmprune.evaluate.sweep.scoring import Answered, Loaded, Score, estimate, score_arm, share_of
 from vlmprune.runner.journal import Measured
 from vlmprune.runner.keys import digest
 
 COSTS = ("image_tokens_layer_average", "cache_bytes", "flops", "seconds")
+SHOWN = ("question", "answer", "unpruned_answer")
 
 
 def summarise(
@@ -41,13 +43,18 @@ def summarise(
         for task in tasks
         if task.name not in comparable
     ]
+    unlabelled = {task.name for task in tasks if task.is_unlabelled}
+    notes += [
+        f"{name} has no answers, so its score is the share of words in common with the unpruned answers."
+        for name in sorted(unlabelled)
+    ]
     return {
         "tasks": [{"name": x.name, "metric": x.metric, "items": len(answered[x.name])} for x in tasks],
         "arms": [
-            _arm_summary(arm, scores, comparable, [x for x in samples if x["arm"] == arm.name])
+            _arm_summary(arm, scores, comparable, unlabelled, [x for x in samples if x["arm"] == arm.name])
             for arm in arms
         ],
-        "notes": notes + list(_warning_notes(answered, arms)),
+        "notes": [*notes, *_cut_notes(answered), *_warning_notes(answered, arms)],
         "samples": samples,
     }
 
@@ -97,15 +104,27 @@ def _cost(costs: Sequence[Measured]) -> dict[str, float]:
 
 
 def _arm_summary(
-    arm: Arm, scores: Mapping[str, Mapping[str, Score]], comparable: list[str], samples: list[dict[str, Any]]
+    arm: Arm,
+    scores: Mapping[str, Mapping[str, Score]],
+    comparable: list[str],
+    unlabelled: set[str],
+    samples: list[dict[str, Any]],
 ) -> dict[str, Any]:
     own, unpruned = scores[arm.name], scores[UNPRUNED]
+
+    def images(task: str) -> int:
+        return 0 if arm.name == UNPRUNED else own[task].images  # it equals itself for certain
 
     def kept(less: str | None = None) -> dict[str, float | None]:
         shares = [
             share_of(own[task], unpruned[task], scores[less][task] if less else None) for task in comparable
         ]
-        return estimate(shares) if shares else {"value": None, "low": None, "high": None}
+        if not shares:
+            return {"value": None, "low": None, "high": None}
+        found = estimate(shares, sum(map(images, comparable)))
+        if less is None and unlabelled.issuperset(comparable):  # nothing agrees more than fully
+            return {end: x and min(max(x, 0.0), 1.0) for end, x in found.items()}
+        return found
 
     leads = {control: kept(less=control) for control in arm.controls}
     by_task = {task: [sample for sample in samples if sample["task"] == task] for task in own}
@@ -119,7 +138,9 @@ def _arm_summary(
             task: {
                 "value": score.value,
                 "change": estimate(
-                    [(score.value - unpruned[task].value, score.left_out - unpruned[task].left_out)]
+                    [(score.value - unpruned[task].value, score.left_out - unpruned[task].left_out)],
+                    images(task),
+                    max(1.0, abs(unpruned[task].value)),
                 ),
             }
             for task, score in own.items()
@@ -128,9 +149,24 @@ def _arm_summary(
         "lead_over_controls": leads,
         "loses_to": [control for control, lead in leads.items() if (lead["value"] or 0) < -1e-12],
         "answers_changed": sum(sample["changed"] for sample in samples),
+        "differences": worst_differences(
+            {"item": x["target"], **{key: x[key] for key in SHOWN}}
+            for x in samples
+            if x["task"] in unlabelled and arm.role == "method"
+        ),
         # Tasks weigh equally here, as they do in `kept`.
         **{name: fmean(fmean(x[name] for x in group) for group in by_task.values()) for name in COSTS},
     }
+
+
+def _cut_notes(answered: Mapping[str, Sequence[Answered]]) -> Iterator[str]:
+    for task, documents in answered.items():
+        costs = [(arm, cost) for document in documents for arm, own in document.costs.items() for cost in own]
+        if cut := [(arm, cost) for arm, cost in costs if cost.was_cut]:
+            yield (
+                f"{task}: {len(cut)} of {len(costs)} answers were cut at {cut[0][1].answer_tokens} tokens, "
+                f"{sum(arm == UNPRUNED for arm, _ in cut)} of them unpruned. See --max-new-tokens."
+            )
 
 
 def _warning_notes(answered: Mapping[str, Sequence[Answered]], arms: Sequence[Arm]) -> Iterator[str]:

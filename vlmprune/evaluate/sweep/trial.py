@@ -103,6 +103,7 @@ class Bench:
     def _run(self, inputs: Any, plan: Plan | None, asked: Mapping[str, Any] | str) -> Measured:
         length = inputs["input_ids"].shape[1]
         response: object
+        was_cut = False
         if isinstance(asked, str):
             result = self.runner.forward(inputs, plan)
             response = list(read_likelihoods(result.output.logits, inputs["labels"])[0])
@@ -111,6 +112,7 @@ class Bench:
         else:
             result = self.runner.generate(inputs, plan, **generate_arguments(asked))
             response = self.responder.decode(result.output.sequences[0, length:], asked)
+            was_cut = self.responder.decoder.was_cut(result.output.sequences[0, length:])
             prompt_tokens, answer_tokens = length, result.output.sequences.shape[1] - length
 
         cache, report, timing = result.cache, result.report, result.timing
@@ -121,6 +123,7 @@ class Bench:
             if encoder and encoder.patches_in
             else 1.0,
             response=response,
+            was_cut=was_cut,
             prompt_tokens=prompt_tokens,
             image_tokens=image_tokens,
             image_tokens_layer_average=report.image_tokens_layer_average if report else image_tokens,

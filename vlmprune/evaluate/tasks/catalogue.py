@@ -53,16 +53,18 @@ class Catalogue:
         if name not in index:
             nearest = suggestion(name, [*index, *GENERATORS])
             hint = (
-                nearest if nearest.startswith("did") else "give an lmms-eval task, or a .jsonl or .csv file"
+                nearest
+                if nearest.startswith("did")
+                else "give an lmms-eval task, a file of questions, or images and a --prompt"
             )
             raise OptionError(f"unknown task {name!r}; {hint}")
         return index
 
     def check(self, entry: TaskEntry) -> None:
         """Fail now for whatever an lmms-eval task would lack later."""
-        if entry.is_file or entry.task in GENERATORS:
+        if entry.is_local or entry.task in GENERATORS:
             return
-        entry.refuse("instruction", "seed")
+        entry.refuse("instruction", "seed", "encoding", "dpi", "pages")
         configs = self.configs(entry.task)
         if len(configs) > 1:
             entry.refuse("name", "data")
@@ -76,9 +78,9 @@ class Catalogue:
                     f"task {name} has no metric {entry.metric!r}; {suggestion(entry.metric, names)}"
                 )
 
-    def load(self, entry: TaskEntry, limit: int | None) -> Iterator[Any]:
-        if entry.is_file or entry.task in GENERATORS:
-            yield LocalTask(entry, limit)
+    def load(self, entry: TaskEntry, limit: int | None, needs_answers: bool = True) -> Iterator[Any]:
+        if entry.is_local or entry.task in GENERATORS:
+            yield LocalTask(entry, limit, needs_answers)
             return
         self.check(entry)
         for name in self.configs(entry.task):

@@ -9,9 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from vlmprune.errors import OptionError, suggestion
+from vlmprune.evaluate.tasks.records import FILE_SUFFIXES
 from vlmprune.options import whole_number
-
-FILE_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".txt")
 
 
 @dataclass(frozen=True)
@@ -24,10 +23,21 @@ class TaskEntry:
     max_new_tokens: int | None = None
     seed: int | None = None
     data: str | None = None  # local rows in an lmms-eval task's own schema
+    encoding: str | None = None
+    dpi: int | None = None
+    prompt: str | None = (
+        None  # asked of each page of `files`, or else of the image, document or folder `task`
+    )
+    files: tuple[str, ...] | None = None
+    pages: str | None = None
 
     @property
     def is_file(self) -> bool:
-        return self.task.lower().endswith(FILE_SUFFIXES)
+        return self.files is None and self.task.lower().endswith(FILE_SUFFIXES)
+
+    @property
+    def is_local(self) -> bool:
+        return self.is_file or self.files is not None
 
     @classmethod
     def parse(cls, given: object, folder: Path | None = None) -> TaskEntry:
@@ -46,10 +56,16 @@ class TaskEntry:
         for key, value in given.items():
             if key not in known:
                 raise OptionError(f"a task has no setting {key!r}; {suggestion(str(key), known)}")
-            if value is not None:
-                is_count = key in ("limit", "max_new_tokens", "seed")
+            if key == "files" and value is not None:
+                settings[key] = tuple(map(str, value if isinstance(value, list | tuple) else [value]))
+            elif value is not None:
+                is_count = key in ("limit", "max_new_tokens", "seed", "dpi")
                 settings[key] = whole_number(key, value, least=int(key != "seed")) if is_count else str(value)
         entry = cls(**settings)
+        if entry.prompt is not None and entry.files is None and not entry.is_file:
+            entry = replace(entry, task=Path(entry.task).stem or "images", files=(entry.task,))
+        if (entry.prompt is None) != (entry.files is None):
+            raise OptionError(f"task {entry.task}: images need a prompt, and only images take one")
 
         def located(path: str) -> str:
             return os.path.abspath((folder or Path()) / os.path.expanduser(path))
@@ -58,6 +74,7 @@ class TaskEntry:
             entry,
             task=located(entry.task) if entry.is_file else entry.task,
             data=entry.data and located(entry.data),
+            files=entry.files and tuple(map(located, entry.files)),
         )
 
     def to_config(self, folder: Path) -> str | dict[str, Any]:
@@ -65,6 +82,8 @@ class TaskEntry:
         settings = {key: value for key, value in asdict(self).items() if value is not None}
         for key in ["task"] * self.is_file + ["data"] * bool(self.data):
             settings[key] = os.path.relpath(settings[key], folder)
+        if self.files:
+            settings["files"] = [os.path.relpath(path, folder) for path in self.files]
         return settings if len(settings) > 1 else str(settings["task"])
 
     def refuse(self, *settings: str) -> None:

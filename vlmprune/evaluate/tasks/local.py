@@ -2,41 +2,57 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import datasets
 from lmms_eval.api.task import ConfigurableTask
 
 from vlmprune.errors import OptionError
+from vlmprune.evaluate.agreement import AGREEMENT, LONG_ANSWER_TOKENS
+from vlmprune.evaluate.responder import UNLESS_MARKUP
 from vlmprune.evaluate.tasks.entry import TaskEntry
 from vlmprune.evaluate.tasks.generated import GENERATORS, ITEMS
 from vlmprune.evaluate.tasks.metrics import METRICS, instructed
+from vlmprune.evaluate.tasks.pages import page_rows
 from vlmprune.evaluate.tasks.rows import Row, read_rows
-from vlmprune.io.images import open_picture
+from vlmprune.io.documents import resolution
 from vlmprune.io.video import is_video
+from vlmprune.io.visuals import open_visuals
 
 
 class LocalTask(ConfigurableTask):
     """`config` is an entry, or the mapping in a task's YAML file, whose `source` names what to load."""
 
-    def __init__(self, config: TaskEntry | Mapping[str, Any], limit: int | None = None) -> None:
+    def __init__(
+        self, config: TaskEntry | Mapping[str, Any], limit: int | None = None, needs_answers: bool = True
+    ) -> None:
+        """Only a sweep can do without answers, as only it has the unpruned model's to compare with."""
         entry = config if isinstance(config, TaskEntry) else _from_yaml(config)
-        self._rows, images = _from_file(entry, limit) if entry.is_file else _generated(entry, limit)
+        self._rows, images = (
+            _from_files(entry, limit, needs_answers) if entry.is_local else _generated(entry, limit)
+        )
+        self.is_unlabelled = not self._rows[0].answers
         names = {row.metric for row in self._rows}
         label = next(iter(names)) if len(names) == 1 else "score"
 
         def text(doc: Mapping[str, Any]) -> str:
-            instruction = (
-                METRICS[doc["metric"]].instruction if entry.instruction is None else entry.instruction
-            )
-            return instructed(doc["question"], instruction)
+            default = "" if self.is_unlabelled else METRICS[doc["metric"]].instruction
+            return instructed(doc["question"], default if entry.instruction is None else entry.instruction)
+
+        def target(doc: Mapping[str, Any]) -> Any:
+            return ", ".join(Path(x).name for x in doc["images"]) if self.is_unlabelled else doc["answers"]
 
         def score(doc: Mapping[str, Any], results: Sequence[str]) -> dict[str, Any]:
             return {label: METRICS[doc["metric"]].score(results[0], doc["answers"])}
 
         aggregate = METRICS[self._rows[0].metric].aggregate
-        tokens = entry.max_new_tokens or max(METRICS[name].max_new_tokens for name in names)
+        tokens, tags = max(METRICS[name].max_new_tokens for name in names), {}
+        if self.is_unlabelled:
+            label, aggregate, tokens = AGREEMENT, fmean, LONG_ANSWER_TOKENS
+            tags = {"skip_special_tokens": UNLESS_MARKUP}
         super().__init__(
             config={
                 "task": entry.name or _default_name(entry),
@@ -44,10 +60,14 @@ class LocalTask(ConfigurableTask):
                 "output_type": "generate_until",
                 "doc_to_visual": images,
                 "doc_to_text": text,
-                "doc_to_target": lambda doc: doc["answers"],
+                "doc_to_target": target,
                 "process_results": score,
                 "metric_list": [{"metric": label, "aggregation": aggregate, "higher_is_better": True}],
-                "generation_kwargs": {"max_new_tokens": tokens, "do_sample": False},
+                "generation_kwargs": {
+                    "max_new_tokens": entry.max_new_tokens or tokens,
+                    "do_sample": False,
+                    **tags,
+                },
             }
         )
 
@@ -59,17 +79,33 @@ class LocalTask(ConfigurableTask):
 Source = tuple[list[Row], Callable[[Mapping[str, Any]], list[Any]]]
 
 
-def _from_file(entry: TaskEntry, limit: int | None) -> Source:
-    entry.refuse("seed", "data")
-    return read_rows(Path(entry.task), entry.metric, limit), lambda doc: [
-        x if is_video(x) else open_picture(x) for x in doc["images"]
-    ]
+def _from_files(entry: TaskEntry, limit: int | None, needs_answers: bool) -> Source:
+    entry.refuse("seed", "data", *(("metric", "encoding") if entry.files else ("pages",)))
+    dpi = resolution(entry.dpi)
+    if entry.files and entry.prompt is not None:
+        if needs_answers:
+            raise OptionError(
+                f"task {entry.task} has no answers to score against: vlmprune eval can do without"
+            )
+        rows = page_rows(entry.files, entry.prompt, entry.pages)
+    else:
+        read = partial(read_rows, Path(entry.task), entry.metric, limit, encoding=entry.encoding)
+        rows = read(needs_answers=needs_answers or entry.metric is not None)
+        if len({bool(row.answers) for row in rows}) > 1:
+            read(needs_answers=True)  # it names the first line without one
+
+    def visuals(doc: Mapping[str, Any]) -> list[Any]:
+        return [
+            x for name in doc["images"] for x in ([name] if is_video(name) else open_visuals(name, 1, dpi))
+        ]
+
+    return rows, visuals
 
 
 def _generated(entry: TaskEntry, limit: int | None) -> Source:
     if entry.task not in GENERATORS:
         raise OptionError(f"{entry.task!r} is not a JSONL or CSV file, nor one of {', '.join(GENERATORS)}")
-    entry.refuse("data", *(["metric"] if entry.metric != "contains" else []))
+    entry.refuse("data", "encoding", "dpi", "pages", *(["metric"] if entry.metric != "contains" else []))
     items = [
         GENERATORS[entry.task](entry.seed or 0, number) for number in range(min(limit or ITEMS, 100 * ITEMS))
     ]

@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+import json
 import os
 import tempfile
 import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 from shutil import rmtree
 from typing import Any
 
 import torch
 from safetensors import SafetensorError
 from transformers import AutoConfig, AutoModelForImageTextToText, AutoProcessor, PreTrainedConfig
+from transformers.utils import cached_file
 
 from vlmprune.errors import InputError, VLMPruneError, first_line
 from vlmprune.io.chat import Part, Turn, chat_inputs
@@ -21,9 +24,16 @@ from vlmprune.io.loading.devices import pick_dtype
 from vlmprune.io.loading.original_llava import OriginalLlava
 from vlmprune.models import Family, family_for
 from vlmprune.options import choice
-from vlmprune.plan import Plan
+from vlmprune.plan import Plan, make_plan
+from vlmprune.saved_plan import find_saved_plan
 
 DEVICE_MAPS = ("auto", "balanced", "balanced_low_0", "sequential")
+SETTINGS_FILES = (
+    "config.json",
+    "generation_config.json",
+    "preprocessor_config.json",
+    "processor_config.json",
+)
 
 
 @contextmanager
@@ -64,9 +74,29 @@ class Checkpoint:
         processor.chat_template = getattr(processor, "chat_template", None) or family.chat_template
         if processor.chat_template is None:
             raise InputError(f"model {name!r} has no chat template to put a question in")
+        if processor.tokenizer.pad_token is None:  # a batch needs one, and the mask hides it
+            processor.tokenizer.pad_token = processor.tokenizer.eos_token
         if longest_edge is not None:
             family.set_longest_edge(processor, longest_edge)
         return cls(name, config, processor, family, original)
+
+    def settings(self) -> dict[str, Any]:
+        """What shapes an answer beside the weights, as the files have it: a new transformers changes none."""
+        found = {"chat_template": self.processor.chat_template}
+        for name in SETTINGS_FILES:
+            if path := cached_file(
+                self.name,
+                name,
+                _raise_exceptions_for_missing_entries=False,
+                _raise_exceptions_for_connection_errors=False,
+            ):
+                found[name] = json.loads(Path(path).read_bytes())
+                found[name].pop("transformers_version", None)
+        return found
+
+    def saved_plan(self) -> Plan | None:
+        path = find_saved_plan(self.name)
+        return None if path is None else make_plan(None, path, {})
 
     def check(self, plan: Plan) -> Plan:
         """The plan as this model would follow it."""
@@ -95,7 +125,18 @@ class Checkpoint:
             weakref.finalize(model, rmtree, settings["offload_folder"], ignore_errors=True)
         if missing := sorted(loaded["missing_keys"]):
             raise InputError(f"model {self.name!r} lacks {len(missing)} of its weights, such as {missing[0]}")
+        _use_a_plain_cache(model.generation_config)
         return model
 
     def inputs(self, visuals: Sequence[Part], question: str) -> Any:
         return chat_inputs(self.processor, self.config, [(Turn("user", (*visuals, question)),)])
+
+
+def _use_a_plain_cache(settings: Any) -> None:
+    """Checkpoints ship with what was left from training or compiling, such as use_cache=False."""
+    if settings.use_cache is False:
+        settings.use_cache = True
+    if settings.cache_implementation not in (None, "dynamic", "hybrid"):  # hybrid means unset
+        settings.cache_implementation = settings.cache_config = None
+    if (settings.num_return_sequences or 1) > 1:
+        settings.num_return_sequences = 1

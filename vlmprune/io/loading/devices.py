@@ -54,11 +54,17 @@ def describe_machine(device: torch.device, dtype: torch.dtype) -> dict[str, Any]
     }
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    """The CPU's and MPS's allocators, and some CUDA libraries, raise a plain RuntimeError."""
+    signs = ("can't allocate memory", "out of memory", "ALLOC_FAILED")
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(x in str(error) for x in signs)
+
+
 @contextmanager
 def memory_errors() -> Iterator[None]:
     try:
         yield
-    except RuntimeError as error:
-        if not isinstance(error, torch.OutOfMemoryError) and "can't allocate memory" not in str(error):
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
             raise
         raise InputError(f"this model and request do not fit in memory: {first_line(error)}") from None

@@ -7,7 +7,9 @@ from typing import Any
 import torch
 from accelerate import PartialState
 
-from vlmprune.io.loading import pick_device
+from vlmprune.io.loading.devices import pick_device
+
+PATIENCE = timedelta(days=7)  # processes meet only at the end, which one may reach hours before another
 
 
 def join_processes(device_name: str) -> tuple[Any, torch.device]:
@@ -15,6 +17,5 @@ def join_processes(device_name: str) -> tuple[Any, torch.device]:
     device = pick_device(device_name)
     if int(os.environ.get("WORLD_SIZE", "1")) == 1:
         return None, device
-    # Processes meet only at the end, which one may reach hours before another.
-    state = PartialState(cpu=device.type == "cpu", timeout=timedelta(days=7))
+    state = PartialState(cpu=device.type == "cpu", timeout=PATIENCE)
     return state, state.device

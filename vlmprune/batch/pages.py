@@ -1,0 +1,77 @@
+"""What there is to answer, and opening it."""
+
+import hashlib
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import lru_cache
+from itertools import groupby
+
+from PIL import Image
+
+from vlmprune.errors import InputError, VLMPruneError, first_line
+from vlmprune.io.documents import open_document, page_numbers, page_ranges
+from vlmprune.io.video import Video, is_video, open_video
+from vlmprune.io.visuals import split_pages
+
+
+@dataclass(frozen=True, slots=True)
+class Page:
+    """An image, a video, or one page of a document."""
+
+    file: str  # as the user named it
+    number: int
+    error: str | None = None  # why its file cannot be opened
+
+
+def list_pages(references: Sequence[str], pages: str | None) -> Iterator[Page]:
+    """A file that cannot be opened gives one page, with the error."""
+    for reference in references:
+        file, own = split_pages(reference)
+        ranges = page_ranges(own or pages or "1")
+        try:
+            if is_video(file):
+                numbers = [1]
+            else:
+                with open_document(file) as document:
+                    numbers = page_numbers(document, own or pages)
+        except Exception as error:  # decoders raise all kinds on a bad file, and the rest must go on
+            yield Page(file, min(part.start for part in ranges), explained(error))
+        else:
+            yield from (Page(file, number) for number in numbers)
+
+
+def open_each(pages: Sequence[Page], frames: int, dpi: int | None) -> Iterator[Image.Image | Video | str]:
+    """Each page, or the reason why it cannot be opened. Neighbours share one opening of their file."""
+    for file, group in groupby(pages, lambda page: page.file):
+        with ExitStack() as stack:
+            document = None
+            for page in group:
+                try:
+                    if page.error is not None or is_video(file):
+                        yield page.error or open_video(file, frames)
+                        continue
+                    document = document or stack.enter_context(open_document(file))
+                    yield document.page(page.number, dpi)
+                except Exception as error:
+                    yield explained(error)
+
+
+def explained(error: Exception) -> str:
+    return str(error) if isinstance(error, VLMPruneError) else f"{type(error).__name__}: {first_line(error)}"
+
+
+def content_digest(file: str) -> str:
+    """By which a file that has changed since it was answered is known."""
+    try:
+        status = os.stat(file)
+        return _digest(os.path.abspath(file), status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+    except OSError as error:
+        raise InputError(f"cannot open {file}: {error.strerror}") from None
+
+
+@lru_cache(maxsize=16)  # a long document is read once, and not once for each page
+def _digest(path: str, *_version: int) -> str:
+    with open(path, "rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()[:32]

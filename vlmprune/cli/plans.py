@@ -1,0 +1,47 @@
+"""The plan that a command's arguments name, or else the one saved with its model."""
+
+from __future__ import annotations
+
+import argparse
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
+from vlmprune.cli.arguments import options_from
+from vlmprune.cli.output import say
+from vlmprune.errors import OptionError
+from vlmprune.saved_plan import find_saved_plan
+
+if TYPE_CHECKING:
+    from vlmprune.plan import Plan
+
+NO_METHOD = "none"
+
+
+def plan_from(arguments: argparse.Namespace, default: str | None = None) -> Plan | None:
+    """None for `--method none`, or if there is no plan at all and no `default`."""
+    from vlmprune.plan import make_plan
+
+    method, config, options = arguments.method, arguments.config, options_from(arguments)
+    if method is None and config is None:
+        if (saved := saved_plan(arguments.model, options)) is not None:
+            return saved
+        method = default or NO_METHOD
+    if method == NO_METHOD and config is None:
+        if options:
+            raise OptionError(f"--{next(iter(options))} is a method's option: name the method with --method")
+        return None
+    return make_plan(method, config, options)
+
+
+def saved_plan(model: str, options: Mapping[str, object]) -> Plan | None:
+    """With the `options` laid over it. The user is told."""
+    from vlmprune.plan import make_plan
+
+    if (path := find_saved_plan(model)) is None:
+        return None
+    try:
+        plan = make_plan(None, path, options)
+    except OptionError as error:
+        raise OptionError(f"the plan saved with {model} is used, as no method was given: {error}") from None
+    say(f"Using the plan saved with {model}: {plan}. Name a method to use another.")
+    return plan
