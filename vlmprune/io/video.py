@@ -1,24 +1,48 @@
-"""Opening a video file as evenly spaced frames."""
+"""Opening a video file as frames evenly spaced in time."""
 
+import errno
 import os
+import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, BinaryIO
 
 from PIL import Image
 
-from vlmprune.errors import InputError, OptionError
+from vlmprune.errors import InputError, OptionError, VLMPruneWarning
+from vlmprune.io.formats import unsupported
 from vlmprune.io.images import check_size
+from vlmprune.io.timeline import Timeline, ogg_is_truncated, read_timeline
 from vlmprune.options import whole_number
 
 DEFAULT_FRAMES, MAX_FRAMES = 8, 1024
-MAX_VIDEO_FRAMES = 2_000_000  # 18 hours at 30 a second
 MAX_FRAME_EDGE = 2048  # no model sees more, and a thousand 8K frames would not fit in memory
-VIDEO_SUFFIXES = (".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".mpg", ".mpeg", ".flv", ".wmv", ".ogv")
+OTHER_FORMATS = {
+    **dict.fromkeys((".mpg", ".mpeg", ".mpe", ".vob"), "an MPEG program stream"),
+    **dict.fromkeys((".ts", ".mts", ".m2ts", ".m2t"), "an MPEG transport stream"),
+    **dict.fromkeys((".m1v", ".m2v"), "a raw MPEG video stream"),
+    **dict.fromkeys((".h264", ".264"), "a raw H.264 stream"),
+    **dict.fromkeys((".h265", ".265", ".hevc"), "a raw H.265 stream"),
+    **dict.fromkeys((".mjpeg", ".mjpg"), "a raw Motion JPEG stream"),
+    **dict.fromkeys((".rm", ".rmvb"), "a RealMedia video"),
+    ".flv": "a Flash video",
+    ".mxf": "an MXF video",
+    ".dv": "a DV video",
+    ".y4m": "a YUV4MPEG video",
+    ".ivf": "an IVF video",
+    ".nut": "a NUT video",
+    ".wtv": "a Windows TV recording",
+}
+VIDEO_SUFFIXES = (
+    *(".mp4", ".m4v", ".f4v", ".mov", ".qt", ".3gp", ".3g2", ".mkv", ".webm", ".avi", ".divx"),
+    *(".wmv", ".asf", ".ogv", ".ogm", *OTHER_FORMATS),
+)
+WANTED = "an MP4, M4V, MOV, 3GP, MKV, WebM, AVI, WMV, ASF or Ogg (OGV) video"
 # Not all that FFmpeg knows: a playlist would have it open other files, or the network, and PyAV can crash
 # on MPEG streams, whose tracks are found as they are read.
 CONTAINERS = "mov,matroska,avi,asf,ogg"
 SEEK_BEYOND = 250  # frames; for a shorter way, decoding on is as quick
+TICKS_PER_SECOND = 1000
 
 
 @dataclass(frozen=True)
@@ -27,12 +51,14 @@ class Video:
     indices: tuple[int, ...]
     total_frames: int
     fps: float
+    times: tuple[float, ...] | None = None  # in seconds, where the rate varies and `fps` is only its mean
 
     def _picked(self, numbers: Sequence[int]) -> "Video":
         return replace(
             self,
             frames=tuple(self.frames[i] for i in numbers),
             indices=tuple(self.indices[i] for i in numbers),
+            times=self.times and tuple(self.times[i] for i in numbers),
         )
 
     def lengthened(self, frames: int) -> "Video":
@@ -44,6 +70,10 @@ class Video:
 
     def metadata(self) -> dict[str, Any]:
         """From which processors write timestamps into the prompt."""
+        if self.times is not None:  # They divide a frame's number by the rate, so they get a steady clock's.
+            ticks = tuple(round(time * TICKS_PER_SECOND) for time in self.times)
+            length = round(self.total_frames / self.fps * TICKS_PER_SECOND)
+            return Video(self.frames, ticks, length, float(TICKS_PER_SECOND)).metadata()
         return {
             "total_num_frames": self.total_frames,
             "fps": self.fps,
@@ -68,42 +98,68 @@ def frame_count(frames: object) -> int:
 
 
 def open_video(path: str | os.PathLike[str], frames: int = DEFAULT_FRAMES) -> Video:
-    """The middle frame of each of `frames` equal parts, as a player shows it; all of a shorter video."""
+    """What a player shows in the middle of each of `frames` equal parts of time; all of a shorter video."""
     import av
 
     name, wanted = os.fspath(path), frame_count(frames)
     try:
         with open(os.path.expanduser(name), "rb") as file:
-            with av.open(file, "r", options={"format_whitelist": CONTAINERS}) as container:
-                times, fps = _survey(container, name)
-            indices = _middles(len(times), wanted)
-            file.seek(0)
-            with av.open(file, "r", options={"format_whitelist": CONTAINERS}) as container:
-                images = tuple(_decode(container, times, indices))
+            with _open_container(file, name) as container:
+                timeline = _survey(container, name)
+                is_ogg = container.format.name == "ogg"
+            is_truncated = timeline.is_truncated or (is_ogg and ogg_is_truncated(file))
+            indices, times = _choose(timeline, wanted)
+            distinct = sorted(set(indices))  # A frame that is shown for long may fill several parts.
+            with _open_container(file, name) as container:
+                images = dict(zip(distinct, _decode(container, timeline.stamps, distinct), strict=False))
     except av.FFmpegError:
-        raise InputError(
-            f"{name} is damaged, or is not an MP4, MOV, MKV, WebM, AVI, WMV or Ogg video"
-        ) from None
+        raise InputError(f"{name} is truncated or damaged: not all of its frames can be read") from None
     except OSError as error:
         raise InputError(f"cannot open video {name}: {error.strerror}") from None
-    if not images or len(images) < len(indices):
+    if not images or len(images) < len(distinct):
         raise InputError(f"{name} is truncated or damaged: not all of its frames can be read")
-    return Video(images, tuple(indices), len(times), fps)
+    if is_truncated:
+        message = f"{name} seems truncated: frames are taken from the {timeline.duration:.1f} s that it holds"
+        warnings.warn(message, VLMPruneWarning, stacklevel=2)
+    total = len(timeline.starts)
+    fps = timeline.fps if times is None else total / timeline.duration
+    return Video(tuple(images[i] for i in indices), tuple(indices), total, fps, times)
 
 
-def _survey(container: Any, name: str) -> tuple[list[int | None], float]:
-    """Each frame's timestamp, read without decoding, as headers often miscount."""
+def _open_container(file: BinaryIO, name: str) -> Any:
+    import av
+
+    file.seek(0)
+    try:
+        return av.open(file, "r", options={"format_whitelist": CONTAINERS})
+    except (av.FFmpegError, OSError) as error:
+        suffix = os.path.splitext(name)[1].lower()
+        # This code means that FFmpeg knows the format, and that it is none of ours.
+        if error.errno == errno.EINVAL and suffix in OTHER_FORMATS and os.fstat(file.fileno()).st_size:
+            raise InputError(
+                f"{name} is {OTHER_FORMATS[suffix]} ({suffix}), which is not read: convert it to MP4 or MKV"
+            ) from None
+        raise unsupported(name, WANTED) from None
+
+
+def _survey(container: Any, name: str) -> Timeline:
     if not container.streams.video or container.streams.video[0].codec_context is None:
         raise InputError(f"{name} holds no video track that can be decoded")
-    stream, times = container.streams.video[0], []
+    stream = container.streams.video[0]
     if stream.width and stream.height:
         check_size(name, stream.width, stream.height)
-    for packet in container.demux(stream):
-        if packet.size and not packet.is_discard:
-            times.append(packet.pts)
-        if len(times) > MAX_VIDEO_FRAMES:
-            raise InputError(f"{name} is too long: the limit is {MAX_VIDEO_FRAMES:,} frames")
-    return times if None in times else sorted(times), float(stream.average_rate or stream.guessed_rate or 25)
+    return read_timeline(container, name)
+
+
+def _choose(timeline: Timeline, wanted: int) -> tuple[list[int], tuple[float, ...] | None]:
+    """The frames' numbers, and their times unless those follow from the numbers."""
+    total = len(timeline.starts)
+    if timeline.is_constant:
+        return _middles(total, wanted), None
+    if total <= wanted:
+        return list(range(total)), tuple(timeline.starts)
+    times = tuple((i + 0.5) * timeline.duration / wanted for i in range(wanted))
+    return [timeline.frame_at(time) for time in times], times
 
 
 def _decode(container: Any, times: list[int | None], indices: list[int]) -> Iterator[Image.Image]:

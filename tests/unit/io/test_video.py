@@ -1,6 +1,7 @@
 """Video files, and the commands that take them."""
 
 import json
+from fractions import Fraction
 
 import av
 import numpy as np
@@ -10,13 +11,14 @@ from PIL import Image
 from support.processors import tiny_processor
 from support.tiny import save_checkpoint, tiny_model
 from support.videos import write_video
+from transformers.video_utils import VideoMetadata
 
-from vlmprune import VLMPruneError
+from vlmprune import VLMPruneError, VLMPruneWarning
 from vlmprune.cli import main
 from vlmprune.evaluate.responder import ModelResponder
 from vlmprune.io.chat import Turn, placed
 from vlmprune.io.loading import Checkpoint
-from vlmprune.io.video import Video, open_video
+from vlmprune.io.video import Video, is_video, open_video
 
 
 def numbers(video):
@@ -42,6 +44,87 @@ def test_frames_are_evenly_spaced(tmp_path, name, codec, length, wanted, expecte
     video = open_video(write_video(tmp_path / name, length, codec), wanted)
     assert numbers(video) == list(video.indices) == expected
     assert video.total_frames == length
+
+
+CODECS = {
+    "mp4": "libx264",
+    "mkv": "libx264",
+    "webm": "libvpx",
+    "avi": "mpeg4",
+    "wmv": "wmv2",
+    "ogv": "libvpx",
+}
+
+
+@pytest.mark.parametrize("suffix", ["mp4", "mkv", "webm", "avi"])
+@pytest.mark.parametrize("rate", [Fraction(30000, 1001), Fraction(1, 2)], ids=str)
+def test_a_constant_rate_keeps_the_metadata_that_stored_answers_are_keyed_by(tmp_path, suffix, rate):
+    video = open_video(write_video(tmp_path / f"a.{suffix}", 30, CODECS[suffix], rate), 4)
+    assert video.metadata() == {
+        "total_num_frames": 30,
+        "fps": float(rate),
+        "duration": 30 / float(rate),
+        "frames_indices": [3, 11, 18, 26],
+    }
+
+
+@pytest.mark.parametrize("suffix", ["mp4", "mkv", "webm", "avi"])
+def test_a_varying_rate_gives_equal_parts_of_time_and_true_times(tmp_path, suffix):
+    ticks = [*range(20), 100, 200, 799]  # It is busy for a moment and then still, for 32 seconds in all.
+    video = open_video(write_video(tmp_path / f"a.{suffix}", 23, CODECS[suffix], ticks=ticks), 8)
+    assert numbers(video) == list(video.indices) == [19, 20, *[21] * 6]
+    metadata = VideoMetadata(**video.metadata())
+    assert metadata.timestamps == pytest.approx(range(2, 32, 4))
+    assert (metadata.duration, metadata.sampled_fps) == pytest.approx((32, 0.25))
+    assert VideoMetadata(**video.thinned(0.25).lengthened(3).metadata()).timestamps == [10, 26, 26]
+
+
+def test_all_of_a_short_video_with_a_varying_rate_comes_at_its_own_times(tmp_path):
+    video = open_video(write_video(tmp_path / "a.mkv", 3, ticks=[50, 75, 1550]))
+    assert numbers(video) == [0, 1, 2]
+    assert VideoMetadata(**video.metadata()).timestamps == [0, 1, 60]
+
+
+@pytest.mark.parametrize("suffix", CODECS)
+def test_a_truncated_file_warns(tmp_path, suffix):
+    options = {"movflags": "faststart"} if suffix == "mp4" else None
+    path = write_video(tmp_path / f"a.{suffix}", 150, CODECS[suffix], options=options)
+    assert open_video(path, 1).total_frames == 150
+    with av.open(path) as container:
+        end = [packet.pos for packet in container.demux() if packet.size][100]
+    path.write_bytes(path.read_bytes()[:end])
+    with pytest.warns(VLMPruneWarning, match=f"a.{suffix} seems truncated"):
+        assert open_video(path, 1).total_frames <= 100
+
+
+@pytest.mark.parametrize("suffix", ["mov", "mkv", "avi"])
+def test_sound_that_outlasts_the_frames_is_no_truncation(tmp_path, suffix):
+    assert numbers(open_video(write_video(tmp_path / f"a.{suffix}", 10, "mpeg4", sound_seconds=3), 2)) == [
+        2,
+        7,
+    ]
+
+
+@pytest.mark.parametrize(
+    ("name", "codec", "kind"),
+    [
+        ("a.mpg", "mpeg2video", "MPEG program stream"),
+        ("a.flv", "flv", "Flash video"),
+        ("a.TS", "libx264", "MPEG transport stream"),
+        ("a.m2ts", "libx264", "MPEG transport stream"),
+        ("a.mxf", "mpeg2video", "MXF video"),
+        ("a.h264", "libx264", "H.264 stream"),
+    ],
+)
+def test_a_format_that_is_not_read_is_named(tmp_path, name, codec, kind):
+    assert is_video(name)
+    with pytest.raises(VLMPruneError, match=f"{name} is an? .*{kind}.*convert it"):
+        open_video(write_video(tmp_path / name, 5, codec))
+
+
+def test_another_format_under_our_suffix_is_named(tmp_path):
+    with pytest.raises(VLMPruneError, match=r"a\.mp4 .*Flash"):
+        open_video(write_video(tmp_path / "a.flv", 5, "flv").rename(tmp_path / "a.mp4"))
 
 
 def test_a_phones_upright_video_is_upright(tmp_path):
