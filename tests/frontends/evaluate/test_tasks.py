@@ -1,5 +1,6 @@
 """Users' files, generated tasks, and lmms-eval's own."""
 
+from contextlib import nullcontext
 from pathlib import Path
 
 import datasets
@@ -7,7 +8,7 @@ import pytest
 from PIL import Image
 from support.paths import ROOT
 
-from vlmprune import VLMPruneError
+from vlmprune import VLMPruneError, VLMPruneWarning
 from vlmprune.evaluate.sweep.arms import list_arms
 from vlmprune.evaluate.sweep.run import _load_tasks
 from vlmprune.evaluate.sweep.scoring import Answered, score_arm
@@ -69,7 +70,8 @@ OBJECTS = [
     ids=["jsonl", "json", "csv", "spreadsheet", "pandas"],
 )
 def test_files_as_people_save_them(read, name, text, newline, encoding):
-    assert read(name, text.replace("\n", newline), encoding) == EXPECTED
+    with pytest.warns(VLMPruneWarning, match="windows-1252") if encoding == "cp1252" else nullcontext():
+        assert read(name, text.replace("\n", newline), encoding) == EXPECTED
 
 
 HEAD = 'image,question,answer,metric\nimg/a.png,"Two\nlines?",x,\n'
@@ -79,7 +81,7 @@ HEAD = 'image,question,answer,metric\nimg/a.png,"Two\nlines?",x,\n'
     ("name", "text", "message"),
     [
         ("a.csv", HEAD + "img/gone.png,Why?,x,", "line 4: image img/gone.png was not found"),
-        ("a.csv", HEAD + "a.csv,Why?,x,", "line 4: .*not an image"),
+        ("a.csv", HEAD + "a.csv,Why?,x,", "line 4: .*not a PDF, or an image"),
         ("a.csv", HEAD + "https://example.com/a.png,Why?,x,", "line 4: images are not downloaded"),
         ("a.csv", HEAD + "img/a.png,,x,", "line 4: the question is empty"),
         ("a.csv", HEAD + "img/a.png,Why?,,", "line 4: there is no answer"),
