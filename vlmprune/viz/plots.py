@@ -47,6 +47,10 @@ def hit_rate_plot(rates: Sequence[float | None], budget: int) -> Figure:
     axes.plot(
         [float("nan") if rate is None else rate for rate in rates], color=COLOURS[2], marker="o", markersize=4
     )
+    if all(rate is None for rate in rates):
+        why = "No prompt entry gets 1% of a head's\nattention, so there is nothing to hit."
+        axes.text(0.5, 0.5, why, ha="center", va="center", transform=axes.transAxes)
+        axes.set_xlim(-0.5, len(rates) - 0.5)
     _in_percent(axes, 1.05)
     return figure
 
