@@ -46,6 +46,7 @@ class Jobs:
         job = self._by_visitor[visitor] = Job()
         threading.Thread(target=self._work, args=(job, work), daemon=True).start()
         try:
+            yield job
             while not job.done.wait(REFRESH_SECONDS):
                 yield job
             yield job
@@ -61,6 +62,7 @@ class Jobs:
                     job.status = "Waiting for the model, which is busy with another request"
                     job.check()
                 held.callback(self._turn.release)
+                job.check()
                 for block in self._blocks:
                     held.enter_context(block.register_forward_pre_hook(job.check))
                 work(job)

@@ -1,7 +1,7 @@
 """What the demo asks of the model. Call it from one thread at a time."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from PIL import Image
@@ -10,9 +10,11 @@ from torch import Tensor
 from vlmprune.demo.jobs import Job
 from vlmprune.errors import VLMPruneWarning
 from vlmprune.inspection import Inspection, inspect
+from vlmprune.io.answers import Decoder
 from vlmprune.io.chat import placed
 from vlmprune.io.loading import Checkpoint
-from vlmprune.plan import Plan, plan_for_call
+from vlmprune.methods import CacheMethod
+from vlmprune.plan import EncoderPlan, Plan, plan_for_call
 from vlmprune.runner.encoder_cache import EncoderCache
 from vlmprune.runner.features import Visual
 from vlmprune.runner.runner import Runner
@@ -32,13 +34,15 @@ class Measures:
     timing: Timing
     split: dict[str, list[float]] | None
     notes: list[str]
+    is_cut: bool
 
 
 @dataclass
 class Column:
     title: str
     plan: dict[str, Any] = field(default_factory=dict)  # `prune`'s arguments; none for the unpruned model
-    share: float = 1.0
+    share: float | None = 1.0  # None for a saved plan, whose size may be a count
+    has_begun: bool = False
     answer: str = ""
     measures: Measures | None = None
 
@@ -59,12 +63,17 @@ class Studio:
     def __init__(self, model: Any, checkpoint: Checkpoint) -> None:
         self.model, self.checkpoint = model, checkpoint
         self.layers: int = checkpoint.config.text_config.num_hidden_layers
-        self.features = EncoderCache(checkpoint.family(model))
-        self.runner = Runner(model, encoder_cache=self.features)
+        self.decoder = Decoder(checkpoint.processor, model.generation_config)
+        self._forget_features()
 
-    def fits(self, method: str) -> bool:
-        """Whether this model takes the method at all; `k` is the visitor's to set."""
-        return plan_for_call(method).misfit(self.checkpoint.family) is None
+    def _forget_features(self) -> None:
+        self.features = EncoderCache(self.checkpoint.family(self.model))
+        self.runner = Runner(self.model, encoder_cache=self.features)
+
+    def warm_up(self, images: Sequence[Image.Image], question: str) -> None:
+        """A model's first pass is slow, so no visitor is shown its time."""
+        self.compare(self.ask(images, question, Job()), [Column("")], 2)
+        self._forget_features()
 
     def ask(self, images: Sequence[Image.Image], question: str, job: Job) -> Asked:
         inputs = placed(self.checkpoint.inputs(images, question), self.model.device, self.model.dtype)
@@ -73,21 +82,38 @@ class Studio:
             image.thumbnail((SHOWN_EDGE, SHOWN_EDGE))
         return Asked(inputs, shown, self.features.visuals(inputs), job)
 
-    def _encode(self, asked: Asked, plan: Plan | None) -> None:
-        """Ahead of the request, to show progress."""
-        status = asked.job.status
+    def compare(self, asked: Asked, columns: Sequence[Column], max_new_tokens: int) -> None:
+        """Fill in the columns, their answers word by word."""
+        plans = [self.checkpoint.check(plan_for_call(x.plan)) if x.plan else None for x in columns]
+        encoders = [plan.encoder for plan in plans if plan and plan.encoder]
+        if any(x.vision for x in encoders):  # times that are set against each other are taken together
+            self._forget_features()
+        # One stock pass serves all, or a method that reads the encoder would be charged for another.
+        stock = next((x for x in encoders if x.vision is None), None)
+        for number, (column, plan) in enumerate(zip(columns, plans, strict=True), 1):
+            asked.job.status = f"Answering {number} of {len(columns)}: {column.title}"
+            column.has_begun = True
+            self._encode(asked, plan.encoder if plan and plan.vision else stock)
+            column.measures = self._answer(asked, column, plan, max_new_tokens)
+
+    def inspect(self, asked: Asked, budget: float, max_new_tokens: int) -> Inspection:
+        self._encode(asked, None)
+        with self.features.replaying(asked.inputs):
+            return inspect(self.model, budget=budget, max_new_tokens=max(2, max_new_tokens), **asked.inputs)
+
+    def _encode(self, asked: Asked, plan: EncoderPlan | None) -> float:
+        """Ahead of the request, to show progress. Returns the seconds that the pass took."""
+        status, seconds = asked.job.status, 0.0
         for number, visual in enumerate(asked.visuals, 1):
             asked.job.status = f"Encoding image {number}"
-            self.features.get(visual, plan.encoder if plan else None)
+            seconds += self.features.get(visual, plan).seconds
         asked.job.status = status
+        return seconds
 
-    def answer(self, asked: Asked, column: Column, max_new_tokens: int) -> None:
-        """Fill in the column, its answer word by word."""
-        processor = self.checkpoint.processor
-        plan = self.checkpoint.check(plan_for_call(column.plan)) if column.plan else None
-        self._encode(asked, plan)
+    def _answer(self, asked: Asked, column: Column, plan: Plan | None, max_new_tokens: int) -> Measures:
+        processor, streamer = self.checkpoint.processor, _Streamer(column, self.decoder)
         settings = {"max_new_tokens": max_new_tokens, "do_sample": False, "num_beams": 1}
-        result = self.runner.generate(asked.inputs, plan, **settings, streamer=_Streamer(column, processor))
+        result = self.runner.generate(asked.inputs, plan, **settings, streamer=streamer)
         report, split, notes = result.report, None, []
         if plan is None or report is None:
             image, kept = side_by_side([x.copy() for x in asked.shown]), float(asked.image_tokens)
@@ -97,28 +123,39 @@ class Studio:
             held, images, split = share_held(result.cache), report.rows[0].images, cache_split(result.cache)
             image = dimmed(asked.shown, images, processor, held)
             kept = float(held[[position for x in images for position in x.positions()]].sum())
+            notes.append(_what_is_held(plan.cache, float(held.sum()), kept))
+        notes += [str(x.message) for x in result.warnings if issubclass(x.category, VLMPruneWarning)]
         if report is not None:
-            notes = [str(x.message) for x in result.warnings if issubclass(x.category, VLMPruneWarning)]
             notes += [f"Encoded {report.encoder}"] if report.encoder else []
             notes += [*report.notes, *([f"Nothing was removed: {report.reason}"] if report.reason else [])]
-        column.measures = Measures(
-            image, asked.image_tokens, kept, result.cache_bytes, result.timing, split, notes
-        )
+        # The runner's figure includes the start of `generate`, whose noise would look like a saving.
+        timing = replace(result.timing, encoder=self._encode(asked, plan.encoder if plan else None))
+        is_cut = self.decoder.was_cut(streamer.tokens)
+        return Measures(image, asked.image_tokens, kept, result.cache_bytes, timing, split, notes, is_cut)
 
-    def inspect(self, asked: Asked, budget: float, max_new_tokens: int) -> Inspection:
-        self._encode(asked, None)
-        with self.features.replaying(asked.inputs):
-            return inspect(self.model, budget=budget, max_new_tokens=max(2, max_new_tokens), **asked.inputs)
+
+def _what_is_held(method: CacheMethod, entries: float, of_images: float) -> str:
+    """The counts are means over layers and heads."""
+    images = round(of_images)
+    text = (
+        f"When the answer ends, a head's cache holds {round(entries)} entries on average: {images} of the "
+        f"image, and {round(entries) - images} of the prompt's text and the answer."
+    )
+    if of_images < 1:
+        text += f" The budget counts text too, and {method.name} spent it on text and the newest tokens."
+    if method.options().get("merge", "none") != "none":
+        text += " Evicted image entries were merged into those that stay."
+    return f"{text} Entries are evicted only after the prompt has attended to them."
 
 
 class _Streamer:
-    def __init__(self, column: Column, processor: Any) -> None:
-        self.column, self.processor = column, processor
+    def __init__(self, column: Column, decoder: Decoder) -> None:
+        self.column, self.decoder = column, decoder
         self.tokens: list[int] | None = None  # until the prompt has passed
 
     def put(self, tokens: Tensor) -> None:
         self.tokens = [] if self.tokens is None else [*self.tokens, *tokens.flatten().tolist()]
-        self.column.answer = self.processor.decode(self.tokens, skip_special_tokens=True).strip()
+        self.column.answer = self.decoder.text(self.tokens)
 
     def end(self) -> None:
         pass

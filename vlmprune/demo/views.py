@@ -1,112 +1,107 @@
 """What happens when a visitor presses a button. Each view yields the page's parts as they change."""
 
-import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from PIL import Image
 
 from vlmprune.demo import markup
+from vlmprune.demo.form import Form, in_range, share_of
 from vlmprune.demo.jobs import Job, Jobs
+from vlmprune.demo.menu import Menu
+from vlmprune.demo.sheet import Sheet
 from vlmprune.demo.studio import Asked, Column, Studio
+from vlmprune.demo.uploads import Page, Uploads
 from vlmprune.errors import InputError
 from vlmprune.inspection import Inspection
-from vlmprune.io.images import open_picture
-from vlmprune.methods import METHODS
-
-MAX_IMAGES, MAX_QUESTION = 8, 4000
 
 
 @dataclass(frozen=True)
-class Form:
-    visitor: Any
-    paths: Sequence[str]
-    question: str
-    k: int
-    max_new_tokens: int
+class Found:
+    """What the attention map of any layer is drawn from."""
 
-    def images(self) -> list[Image.Image]:
-        """Once all of the form is found to be in order."""
-        if not self.paths:
-            raise InputError("add an image, or pick an example")
-        if len(self.paths) > MAX_IMAGES:
-            raise InputError(f"there are {len(self.paths)} images, and the limit is {MAX_IMAGES}")
-        if not self.question.strip():
-            raise InputError("the question is empty")
-        if len(self.question) > MAX_QUESTION:
-            raise InputError(
-                f"the question has {len(self.question):,} characters, and the limit is {MAX_QUESTION:,}"
-            )
-        return [_opened(path) for path in self.paths]
-
-    def column(self, title: str, method: str, percent: int) -> Column:
-        plan: dict[str, Any] = {"method": method}
-        for name in method.split("+"):
-            plan |= {"k": self.k} if name == "fastv" else {}
-            plan[METHODS[name].sized_by] = percent / 100
-        return Column(title, plan, percent / 100)
+    inspection: Inspection
+    shown: list[Image.Image]
 
 
-def _opened(path: str) -> Image.Image:
-    try:
-        return open_picture(path)
-    except InputError as error:  # the server's folders are no business of a visitor's
-        raise InputError(
-            f"this upload cannot be used: {str(error).replace(path, os.path.basename(path))}"
-        ) from None
+class Parts(NamedTuple):
+    status: str
+    results: str = ""
+    details: str = ""
+    found: Found | None = None
 
 
 class Views:
-    def __init__(self, studio: Studio) -> None:
-        self.studio, self.jobs = studio, Jobs(studio.model)
+    def __init__(self, studio: Studio, uploads: Uploads) -> None:
+        self.studio, self.uploads = studio, uploads
+        self.jobs, self.menu = Jobs(studio.model), Menu(studio.checkpoint)
 
-    def _run(self, form: Form, work: Callable[[Job, Asked], None]) -> Iterator[Job]:
-        def whole(job: Job) -> None:
-            work(job, self.studio.ask(form.images(), form.question, job))
+    def upload(
+        self, visitor: Any, files: Sequence[Mapping[str, Any]], kept: Sequence[Page]
+    ) -> Iterator[tuple[str, list[Page] | None]]:
+        """A message, and at last the new images unless they were refused."""
+        read: list[tuple[list[Page], list[str]]] = []
+        self.jobs.stop(visitor)  # or the upload would wait for results that it makes old
+        for job in self.jobs.run(
+            (visitor, "upload"), lambda x: read.append(self.uploads.read(files, kept, x))
+        ):
+            if read:
+                yield "".join(map(markup.notice, read[0][1])), read[0][0]
+            else:
+                yield markup.status(job), None
 
-        return self.jobs.run(form.visitor, whole)
+    def budgets(self, form: Form, method: str, percents: Sequence[int]) -> Iterator[Parts]:
+        return self._compare(form, self.menu.at_budgets(method, percents, form.k), Sheet.cost_chart)
 
-    def budgets(self, form: Form, method: str, percents: Sequence[int]) -> Iterator[tuple[str, ...]]:
-        columns = [form.column(f"{method} at {x}%", method, x) for x in sorted(set(percents), reverse=True)]
-        return self._compare(form, columns, "budget", markup.Sheet.cost_chart)
+    def methods(self, form: Form, methods: Sequence[str], percent: int) -> Iterator[Parts]:
+        return self._compare(form, self.menu.at_one_budget(methods, percent, form.k), Sheet.split_charts)
 
-    def methods(self, form: Form, methods: Sequence[str], percent: int) -> Iterator[tuple[str, ...]]:
-        columns = [form.column(method, method, percent) for method in dict.fromkeys(methods)]
-        return self._compare(form, columns, "method", markup.Sheet.split_charts)
-
-    def _compare(
-        self, form: Form, pruned: list[Column], varied: str, chart: Callable[[markup.Sheet], str]
-    ) -> Iterator[tuple[str, ...]]:
-        """The status, the columns, the chart, and the code."""
-        sheet = markup.Sheet([Column("Unpruned"), *pruned])
-
-        def work(job: Job, asked: Asked) -> None:
-            for number, column in enumerate(sheet.columns, 1):
-                job.status = f"Answering {number} of {len(sheet.columns)}: {column.title}"
-                self.studio.answer(asked, column, form.max_new_tokens)
-
-        if not pruned:
-            yield markup.problem(f"tick at least one {varied}"), "", "", ""
-            return
-        code = "\n".join(map(markup.prune_line, pruned))
-        for job in self._run(form, work):
-            is_over = job.done.is_set()
-            if job.error and sheet.columns[0].measures is None:
-                yield markup.status(job), "", "", ""
-            else:  # a chart waits for the end, as drawing it would disturb the times
-                yield markup.status(job), sheet.cards(), chart(sheet) if is_over else "", code
-
-    def inspect(self, form: Form, percent: int) -> Iterator[tuple[str, tuple[Inspection, Asked] | None]]:
-        found: list[tuple[Inspection, Asked]] = []
+    def inspect(self, form: Form, percent: int) -> Iterator[Parts]:
+        found: list[Found] = []
+        budget = share_of(percent)
 
         def work(job: Job, asked: Asked) -> None:
             job.status = "Following the model's attention"
-            found.append((self.studio.inspect(asked, percent / 100, form.max_new_tokens), asked))
+            found.append(Found(self.studio.inspect(asked, budget, form.max_new_tokens), asked.shown))
 
         for job in self._run(form, work):
-            yield markup.status(job), found[0] if found else None
+            if not (job.done.is_set() and found):
+                yield Parts(markup.status(job))
+                continue
+            plots = [
+                markup.img_tag(
+                    found[0].inspection.plot_image_share(), "Attention that the image gets, by layer"
+                ),
+                markup.img_tag(found[0].inspection.plot_hit_rate(), "SnapKV's hit rate, by layer"),
+            ]
+            yield Parts(markup.status(job), details=markup.charts(plots), found=found[0])
 
-    def attention(self, inspection: Inspection, shown: list[Image.Image], layer: int) -> str:
-        heat = inspection.attention_map(shown, self.studio.checkpoint.processor, layer)
-        return markup.charts([markup.img_tag(heat, f"Attention over the image in layer {layer}")])
+    def attention(self, found: Found | None, layer: Any) -> str:
+        try:
+            layer = in_range("the layer", layer, 0, self.studio.layers - 1)
+        except InputError as error:
+            return markup.problem(str(error))
+        if found is None:
+            return ""
+        heat = found.inspection.attention_map(found.shown, self.studio.checkpoint.processor, layer)
+        return markup.attention_figure(heat, layer, found.inspection.image_share[layer])
+
+    def _run(self, form: Form, work: Callable[[Job, Asked], None]) -> Iterator[Job]:
+        def whole(job: Job) -> None:
+            work(job, self.studio.ask([self.uploads.open(page) for page in form.pages], form.question, job))
+
+        return self.jobs.run(form.visitor, whole)
+
+    def _compare(self, form: Form, pruned: list[Column], chart: Callable[[Sheet], str]) -> Iterator[Parts]:
+        sheet = Sheet([Column("Unpruned"), *pruned])
+        for job in self._run(form, lambda _, x: self.studio.compare(x, sheet.columns, form.max_new_tokens)):
+            if not job.done.is_set():  # a chart waits for the end, as drawing it would disturb the times
+                yield Parts(markup.status(job), sheet.cards())
+            elif job.error and not sheet.columns[0].has_begun:
+                yield Parts(markup.status(job))
+            else:
+                cards = sheet.cards("failed" if job.error else "stopped")
+                yield Parts(
+                    markup.status(job), cards, f'<div class="vp-details">{chart(sheet)}{sheet.code()}</div>'
+                )
