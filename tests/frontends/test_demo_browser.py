@@ -251,13 +251,20 @@ def test_a_bad_file_is_refused_with_its_reason_and_a_pdf_works(page, folder, stu
     upload(page, folder / "0.png", button="Add more")
     expect(page.locator("#upload .vp-problem")).to_contain_text("The limit is 8 images")
 
+    page.route("**/queue/join*", lambda x: x.fulfill(status=503, json={"detail": "Queue is full"}), times=1)
+    upload(page, folder / "0.png")
+    expect(page.locator("#upload .vp-problem")).to_contain_text("too busy")
+    page.locator(".toast-close").first.click()
+    expect(page.locator(".toast-body")).to_have_count(0)
+
     upload(page, folder / "short.pdf")
     expect_images(page, "short.pdf, page 1", "short.pdf, page 2")
     page.get_by_role("textbox", name="Question").fill("w1")
+    shorten(page, 8)
     tick(page, "50%", "25%", "10%")
     card = run(page, "Compare budgets", "saved plan")[1]
     pages = list(open_pages(folder / "short.pdf"))
-    assert answer_of(card) == direct(studio, pages, "w1", 40, config=folder / "model")[0]
+    assert answer_of(card) == direct(studio, pages, "w1", 8, config=folder / "model")[0]
 
 
 def test_a_bad_form_gets_a_message(page):
@@ -354,6 +361,7 @@ def test_a_cache_with_no_image_left_is_explained(page):
 
 def test_there_is_no_plot_without_a_cache_method(page):
     tab(page, "Methods")
+    shorten(page)
     tick(page, "lookm", "snapkv")
     run(page, "Compare methods", "saved plan")
     expect(seen(page, ".vp-details")).to_contain_text("Tick a cache method")

@@ -71,7 +71,7 @@ for (const kind of ["dragover", "drop", "paste"]) {
 document.addEventListener("dragstart", event => event.target.matches?.("img") && event.preventDefault());
 """
 )
-SETTLED = """() => { document.querySelector(".vp-pick").dispatchEvent(new Event("settled")); }"""
+SETTLE = 'document.querySelector(".vp-pick").dispatchEvent(new Event("settled"));'
 REMOVE = """
 element.addEventListener("click", event => {
   const button = event.target.closest("button");
@@ -97,8 +97,8 @@ class Tray:
             return self.showing([x for i, x in enumerate(from_json(chosen)) if (i, x.title) != gone])
 
         uploaded = message.upload(upload, self.chosen, self.outputs, trigger_mode="multiple", **EVENT)
-        uploaded.then(None, js=SETTLED)
-        uploaded.failure(None, None, message, js=f"() => {json.dumps(LOST)}")
+        uploaded.success(None, js=f"() => {{ {SETTLE} }}")
+        uploaded.failure(None, None, message, js=f"() => {{ {SETTLE} return {json.dumps(LOST)}; }}")
         self.thumbnails.delete(remove, self.chosen, self.outputs, **EVENT)
 
     @staticmethod
