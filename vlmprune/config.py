@@ -15,7 +15,21 @@ CONFIG_VERSION = 1
 MAX_CONFIG_BYTES = 100_000
 # Their values stay as they are written: a task named 010 or 1.50 is not 10 or 1.5.
 TEXT_SETTINGS = frozenset(
-    ("model", "dtype", "include_path", "tasks", "task", "name", "metric", "instruction", "data", "encoding")
+    (
+        "model",
+        "dtype",
+        "include_path",
+        "tasks",
+        "task",
+        "name",
+        "metric",
+        "instruction",
+        "data",
+        "encoding",
+        "prompt",
+        "files",
+        "pages",
+    )
 )
 TAG = "tag:yaml.org,2002:"
 

@@ -2,13 +2,17 @@
 
 import io
 import json
+import subprocess
+import sys
 
 import pytest
 from PIL import Image
+from support.documents import drawing, write_pages
 from support.tiny import save_checkpoint
 from support.zoo import FAMILIES
 
-from vlmprune.cli import main
+from vlmprune.cli import COMMANDS, main
+from vlmprune.cli.arguments import OPTION_NAMES
 from vlmprune.cli.output import printable
 from vlmprune.methods import METHODS
 
@@ -103,6 +107,9 @@ def test_longest_edge_sets_the_tiles(run):
         (["--prompt", " "], "empty"),
         (["--prompt", "what is <image>"], "remove <image>"),
         (["--prompt", "w1 " * 3000], "limit is 2,048"),
+        (["--out", "a.jsonl"], "are for --each"),
+        (["red.png", "--dpi", "100"], "for PDF files"),
+        (["--method", "none", "--keep", "0.5"], "name the method"),
         (["--overlay", "absent/o.png"], "absent is missing"),
         (["red.png", "--overlay", "red.png"], "overwrite"),
     ],
@@ -134,6 +141,43 @@ def test_help(capsys):
     with pytest.raises(SystemExit, match="0"):
         main(["run", "--help"])
     assert "--budget" in capsys.readouterr().out
+
+
+def test_help_names_every_option_of_a_method():
+    assert OPTION_NAMES.split() == sorted(
+        {name for method in METHODS.values() for name in method().options()}
+    )
+
+
+def test_help_and_the_version_import_no_slow_library():
+    script = f"""
+import contextlib, sys
+from vlmprune.cli import main
+for words in [["--version"], ["--help"], *([name, "--help"] for name in {list(COMMANDS)})]:
+    with contextlib.suppress(SystemExit):
+        main(words)
+print([x for x in ("torch", "transformers", "numpy", "scipy", "huggingface_hub") if x in sys.modules])
+"""
+    printed = subprocess.run(
+        [sys.executable, "-c", script], check=True, capture_output=True, text=True
+    ).stdout
+    assert printed.count("usage: vlmprune") == len(COMMANDS) + 1 and printed.endswith("\n[]\n")
+
+
+def test_the_pages_of_a_document_are_the_images_of_one_request(run):
+    write_pages("a.pdf", [drawing(n) for n in range(3)])
+    for flags, pages in (
+        (["a.pdf"], 3),
+        (["a.pdf", "--pages", "2-", "--dpi", "50"], 2),
+        (["a.pdf#page=3"], 1),
+    ):
+        assert json.loads(run(*flags, "--json")[1])["report"]["image_tokens_in"] == 16 * pages
+
+
+def test_two_plans_beside_stock_and_why_they_differ(run):
+    _, out, _ = run("red.png", "--compare", "--also", "auto", variant="idefics3")
+    assert [line.split()[0] for line in out.splitlines()[:3]] == ["fastv:", "auto:", "stock:"]
+    assert "[cut at --max-new-tokens]" in out and "fastv acts after it; auto skips" in out
 
 
 def test_output_cannot_drive_the_terminal():

@@ -1,6 +1,5 @@
 """How fast a treatment is on a set of questions, and how much of the quality it keeps."""
 
-import math
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -15,7 +14,7 @@ from vlmprune.errors import InputError, VLMPruneError
 from vlmprune.evaluate.agreement import agreement
 from vlmprune.evaluate.requests import user_turn
 from vlmprune.evaluate.sweep.arms import Treatment
-from vlmprune.evaluate.sweep.scoring import Score, estimate, share_of
+from vlmprune.evaluate.sweep.scoring import Score, bounded, estimate, share_of
 from vlmprune.evaluate.sweep.trial import Bench
 from vlmprune.evaluate.tasks.metrics import METRICS, instructed
 from vlmprune.evaluate.tasks.rows import Row
@@ -95,11 +94,8 @@ class Judge:
     def __call__(self, treatment: Treatment) -> Outcome:
         unpruned, costs = self.unpruned, self._answers(treatment)
         kept = share_of(self._score(costs, unpruned), self._score(unpruned, unpruned))
-        most = math.inf if self.asking.by_labels else 1.0
-        bounded = {
-            name: x and min(max(x, 0.0), most) for name, x in estimate([kept], len(set(self.groups))).items()
-        }
-        return Outcome(_seconds(unpruned) / _seconds(costs), bounded)
+        interval = bounded(estimate([kept], len(set(self.groups))), not self.asking.by_labels)
+        return Outcome(_seconds(unpruned) / _seconds(costs), interval)
 
     def pairs(self, treatment: Treatment) -> list[dict[str, Any]]:
         """Each item's answer beside the unpruned model's."""
@@ -159,6 +155,7 @@ class Judge:
         left_out = [
             aggregate([item for item, own in zip(items, self.groups, strict=True) if own != group])
             for group in set(self.groups)
+            if self.groups[-1] > 0  # one image gives no interval
         ]
         return Score(aggregate(items), np.array(left_out), [])
 

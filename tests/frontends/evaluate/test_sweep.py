@@ -12,6 +12,8 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
+from safetensors import safe_open
+from safetensors.torch import load_file, save
 from scipy import stats
 from support.processors import tiny_processor
 from support.release import run_in_release
@@ -57,6 +59,12 @@ def csv_rows(path):
 
 def untimed(results):
     return [{k: v for k, v in x.items() if "seconds" not in k} for x in results["samples"] + results["arms"]]
+
+
+def without_intervals(value):
+    if isinstance(value, dict):
+        return {k: without_intervals(v) for k, v in value.items() if k not in ("low", "high", "differences")}
+    return list(map(without_intervals, value)) if isinstance(value, list) else value
 
 
 def count_calls(monkeypatch, owner, name):
@@ -149,12 +157,16 @@ def test_each_image_is_encoded_once_and_its_time_still_counts(sweep, monkeypatch
     assert len(encodings) == 4
     assert [int(x) // 100 for x in column(results, "fastv keep=0.5", "seconds")] == [1, 1, 2, 1, 0, 1, 1]
 
-    cut_short = next(Path("shared").glob("*.safetensors"))
+    cut_short, zeroed, unchecked, _ = Path("shared").glob("*.safetensors")
     cut_short.write_bytes(cut_short.read_bytes()[:-9])
+    zeroed.write_bytes(zeroed.read_bytes()[:-8] + bytes(8))
+    with safe_open(unchecked, "pt") as file:  # as the first release wrote it, and then damaged
+        metadata = {key: value for key, value in file.metadata().items() if key != "checksum"}
+    unchecked.write_bytes(save(load_file(unchecked), metadata)[:-512] + bytes(512))
     assert untimed(sweep(*flags, out="mended")) == untimed(results)
-    assert len(encodings) == 5
+    assert len(encodings) == 7
     sweep(*flags, "--longest-edge", "64", out="smaller")
-    assert len(encodings) == 9
+    assert len(encodings) == 11
 
 
 def test_other_weights_have_another_fingerprint():
@@ -207,11 +219,13 @@ def test_a_folder_from_the_first_release_resumes_with_nothing_made_again(argumen
     )
     assert main([*command, "--out", "out"]) == 0
     assert not runs
-    assert json.loads(Path("out/results.json").read_text()) == released
+    assert json.loads(Path("out/results.1.json").read_text()) == released
+    results = json.loads(Path("out/results.json").read_text())
+    assert without_intervals(results) == without_intervals(released)  # those of three items were too narrow
 
     assert main([*command, "--out", "new", "--cache-dir", "out/encoded"]) == 0
     assert runs and not encodings
-    assert untimed(json.loads(Path("new/results.json").read_text())) == untimed(released)
+    assert untimed(json.loads(Path("new/results.json").read_text())) == untimed(results)
 
 
 def test_a_changed_algorithm_is_run_again_and_nothing_else(sweep, monkeypatch):
@@ -305,6 +319,27 @@ def test_the_interval_of_a_mean_difference_is_the_paired_t_interval():
     assert (interval["low"], interval["high"]) == pytest.approx(
         stats.ttest_rel(after, before).confidence_interval()
     )
+
+
+@pytest.mark.parametrize("images", [3, 30, 300])
+def test_a_sample_with_no_failure_gets_the_exact_binomial_bound(images):
+    perfect = jackknifed(np.ones(images))
+    low = estimate([share_of(perfect, perfect)], images)["low"]
+    assert low == pytest.approx(stats.binomtest(images, images).proportion_ci().low)
+
+
+def test_another_sweep_keeps_the_earlier_files_and_a_rerun_adds_none(sweep):
+    flags = ["--controls", "none", "--limit", "2"]
+    sweep(*flags)
+    Path("out/config.yaml").write_text("# my notes\n" + Path("out/config.yaml").read_text())
+    before = {path.name: path.read_bytes() for path in Path("out").glob("*.*")}
+    for _ in range(2):
+        results = sweep(*flags, "--methods", "grid")
+    assert {path.name.replace(".1", ""): path.read_bytes() for path in Path("out").glob("*.1.*")} == before
+    assert len(before) == 7 and not list(Path("out").glob("*.2.*"))
+    assert results["notes"] == [
+        "mine: 4 of 4 answers were cut at 4 tokens, 2 of them unpruned. See --max-new-tokens."
+    ]
 
 
 def test_the_interval_of_the_score_kept_covers_the_truth_95_times_in_100():

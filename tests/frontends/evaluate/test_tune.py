@@ -126,10 +126,11 @@ def test_a_label_names_every_option_that_was_changed():
 
 def test_labels_that_are_partial_or_never_met(tune):
     rows = "image,question,answer\n" + "".join(f"{i}.png,w1,cat\n" for i in range(5))
-    Path("some.csv").write_text(rows + "5.png,w1,\n,w2,dog\n")
+    Path("some.csv").write_text(rows + "5.png,w1,\n[],w2,dog\n")
     result = tune("some.csv", "--methods", "grid", "--floor", "1.0", "--json")
     assert result["quality"] == "agreement"
-    assert [note[:19] for note in result["notes"]] == ["6 of 7 items were u", "1 of the items have"]
+    notes = ["3 of 3 unpruned ans", "6 of 7 items were u", "1 of the items have"]
+    assert [note[:19] for note in result["notes"]] == notes
     Path("wrong.csv").write_text(rows)
     assert "scores 0 on the tuning items" in tune("wrong.csv", "--force", status=2)
 
@@ -202,8 +203,12 @@ def test_no_image_is_on_both_sides(images, seed):
         ("a red cup", "a blue cup", 2 / 3),
         ("", "no", 0),
         ("+", "=", 0),
+        ("<text><loc_1>a cup</text>", "<text><loc_2>a cup</text>", 1),
+        ("<picture><loc_1>", "<picture><loc_2>", 1 / 2),
+        ("one " + "a b c " * 3000, "a b c " * 2000, 12000 / 15001),
         ("一只黑猫", "一只白猫", 3 / 4),
     ],
+    ids=lambda value: str(value)[:20],
 )
 def test_agreement(a, b, expected):
     assert agreement(a, b) == pytest.approx(expected)

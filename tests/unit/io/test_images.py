@@ -1,8 +1,12 @@
 """Images open as a viewer shows them."""
 
+import struct
+import zlib
+
 import numpy as np
 import pytest
 from PIL import Image, ImageCms
+from pillow_heif import register_heif_opener
 
 from vlmprune import VLMPruneError, VLMPruneWarning, open_picture
 
@@ -22,29 +26,73 @@ def shown(tmp_path, image, name, **settings):
     return pytest.approx([*opened.getpixel((8, 16)), *opened.getpixel((56, 16))], abs=4)
 
 
-@pytest.mark.parametrize("name", ["a.jpg", "a.png", "a.webp", "a.tiff"])
+@pytest.mark.parametrize("name", ["a.jpg", "a.png", "a.webp", "a.tiff", "a.heic"])
 def test_exif_rotation_is_applied_once(tmp_path, name):
+    register_heif_opener()
     exif = Image.Exif()
     exif[0x0112] = 6
-    assert shown(tmp_path, halves().rotate(90, expand=True), name, exif=exif) == [*RED, *BLUE]
+    assert shown(tmp_path, halves().rotate(90, expand=True), name, exif=exif.tobytes()) == [*RED, *BLUE]
     assert 0x0112 not in open_picture(tmp_path / name).getexif()
 
 
 def test_cmyk_palette_and_animation(tmp_path):
     assert shown(tmp_path, halves().convert("CMYK"), "cmyk.jpg") == [*RED, *BLUE]
     assert shown(tmp_path, halves().quantize(), "palette.png") == [*RED, *BLUE]
-    assert shown(tmp_path, halves(), "a.gif", save_all=True, append_images=[halves(BLUE, RED)]) == [
-        *RED,
-        *BLUE,
-    ]
+    for name in ("a.gif", "a.png"):
+        with pytest.warns(VLMPruneWarning, match="animated, and only its first frame"):
+            assert shown(tmp_path, halves(), name, save_all=True, append_images=[halves(BLUE, RED)]) == [
+                *RED,
+                *BLUE,
+            ]
 
 
 @pytest.mark.parametrize(
-    ("name", "dtype", "white"), [("a.png", "u2", 65535), ("a.tiff", "u2", 65535), ("a.tiff", "f4", 1)]
+    ("name", "dtype", "white"),
+    [
+        ("a.png", "u2", 65535),
+        ("a.tiff", "u2", 65535),
+        ("a.tiff", "f4", 1),
+        ("a.png", "u2", 4095),
+        ("a.tiff", "u2", 1023),
+        ("a.tiff", "f4", 255),
+    ],
 )
 def test_deep_images_are_scaled_and_not_clipped(tmp_path, name, dtype, white):
     values = np.asarray(halves(51, 204, "L")) / 255 * white
     assert shown(tmp_path, Image.fromarray(values.astype(dtype)), name) == [51] * 3 + [204] * 3
+
+
+@pytest.mark.parametrize(
+    ("dtype", "left", "right", "outlier", "expected"),
+    [
+        ("f4", 0.2, 0.8, 1.02, (51, 204)),
+        ("f4", 0.2, 0.8, np.inf, (51, 204)),
+        ("f4", 0.2, 1.02, np.nan, (51, 255)),
+        ("u2", 819, 3276, 65535, (51, 204)),
+        ("f4", 0.6, 3, 3, (51, 255)),
+        ("i4", -1000, 400, 0, (0, 255)),
+    ],
+)
+def test_a_stray_pixel_or_an_odd_range_leaves_a_deep_image_visible(
+    tmp_path, dtype, left, right, outlier, expected
+):
+    values = np.where(np.asarray(halves(0, 1, "L")), right, left).astype(dtype)
+    values[0, 0] = outlier
+    assert shown(tmp_path, Image.fromarray(values), "a.tiff") == [expected[0]] * 3 + [expected[1]] * 3
+
+
+def test_twelve_bit_colour_is_visible(tmp_path):
+    def chunk(content):
+        return struct.pack(">I", len(content) - 4) + content + struct.pack(">I", zlib.crc32(content))
+
+    rows = b"".join(b"\0" + row.tobytes() for row in (np.asarray(halves()) * 16.0).astype(">u2"))
+    parts = [
+        b"IHDR" + struct.pack(">IIBBBBB", 64, 32, 16, 2, 0, 0, 0),
+        b"IDAT" + zlib.compress(rows),
+        b"IEND",
+    ]
+    (tmp_path / "a.png").write_bytes(b"\x89PNG\r\n\x1a\n" + b"".join(map(chunk, parts)))
+    assert open_picture(tmp_path / "a.png").getpixel((0, 0)) == pytest.approx(RED, abs=16)
 
 
 def test_what_is_transparent_is_white(tmp_path):

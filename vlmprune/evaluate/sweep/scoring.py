@@ -136,6 +136,11 @@ def estimate(
     return {"value": value, "low": value - margin, "high": value + margin}
 
 
+def bounded(kept: dict[str, float | None], is_agreement: bool) -> dict[str, float | None]:
+    """A share kept is not negative, and nothing agrees more than fully."""
+    return {end: x and min(max(x, 0.0), 1.0 if is_agreement else math.inf) for end, x in kept.items()}
+
+
 def share_of(score: Score, unpruned: Score, less: Score | None = None) -> tuple[float, np.ndarray]:
     """A score, or its lead over another, as a share of the unpruned model's, paired item by item."""
     top, tops = (

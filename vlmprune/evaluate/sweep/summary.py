@@ -10,7 +10,7 @@ from typing import Any
 
 from vlmprune.evaluate.agreement import worst_differences
 from vlmprune.evaluate.sweep.arms import UNPRUNED, Arm
-from vlmprune.evaluate.sweep.scoring import Answered, Loaded, Score, estimate, score_arm, share_of
+from vlmprune.evaluate.sweep.scoring import Answered, Loaded, Score, bounded, estimate, score_arm, share_of
 from vlmprune.runner.journal import Measured
 from vlmprune.runner.keys import digest
 
@@ -122,9 +122,7 @@ def _arm_summary(
         if not shares:
             return {"value": None, "low": None, "high": None}
         found = estimate(shares, sum(map(images, comparable)))
-        if less is None and unlabelled.issuperset(comparable):  # nothing agrees more than fully
-            return {end: x and min(max(x, 0.0), 1.0) for end, x in found.items()}
-        return found
+        return found if less else bounded(found, is_agreement=unlabelled.issuperset(comparable))
 
     leads = {control: kept(less=control) for control in arm.controls}
     by_task = {task: [sample for sample in samples if sample["task"] == task] for task in own}
