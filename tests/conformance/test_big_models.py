@@ -4,6 +4,7 @@ import pytest
 import torch
 from peft import LoraConfig, PromptTuningConfig, get_peft_model
 from support.tiny import CACHE, assert_close, batch, decoder_of, generate, next_turn, prompt, tiny_model
+from transformers import BitsAndBytesConfig
 
 from vlmprune import last_report, prune, pruned, unprune
 
@@ -95,6 +96,23 @@ def test_quantised_linear_layers():
         if isinstance(linear, torch.nn.Linear):
             decoder_of(model).set_submodule(name, Int8Linear(linear))
     assert_close(two_turns(prune(model, **PLAN)), two_turns(prune(rounded, **PLAN)))
+
+
+@pytest.mark.newest_only
+@pytest.mark.parametrize("bits", [4, 8])
+def test_the_shortcuts_change_nothing_under_bitsandbytes(bits, tmp_path):
+    whole, inputs = tiny_model(), batch(prompt("llava", 3, "image", "image", 4))
+    whole.save_pretrained(tmp_path)
+    # At this threshold some tokens of a tiny model have outliers, and others none.
+    settings = BitsAndBytesConfig(**{f"load_in_{bits}bit": True}, llm_int8_threshold=1.0)
+    model = type(whole).from_pretrained(tmp_path, quantization_config=settings, device_map="cpu")
+    widths = []
+    decoder_of(model).layers[-1].mlp.register_forward_hook(lambda *call: widths.append(call[2].shape[1]))
+    prune(model, "fastv", k=2)
+    # Wanting hidden states rules the shortcuts out.
+    short, full = (generate(model, inputs, 1, output_hidden_states=x).logits[0] for x in (False, True))
+    assert_close(short, full)
+    assert widths == [1 if bits == 4 else 23, 23]
 
 
 def test_a_model_inside_torch_compile_is_found():

@@ -18,6 +18,7 @@ from vlmprune.batch.loader import Loader, Opened
 from vlmprune.batch.pages import list_pages
 from vlmprune.batch.team import Team
 from vlmprune.io.answers import Decoder
+from vlmprune.io.load_options import LOAD_OPTIONS, LoadOptions
 from vlmprune.io.loading import Checkpoint
 from vlmprune.plan import Plan
 from vlmprune.runner.keys import digest, weights_digest
@@ -41,10 +42,13 @@ class Job:
     longest_edge: int | None
     frames: int
     dpi: int | None
+    loading: LoadOptions
 
     def settings(self) -> dict[str, Any]:
         names = ("prompt", "max_new_tokens", "dtype", "longest_edge", "frames", "dpi")
-        return {"plan": _plan_text(self.plan), **{name: getattr(self, name) for name in names}}
+        # An unset option is None, which is also how it reads in a line from before it existed.
+        loading = dict.fromkeys(LOAD_OPTIONS) | self.loading.given()
+        return {"plan": _plan_text(self.plan), **{name: getattr(self, name) for name in names}, **loading}
 
 
 @dataclass
@@ -65,7 +69,7 @@ def answer_each(
     with file.claimed() if file else nullcontext():
         if file:
             file.check(job.settings())  # what can be refused before the weights load
-        pages = list(dict.fromkeys(list_pages(job.files, job.pages))) if team.rank == 0 else []
+        pages = list_pages(job.files, job.pages) if team.rank == 0 else []
         model = load()
         decoder = Decoder(checkpoint.processor, model.generation_config, job.keeps_tags)
         identity = {"model": checkpoint.name, "weights": digest(weights_digest(model), checkpoint.settings())}
@@ -106,7 +110,9 @@ def answer_each(
 
 def _line(opened: Opened, settings: dict[str, Any]) -> Line:
     warned = {"warnings": opened.warnings} if opened.warnings else {}
-    made = {"settings": settings, "sha256": opened.sha256} if "answer" in opened.result else {}
+    settings = {name: x for name, x in settings.items() if x is not None or name not in LOAD_OPTIONS}
+    made: dict[str, Any] = {"settings": settings} if "answer" in opened.result else {}
+    made |= {"sha256": opened.sha256} if opened.sha256 else {}
     return line_for(opened.page, **opened.result, **warned, **made)
 
 

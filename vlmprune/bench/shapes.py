@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from vlmprune.errors import OptionError, suggestion
+from vlmprune.io.load_options import AS_SHIPPED, LoadOptions
 
 if TYPE_CHECKING:  # `vlmprune --help` lists the shapes, and must not wait for it
     import torch
@@ -25,8 +27,9 @@ TOKEN_SIZED_TOWER = {
     "num_attention_heads": 1,
     "num_hidden_layers": 2,
 }
-# The rows of a ragged batch, in turn: their share of the images, an image's height and width, and words.
-RAGGED = (
+Row = tuple[float, tuple[int, int], int]  # its share of the images, an image's height and width, and words
+# The rows of a ragged batch, in turn.
+RAGGED: tuple[Row, ...] = (
     (1, (672, 672), WORDS),
     (0.75, (336, 672), 2 * WORDS),
     (0.5, (672, 500), 20),
@@ -74,22 +77,35 @@ class Shape:
         kind = getattr(transformers, f"{self.kind}Config")
         return kind(text_config=text, vision_config={"patch_size": 14, **self.tower}, image_token_id=IMAGE_ID)
 
-    def model(self, device: torch.device, dtype: torch.dtype) -> Any:
+    def model(self, device: torch.device, dtype: torch.dtype, options: LoadOptions = AS_SHIPPED) -> Any:
         import torch
         from transformers import AutoModelForImageTextToText
 
+        from vlmprune.io.loading.arguments import pretrained_arguments
+        from vlmprune.io.loading.checkpoint import reading
+        from vlmprune.models import family_for
+
+        family = family_for([f"{self.kind}ForConditionalGeneration"])
+        arguments = pretrained_arguments(options, family, device, dtype)
         with torch.random.fork_rng(), device:
             torch.manual_seed(0)
-            return AutoModelForImageTextToText.from_config(self.config(), dtype=dtype).eval()
+            model = AutoModelForImageTextToText.from_config(self.config(), dtype=dtype).eval()
+        if not options.given():
+            return model
+        with reading(self.kind):  # only loading can quantise
+            weights = model.state_dict()
+            return type(model).from_pretrained(None, config=self.config(), state_dict=weights, **arguments)
 
     def request(self, model: Any, batch: int) -> dict[str, Any]:
+        return self.request_of(model, [RAGGED[i % len(RAGGED)] for i in range(batch)])
+
+    def request_of(self, model: Any, rows: Sequence[Row]) -> dict[str, Any]:
         """Ragged rows, padded on the left: each one's images, with half of its words on either side."""
         import torch
         from torch.nn.utils.rnn import pad_sequence
 
         from vlmprune.models import family_of
 
-        rows = [RAGGED[i % len(RAGGED)] for i in range(batch)]
         counts = [max(1, round(share * self.pictures)) for share, _, _ in rows]
         sizes = [size for (_, size, _), count in zip(rows, counts, strict=True) for _ in range(count)]
         generator, edge = torch.Generator().manual_seed(0), self.tower["image_size"]

@@ -3,11 +3,13 @@
 import argparse
 import os
 from collections.abc import Callable, Sequence
+from dataclasses import fields
 from pathlib import Path
 from typing import Any, NoReturn
 
 from vlmprune.errors import OptionError, suggestion
 from vlmprune.io.documents import DEFAULT_DPI, page_ranges, resolution
+from vlmprune.io.load_options import LoadOptions
 from vlmprune.io.video import DEFAULT_FRAMES
 from vlmprune.options import parse_value
 
@@ -17,7 +19,7 @@ DEVICE_MAP_HELP = "auto, to spread a large model over GPUs, memory and disk"
 OPTION_PREFIX = "option:"
 # For --help, which must not wait for the methods to import torch. A test keeps this equal to their options.
 OPTION_NAMES = (
-    "blank budget decode effort k keep kernel merge patches photo_tiles pooling positions query r "
+    "blank budget decode effort group k keep kernel merge patches photo_tiles pooling positions query r "
     "recent relevance saliency schedule seed sinks text_temperature window"
 )
 
@@ -124,6 +126,19 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add_device_arguments(parser)
     add("--device-map", metavar="MAP", help=DEVICE_MAP_HELP)
+    add_load_arguments(parser)
+
+
+def add_load_arguments(parser: argparse.ArgumentParser) -> None:
+    """Each is None unless it is given, so that it overrides no config."""
+    forms: dict[object, dict[str, Any]] = {
+        "bool": {"action": "store_true", "default": None},
+        "int | None": {"type": positive, "metavar": "N"},
+        "str | None": {"metavar": "NAME"},
+    }
+    for option in fields(LoadOptions):
+        flag = f"--{option.name.replace('_', '-')}"
+        parser.add_argument(flag, help=option.metadata["help"], **forms[option.type])
 
 
 def add_request_arguments(parser: argparse.ArgumentParser) -> None:

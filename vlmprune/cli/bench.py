@@ -22,6 +22,7 @@ from vlmprune.cli.output import printable, quiet_libraries, table
 from vlmprune.cli.plans import saved_plan
 from vlmprune.cli.request import ChosenModel, check_prompt, visuals_from
 from vlmprune.errors import InputError, OptionError
+from vlmprune.io.load_options import LoadOptions
 
 if TYPE_CHECKING:
     from vlmprune.plan import Plan
@@ -30,7 +31,7 @@ DEFAULT_METHODS = "fastv,lookm,snapkv"
 
 SHAPE_FLAGS, MODEL_FLAGS = (
     ("width", "layers", "pictures"),
-    ("images", "frames", "pages", "dpi", "longest_edge", "device_map"),
+    ("images", "frames", "pages", "dpi", "longest_edge", "max_pixels", "min_pixels", "device_map"),
 )
 MOST = {"batch": 1024, "rounds": 10_000, "width": 16_384, "layers": 256, "pictures": 1024}
 
@@ -78,6 +79,7 @@ def add_arguments(parser: Parser) -> None:
 def main(arguments: argparse.Namespace) -> None:
     plans = _plans(arguments)
     _check_flags(arguments, plans)
+    options = LoadOptions.among(vars(arguments))
     quiet_libraries()
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the memory profiler announces each start and stop
     from transformers import CompileConfig
@@ -95,7 +97,7 @@ def main(arguments: argparse.Namespace) -> None:
     }
     with memory_errors():
         model, request = (
-            _from_shape(arguments, plans) if arguments.shape else _from_checkpoint(arguments, plans)
+            _from_shape(arguments, plans, options) if arguments.shape else _from_checkpoint(arguments, plans)
         )
         peers = None
         if arguments.kvpress:  # first, so that its failure costs no finished measurement
@@ -116,7 +118,7 @@ def main(arguments: argparse.Namespace) -> None:
     results["model"] = (
         f"{arguments.shape or arguments.model}, {text.num_hidden_layers} layers of width {text.hidden_size}"
     )
-    results["environment"] = describe_machine(model.device, model.dtype)
+    results["environment"] = describe_machine(model.device, model.dtype) | options.given()
     if peers is not None:
         results["kvpress"] = peers
     results["advice"] = list(advice(results, arguments.answer_tokens))
@@ -167,7 +169,7 @@ def _check_flags(arguments: argparse.Namespace, plans: list[Plan]) -> None:
         raise InputError("kvpress ignores padding, so it cannot be compared on a ragged batch")
 
 
-def _from_shape(arguments: argparse.Namespace, plans: list[Plan]) -> tuple[Any, Any]:
+def _from_shape(arguments: argparse.Namespace, plans: list[Plan], options: LoadOptions) -> tuple[Any, Any]:
     from vlmprune.io.loading import pick_device, pick_dtype
     from vlmprune.models import family_for
 
@@ -175,7 +177,7 @@ def _from_shape(arguments: argparse.Namespace, plans: list[Plan]) -> tuple[Any, 
     for plan in plans:
         plan.fitted(family_for([f"{shape.kind}ForConditionalGeneration"]), shape.layers)
     device = pick_device(arguments.device)
-    model = shape.model(device, pick_dtype(arguments.dtype, device))
+    model = shape.model(device, pick_dtype(arguments.dtype, device), options)
     return model, shape.request(model, arguments.batch)
 
 

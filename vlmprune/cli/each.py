@@ -8,7 +8,7 @@ from dataclasses import asdict
 from typing import TYPE_CHECKING
 
 from vlmprune.cli.output import say
-from vlmprune.cli.request import ChosenModel, check_document_flags
+from vlmprune.cli.request import ChosenModel
 from vlmprune.errors import OptionError
 from vlmprune.io.folders import list_files
 from vlmprune.io.video import DEFAULT_FRAMES, frame_count, is_video
@@ -23,7 +23,6 @@ def main(arguments: argparse.Namespace, plan: Plan | None) -> int:
     _check_flags(arguments)
     frames = frame_count(arguments.frames or DEFAULT_FRAMES)
     files = list_files(arguments.images)
-    check_document_flags(arguments, files)
     chosen = ChosenModel(arguments, small=all(map(is_video, files)), joins_processes=True)
     from vlmprune.batch.run import Job, answer_each
     from vlmprune.batch.team import Team
@@ -44,6 +43,7 @@ def main(arguments: argparse.Namespace, plan: Plan | None) -> int:
         longest_edge=chosen.longest_edge,
         frames=frames,
         dpi=arguments.dpi,
+        loading=chosen.options,
     )
     if (tally := answer_each(job, checkpoint, chosen.load, Team(chosen.processes), say)) is None:
         return 0

@@ -16,6 +16,7 @@ from vlmprune.cli.arguments import (
     Parser,
     add_document_arguments,
     add_encoding_argument,
+    add_load_arguments,
     add_option_arguments,
     local_path,
     options_from,
@@ -28,11 +29,12 @@ from vlmprune.cli.request import check_prompt
 from vlmprune.errors import OptionError
 from vlmprune.evaluate.extra import require_lmms_eval
 from vlmprune.evaluate.tasks.entry import TaskEntry
+from vlmprune.io.load_options import LOAD_OPTIONS
 from vlmprune.io.video import DEFAULT_FRAMES
 from vlmprune.io.visuals import split_pages
 from vlmprune.options import parse_value
 
-SINGLE_SETTINGS = ("model", "limit", "longest_edge", "frames", "dtype", "include_path")
+SINGLE_SETTINGS = ("model", "limit", "longest_edge", "frames", "dtype", "include_path", *LOAD_OPTIONS)
 SHOWN_DIFFERENCES = 3  # for each method; results.json has more
 
 
@@ -86,6 +88,7 @@ def add_arguments(parser: Parser) -> None:
     add("--device", default="auto", help="cpu, cuda, cuda:1, mps (default: the best found)")
     add("--device-map", metavar="MAP", help=DEVICE_MAP_HELP)
     add("--dtype", help="float32, float16, bfloat16 (default: the device's best)")
+    add_load_arguments(parser)
     add("--json", action="store_true", help="print the results, without the samples, as JSON")
     add_option_arguments(parser)
 
@@ -162,7 +165,7 @@ def _items(words: list[str]) -> list[Any]:
         for word in words
         for part in ([word] if os.path.exists(split_pages(word)[0]) else word.split(","))
     ]
-    return [parse_value(part.strip()) for part in parts if part.strip()]
+    return [x if os.path.exists(x) else parse_value(x.strip()) for x in parts if x.strip()]
 
 
 def _quiet_lmms_eval() -> None:

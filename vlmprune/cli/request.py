@@ -12,6 +12,7 @@ from vlmprune.cli.output import quiet_libraries
 from vlmprune.errors import InputError, OptionError
 from vlmprune.io.documents import PAGED_SUFFIXES
 from vlmprune.io.images import SAMPLE_IMAGE
+from vlmprune.io.load_options import LoadOptions
 from vlmprune.io.video import DEFAULT_FRAMES, Video, is_video
 from vlmprune.io.visuals import MAX_IMAGES, open_visuals, split_pages, with_pages
 
@@ -62,6 +63,7 @@ class ChosenModel:
         small: bool = False,
         joins_processes: bool = False,
     ) -> None:
+        self.options = LoadOptions.among(vars(arguments))
         quiet_libraries()
         from vlmprune.io.loading import Checkpoint, pick_device, pick_dtype  # slow, so after the quick checks
         from vlmprune.io.loading.processes import join_processes
@@ -74,7 +76,7 @@ class ChosenModel:
         pick_dtype(arguments.dtype, self.device)  # a bad name should not wait for a download
         default_edge = SMALL_EDGE if small or any(isinstance(x, Video) for x in visuals) else DEFAULT_EDGE
         edge = arguments.longest_edge or (default_edge if self.name == DEFAULT_MODEL else None)
-        self.longest_edge, self.checkpoint = edge, Checkpoint.open(self.name, edge)
+        self.longest_edge, self.checkpoint = edge, Checkpoint.open(self.name, edge, self.options)
         self.dtype = self.checkpoint.dtype_for(arguments.dtype, self.device)
 
     def inputs(self, visuals: Sequence[Visual], prompt: str) -> Any:
@@ -85,11 +87,12 @@ class ChosenModel:
     def load(self) -> Any:
         return self.checkpoint.load(self.device, self.dtype, self.device_map)
 
-    def describe(self) -> dict[str, str]:
+    def describe(self) -> dict[str, Any]:
         return {
             "model": self.name,
             "device": str(self.device),
             "dtype": str(self.dtype).removeprefix("torch."),
+            **self.options.given(),
         }
 
     def seen_images(self, visuals: Sequence[Visual]) -> list[Image.Image]:

@@ -25,6 +25,7 @@ from vlmprune.cli.request import ChosenModel, check_prompt, visuals_from
 from vlmprune.cli.times import comparison, stage_times
 from vlmprune.errors import InputError, OptionError
 from vlmprune.io.answers import Decoder
+from vlmprune.io.load_options import LOAD_OPTIONS
 from vlmprune.io.visuals import split_pages
 
 if TYPE_CHECKING:
@@ -127,7 +128,7 @@ def _plans(arguments: argparse.Namespace, plan: Plan | None) -> dict[str, Plan |
     return {**named, "stock": None} if arguments.compare else named
 
 
-def _as_json(answers: dict[str, Answer], setup: dict[str, str]) -> str:
+def _as_json(answers: dict[str, Answer], setup: dict[str, Any]) -> str:
     first, *others = answers.values()
     result = {**first.to_dict(), **setup}
     if others:
@@ -137,7 +138,7 @@ def _as_json(answers: dict[str, Answer], setup: dict[str, str]) -> str:
     return json.dumps(result)
 
 
-def _as_text(answers: dict[str, Answer], setup: dict[str, str]) -> str:
+def _as_text(answers: dict[str, Answer], setup: dict[str, Any]) -> str:
     results = {name: answer.result for name, answer in answers.items()}
     reports = [str(result.report) for result in results.values() if result.report]
     if len(answers) == 1:
@@ -147,7 +148,8 @@ def _as_text(answers: dict[str, Answer], setup: dict[str, str]) -> str:
         width = max(map(len, answers)) + 2
         said = "\n".join(f"{name + ':':<{width}}{answer}" for name, answer in answers.items())
         times = comparison(results.pop("stock").timing, results)
-    return printable("\n\n".join([said, *reports, f"{', '.join(setup.values())}\n{times}"]))
+    named = (f"{name}={value}" if name in LOAD_OPTIONS else value for name, value in setup.items())
+    return printable("\n\n".join([said, *reports, f"{', '.join(named)}\n{times}"]))
 
 
 def _check_flags(arguments: argparse.Namespace) -> None:

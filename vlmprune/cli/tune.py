@@ -156,11 +156,12 @@ def _save(result: dict[str, Any], chosen: ChosenModel, out: Path | None, finding
     result |= {
         "model": chosen.name,
         "longest_edge": chosen.longest_edge,
-        "environment": describe_machine(chosen.device, chosen.dtype),
+        "environment": describe_machine(chosen.device, chosen.dtype) | chosen.options.given(),
         "saved": str(out) if out and finding else None,
     }
     if out and finding:
-        write_text(out, config_text(result, finding))
+        loaded = "".join(f", with {name}={value}" for name, value in chosen.options.given().items())
+        write_text(out, config_text(result, finding + loaded))
     elif out and out.exists():
         result["notes"].append(f"{out} is from before, and was left as it is.")
 

@@ -17,6 +17,7 @@ from vlmprune.evaluate.extra import showing_our_warnings
 from vlmprune.evaluate.requests import Question, respond
 from vlmprune.evaluate.responder import Likelihood, ModelResponder
 from vlmprune.evaluate.tasks.preflight import check_scoring
+from vlmprune.io.load_options import LOAD_OPTIONS, LoadOptions
 from vlmprune.io.loading import Checkpoint
 from vlmprune.io.loading.processes import join_processes
 from vlmprune.io.video import DEFAULT_FRAMES, frame_count
@@ -50,7 +51,10 @@ class VLMPrune(lmms):
         processor: Any = None,
         **options: Any,
     ) -> None:
-        """`pretrained` is a name, or else a loaded model that comes with its `processor` and its plan."""
+        """`pretrained` is a name, or else a loaded model that comes with its `processor` and its plan.
+
+        `options` are the methods' own, and those of `LoadOptions`.
+        """
         super().__init__()
         with _failing_the_run(), showing_our_warnings():
             size = int(batch_size) if str(batch_size).isdecimal() else batch_size
@@ -58,13 +62,18 @@ class VLMPrune(lmms):
             self.frames = frame_count(frames)
             if pretrained is None:
                 raise OptionError("name the model in --model_args, as pretrained=ID")
+            loading = _take_load_options(options)
+            if processor is not None and (given := loading.given()):
+                raise OptionError(
+                    f"{next(iter(given))} is for loading a model by name, and this one is loaded"
+                )
             if processor is None:
                 if method is None and config is None and (config := find_saved_plan(str(pretrained))):
                     _say(f"using the plan saved with {pretrained}: {make_plan(None, config, options)}")
                 stock = method == NO_METHOD and not options and config is None
                 plan = None if stock else make_plan(method, config, options)
                 _, target = join_processes(device or "auto")
-                checkpoint = Checkpoint.open(str(pretrained), longest_edge)
+                checkpoint = Checkpoint.open(str(pretrained), longest_edge, loading)
                 if plan is not None:
                     checkpoint.check(plan)
                 pretrained, processor = (
@@ -115,6 +124,16 @@ class VLMPrune(lmms):
         for request in {request.task_name: request for request in requests}.values():
             if (task := Question(request, self.task_dict).task) is not None:
                 check_scoring(request.task_name, task.config.metric_list)
+
+
+def _take_load_options(options: dict[str, Any]) -> LoadOptions:
+    taken = {name: options.pop(name, None) for name in LOAD_OPTIONS}
+    flash = options.pop("use_flash_attention_2", False)  # as several of lmms-eval's own models spell it
+    if not isinstance(flash, bool):
+        raise OptionError(f"use_flash_attention_2 must be true or false, not {flash!r}")
+    if flash and taken["attn_implementation"] not in (None, "flash_attention_2"):
+        raise OptionError("give attn_implementation or use_flash_attention_2, not both")
+    return LoadOptions.among(taken | ({"attn_implementation": "flash_attention_2"} if flash else {}))
 
 
 def _say(text: str) -> None:

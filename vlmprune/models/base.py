@@ -248,6 +248,11 @@ class Family(ABC):
     def set_longest_edge(cls, processor: Any, pixels: int) -> None:
         raise OptionError(f"longest_edge does not apply to {cls.name} models, which choose their own size")
 
+    @classmethod
+    def set_pixel_bounds(cls, processor: Any, least: int | None, most: int | None) -> None:
+        remedy = "use longest_edge" if cls.resizable else "they choose their own size"
+        raise OptionError(f"{'max' if most else 'min'}_pixels does not apply to {cls.name} models: {remedy}")
+
     def longest_edge_for(self, processor: Any, sizes: Sequence[tuple[int, int]], tokens: int) -> int | None:
         """The smaller size at which images make nearest to `tokens`; None to leave them as they are."""
         return None

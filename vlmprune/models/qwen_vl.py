@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vlmprune.errors import UnsupportedError
+from vlmprune.errors import OptionError, UnsupportedError
 from vlmprune.models.base import IMAGE, VIDEO, Family, Inputs
 from vlmprune.models.towers import Tower
 from vlmprune.options import whole_number
@@ -96,7 +96,16 @@ class QwenVL(Family):
         """These models bound an image's area, so it is held to that of a square of this edge."""
         images = processor.image_processor
         area = whole_number("longest_edge", pixels, least=images.patch_size * images.merge_size) ** 2
-        least = min(area, images.size["shortest_edge"])
+        cls.set_pixel_bounds(processor, None, area)
+
+    @classmethod
+    def set_pixel_bounds(cls, processor: Any, least: int | None, most: int | None) -> None:
+        images = processor.image_processor
+        area = images.size["longest_edge"]
+        if most is not None:
+            area = whole_number("max_pixels", most, least=(images.patch_size * images.merge_size) ** 2)
+        if (least := least or min(area, images.size["shortest_edge"])) > area:
+            raise OptionError(f"min_pixels={least} is more than max_pixels, which is {area}")
         images.size = type(images.size)(shortest_edge=least, longest_edge=area)
         if (videos := getattr(processor, "video_processor", None)) is not None:
             # Its own bound is on a frame in some releases and on the whole video in others.

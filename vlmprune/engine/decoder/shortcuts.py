@@ -4,6 +4,7 @@ In layer k-1, dropped tokens need no output projection or MLP. In the last layer
 token's logits are wanted, no other token needs those or its attention.
 """
 
+import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -18,11 +19,21 @@ Change = Callable[[Tensor], Tensor]
 
 
 def allows_shortcuts(decoder: Any, inputs: Mapping[str, Any]) -> bool:
-    """Not if a gradient or an intermediate result may be wanted."""
+    """Not if a gradient or an intermediate result may be wanted, or if skipping would not be exact."""
     outputs = (
         inputs.get(x, getattr(decoder.config, x)) for x in ("output_hidden_states", "output_attentions")
     )
-    return not (torch.is_grad_enabled() or decoder.training or any(outputs))
+    if torch.is_grad_enabled() or decoder.training or any(outputs):
+        return False
+    embeds = inputs.get("inputs_embeds")
+    is_one_step = embeds is not None and embeds.shape[1] == 1  # it has no other token to skip
+    return is_one_step or not _rounds_tokens_together(decoder)
+
+
+def _rounds_tokens_together(decoder: nn.Module) -> bool:
+    """LLM.int8() keeps a feature in 16 bits for every token of a call if it is an outlier in any."""
+    kind = getattr(sys.modules.get("bitsandbytes.nn"), "Linear8bitLt", None)
+    return kind is not None and any(isinstance(x, kind) and x.state.threshold > 0 for x in decoder.modules())
 
 
 @contextmanager

@@ -39,7 +39,7 @@ def run_sweep(
     state, device = join_processes(device_name)
     process, processes = (0, 1) if state is None else (state.process_index, state.num_processes)
     tasks = list(_load_tasks(sweep))
-    checkpoint = Checkpoint.open(sweep.model, sweep.longest_edge)
+    checkpoint = Checkpoint.open(sweep.model, sweep.longest_edge, sweep.loading)
     dtype = checkpoint.dtype_for(sweep.dtype, device)
     arms = list_arms(sweep, checkpoint.family.resizable, checkpoint.check)
 
@@ -76,6 +76,8 @@ def run_sweep(
             },
             **summarise(tasks, answered, arms, folder),
         }
+        if loaded := ", ".join(f"{name}={value}" for name, value in sweep.loading.given().items()):
+            results["notes"].append(f"The model was loaded with {loaded}.")
         if "resize" in sweep.controls and not checkpoint.family.resizable:
             results["notes"].append("There is no resize control: this model chooses its own image size.")
         write_outputs(sweep.to_yaml(folder), results, folder)

@@ -13,6 +13,7 @@ import yaml
 from vlmprune.config import read_settings
 from vlmprune.errors import OptionError, suggestion
 from vlmprune.evaluate.tasks.entry import TaskEntry
+from vlmprune.io.load_options import AS_SHIPPED, LOAD_OPTIONS, LoadOptions
 from vlmprune.io.video import DEFAULT_FRAMES, frame_count
 from vlmprune.options import Amount, amount, choice, whole_number
 from vlmprune.plan import Plan, make_plan
@@ -21,6 +22,8 @@ from vlmprune.saved_plan import config_file
 SWEEP_VERSION = 1
 CONTROLS = ("random", "resize", "no_image")
 LISTS = ("tasks", "methods", "budgets", "tokens", "controls")
+# A flag for one of a pair replaces the other in a config.
+RIVALS = (("load_in_4bit", "load_in_8bit"), ("longest_edge", "max_pixels"))
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,7 @@ class Sweep:
     frames: int = DEFAULT_FRAMES
     dtype: str = "auto"
     include_path: str | None = None
+    loading: LoadOptions = AS_SHIPPED  # a file names each of these beside the settings above
 
     @classmethod
     def build(
@@ -53,6 +57,9 @@ class Sweep:
         options = {**settings.get("options", {}), **overrides.get("options", {})}
         if overrides.keys() & {"budgets", "tokens"}:  # the two together say how hard to cut
             settings.update(budgets=None, tokens=None)
+        for rivals in RIVALS:
+            if overrides.keys() & rivals:
+                settings.update(dict.fromkeys(rivals))
         settings = {key: value for key, value in {**settings, **overrides}.items() if value is not None}
         if not settings.get("tasks"):
             raise OptionError("name the tasks, with --tasks or in a --config")
@@ -90,6 +97,7 @@ class Sweep:
             frames=frame_count(settings.get("frames", DEFAULT_FRAMES)),
             dtype=str(settings.get("dtype", "auto")),
             include_path=settings.get("include_path"),
+            loading=LoadOptions.among(settings),
         )
 
     def to_config(self, folder: Path) -> dict[str, Any]:
@@ -100,6 +108,7 @@ class Sweep:
             "methods": [dict(method) if len(method) > 1 else method["method"] for method in self.methods],
             "options": dict(self.options),
         }
+        settings |= settings.pop("loading").given()
         for name in ("model", "include_path"):
             if settings[name] is not None and os.path.isdir(settings[name]):
                 settings[name] = os.path.join(os.curdir, os.path.relpath(settings[name], folder))
@@ -140,7 +149,7 @@ def _as_method(plan: Plan, is_swept: bool) -> dict[str, Any]:
 
 def _read(path: Path) -> dict[str, Any]:
     settings = read_settings(path, SWEEP_VERSION, nested=(*LISTS, "options", "method"))
-    known = [field.name for field in fields(Sweep)]
+    known = [*(field.name for field in fields(Sweep) if field.name != "loading"), *LOAD_OPTIONS]
     if "method" in settings and settings.keys().isdisjoint(known):
         return {"method": settings["method"]}  # it is a plan
     try:

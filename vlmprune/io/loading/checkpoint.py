@@ -18,8 +18,10 @@ from safetensors import SafetensorError
 from transformers import AutoConfig, AutoModelForImageTextToText, AutoProcessor, PreTrainedConfig
 from transformers.utils import cached_file
 
-from vlmprune.errors import InputError, VLMPruneError, first_line
+from vlmprune.errors import InputError, OptionError, VLMPruneError, first_line
 from vlmprune.io.chat import Part, Turn, chat_inputs
+from vlmprune.io.load_options import AS_SHIPPED, LoadOptions
+from vlmprune.io.loading.arguments import pretrained_arguments
 from vlmprune.io.loading.devices import pick_dtype
 from vlmprune.io.loading.original_llava import OriginalLlava
 from vlmprune.models import Family, family_for
@@ -37,12 +39,12 @@ SETTINGS_FILES = (
 
 
 @contextmanager
-def _reading(name: str) -> Iterator[None]:
+def reading(name: str) -> Iterator[None]:
     try:
         yield
     except VLMPruneError:
         raise
-    except (OSError, ValueError, SafetensorError) as error:
+    except (OSError, ValueError, ImportError, SafetensorError) as error:
         raise InputError(f"cannot load model {name!r}: {first_line(error)}") from None
 
 
@@ -55,11 +57,14 @@ class Checkpoint:
     processor: Any
     family: type[Family]
     original: OriginalLlava | None = None
+    options: LoadOptions = AS_SHIPPED
 
     @classmethod
-    def open(cls, name: str, longest_edge: int | None = None) -> Checkpoint:
+    def open(
+        cls, name: str, longest_edge: int | None = None, options: LoadOptions = AS_SHIPPED
+    ) -> Checkpoint:
         name = os.path.expanduser(name)
-        with _reading(name):
+        with reading(name):
             settings, _ = PreTrainedConfig.get_config_dict(name)
             original = OriginalLlava(name, settings) if "mm_vision_tower" in settings else None
             config = (
@@ -78,7 +83,13 @@ class Checkpoint:
             processor.tokenizer.pad_token = processor.tokenizer.eos_token
         if longest_edge is not None:
             family.set_longest_edge(processor, longest_edge)
-        return cls(name, config, processor, family, original)
+        if options.max_pixels or options.min_pixels:
+            family.set_pixel_bounds(processor, options.min_pixels, options.max_pixels)
+        if options.max_pixels and longest_edge is not None:
+            raise OptionError("give longest_edge or max_pixels, not both: each bounds an image's area")
+        if options.bits and "quantization_config" in settings:  # transformers would ignore the option
+            raise OptionError(f"model {name!r} is quantised already: leave out load_in_{options.bits}bit")
+        return cls(name, config, processor, family, original, options)
 
     def settings(self) -> dict[str, Any]:
         """What shapes an answer beside the weights, as the files have it: a new transformers changes none."""
@@ -112,11 +123,12 @@ class Checkpoint:
 
     def load(self, device: torch.device, dtype: torch.dtype, device_map: str | None = None) -> Any:
         """With a `device_map`, accelerate spreads the model over GPUs, then memory, then disk."""
-        settings: dict[str, Any] = {"dtype": dtype, "device_map": device, "output_loading_info": True}
+        settings = pretrained_arguments(self.options, self.family, device, dtype)
+        settings["output_loading_info"] = True
         if device_map is not None:
             settings["device_map"] = choice("device_map", device_map, *DEVICE_MAPS)
             settings["offload_folder"] = tempfile.mkdtemp(prefix="vlmprune-offload-")
-        with _reading(self.name):
+        with reading(self.name):
             if self.original is None:
                 model, loaded = AutoModelForImageTextToText.from_pretrained(self.name, **settings)
             else:
@@ -126,6 +138,9 @@ class Checkpoint:
         if missing := sorted(loaded["missing_keys"]):
             raise InputError(f"model {self.name!r} lacks {len(missing)} of its weights, such as {missing[0]}")
         _use_a_plain_cache(model.generation_config)
+        if backend := self.options.attn_implementation:
+            # Stored answers and features are keyed by the config's JSON, which would leave the backend out.
+            model.config.attn_implementation = backend
         return model
 
     def inputs(self, visuals: Sequence[Part], question: str) -> Any:
@@ -138,5 +153,6 @@ def _use_a_plain_cache(settings: Any) -> None:
         settings.use_cache = True
     if settings.cache_implementation not in (None, "dynamic", "hybrid"):  # hybrid means unset
         settings.cache_implementation = settings.cache_config = None
+    settings.prompt_lookup_num_tokens = None  # it takes no batch, and changes no greedy answer
     if (settings.num_return_sequences or 1) > 1:
         settings.num_return_sequences = 1

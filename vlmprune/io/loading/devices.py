@@ -15,14 +15,26 @@ from vlmprune.errors import InputError, OptionError, first_line
 DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
 
 
-def pick_device(name: str = "auto") -> torch.device:
-    if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
+@contextmanager
+def _using(name: str) -> Iterator[None]:
     try:
-        device = torch.device(name)
-        torch.zeros(1, device=device).item()
+        yield
     except (RuntimeError, AssertionError, ImportError) as error:
         raise OptionError(f"device {name!r} cannot be used: {first_line(error)}") from None
+
+
+def device_named(name: str) -> torch.device:
+    """It is not touched, so a GPU gets no context."""
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
+    with _using(name):
+        return torch.device(name)
+
+
+def pick_device(name: str = "auto") -> torch.device:
+    device = device_named(name)
+    with _using(str(device)):
+        torch.zeros(1, device=device).item()
     return device
 
 

@@ -90,9 +90,8 @@ class OriginalLlava:
         model, loaded = kind.from_pretrained(self.name, config=self.config, key_mapping=KEYS, **settings)
         embeddings = model.get_input_embeddings()
         if any(key.startswith(TOWER) for key in loaded["missing_keys"]):  # LLaVA-1.5 only names its CLIP
-            tower, found = CLIPVisionModel.from_pretrained(
-                self.tower, dtype=settings["dtype"], output_loading_info=True
-            )
+            shared = {name: settings[name] for name in ("dtype", "attn_implementation") if name in settings}
+            tower, found = CLIPVisionModel.from_pretrained(self.tower, **shared, output_loading_info=True)
             model.model.vision_tower = tower.to("cpu" if model.device.type == "meta" else model.device)
             others = [key for key in loaded["missing_keys"] if not key.startswith(TOWER)]
             loaded["missing_keys"] = [*others, *found["missing_keys"]]

@@ -7,15 +7,19 @@ from typing import Any
 import torch
 from accelerate import PartialState
 
-from vlmprune.io.loading.devices import pick_device
+from vlmprune.errors import OptionError
+from vlmprune.io.loading.devices import device_named, pick_device
 
 PATIENCE = timedelta(days=7)  # processes meet only at the end, which one may reach hours before another
 
 
 def join_processes(device_name: str) -> tuple[Any, torch.device]:
     """accelerate's state, and this process's device. The state is None for a lone process."""
-    device = pick_device(device_name)
     if int(os.environ.get("WORLD_SIZE", "1")) == 1:
-        return None, device
-    state = PartialState(cpu=device.type == "cpu", timeout=PATIENCE)
-    return state, state.device
+        return None, pick_device(device_name)
+    # Until accelerate has given this process its GPU, using one would take memory on the first.
+    kind = device_named(device_name).type
+    state = PartialState(cpu=kind == "cpu", timeout=PATIENCE)
+    if state.device.type != kind:
+        raise OptionError(f"device {device_name!r} cannot be used: this process was given {state.device}")
+    return state, pick_device(str(state.device))
