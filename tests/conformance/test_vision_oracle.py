@@ -70,7 +70,7 @@ def test_ink_merges_blank_patches_and_no_others(variant):
         lambda _, args: given.append(args[0][..., 0].numel())
     )
     output = generate(model, batch(request), 3)
-    (made,) = method.made
+    (made,) = (x.index for x in method.made)
     groups = [[(row == x).nonzero()[:, 0].tolist() for x in row.unique()] for row in made]
     side = math.isqrt(made.shape[1])
     first = made.shape[1] - side**2

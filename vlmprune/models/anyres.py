@@ -2,8 +2,16 @@
 
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import Tensor
 
 from vlmprune.spans import Box, Tile
+
+
+def on_host(numbers: Any) -> Any:
+    """Sizes or counts in one read, where taking them one by one would wait for the device each time."""
+    return numbers.tolist() if isinstance(numbers, Tensor) else numbers
 
 
 def anyres_grid(

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from functools import partial
 
+import torch
 from torch import Tensor
 from torch.nn.functional import adaptive_avg_pool2d
 
@@ -24,32 +24,42 @@ class InternVL(Family):
         return self._each_image(inputs, self._tile())
 
     def locate(self, rows: list[list[int]], inputs: Inputs) -> list[list[ImageSpan]]:
-        tile, pixels, used = self._tile(), inputs.get("pixel_values"), 0
-        located: list[list[ImageSpan]] = [[] for _ in rows]
-        for ids, spans in zip(rows, located, strict=True):
-            for starts in self._runs(ids, tile) if self.modalities(inputs) else ():
-                *parts, whole = starts
-                mosaic = _mosaic(len(parts), None if pixels is None else pixels[used : used + len(starts)])
-                tiles = [
-                    replace(tile, start=start, place=divmod(i, mosaic[1]), mosaic=mosaic)
-                    for i, start in enumerate(parts)
-                ]
-                spans.append(
-                    ImageSpan((*tiles, replace(tile, start=whole, thumbnail=bool(parts))), starts.stop)
-                )
-                used += len(starts)
-        return located
+        tile, pixels = self._tile(), inputs.get("pixel_values")
+        runs = [list(self._runs(ids, tile)) if self.modalities(inputs) else [] for ids in rows]
+        mosaics = iter(_mosaics([len(starts) - 1 for row in runs for starts in row], pixels))
+
+        def span(starts: range, mosaic: tuple[int, int]) -> ImageSpan:
+            *parts, whole = starts
+            tiles = [
+                replace(tile, start=start, place=divmod(i, mosaic[1]), mosaic=mosaic)
+                for i, start in enumerate(parts)
+            ]
+            return ImageSpan((*tiles, replace(tile, start=whole, thumbnail=bool(parts))), starts.stop)
+
+        return [[span(starts, next(mosaics)) for starts in row] for row in runs]
 
 
-def _mosaic(count: int, pixels: Tensor | None) -> tuple[int, int]:
-    """A request does not say how its tiles lie, so take the way that looks most like the thumbnail."""
+def _mosaics(counts: list[int], pixels: Tensor | None) -> list[tuple[int, int]]:
+    """A request does not say how an image's tiles lie, so take the way that looks most like its thumbnail."""
+    choices, end = [_shapes(count) for count in counts], 0
+    unlikeness: dict[tuple[int, tuple[int, int]], Tensor] = {}
+    for number, (count, shapes) in enumerate(zip(counts, choices, strict=True)):
+        end += count + 1
+        if pixels is not None and len(shapes) > 1 and end <= len(pixels):
+            own = pixels[end - count - 1 : end].detach().float()
+            unlikeness |= {(number, shape): _unlikeness(own, shape) for shape in shapes}
+    # One read serves every image.
+    values = torch.stack(list(unlikeness.values())).tolist() if unlikeness else []
+    found = dict(zip(unlikeness, values, strict=True))
+    return [min(shapes, key=lambda x: found.get((number, x), 0.0)) for number, shapes in enumerate(choices)]
+
+
+def _shapes(count: int) -> list[tuple[int, int]]:
+    """The ways that so many tiles can lie, the squarest first."""
     shapes = [(rows, count // rows) for rows in range(1, count + 1) if count % rows == 0] or [(1, 1)]
-    shapes.sort(key=lambda shape: abs(shape[0] - shape[1]))
-    if pixels is None or len(shapes) == 1 or len(pixels) != count + 1:
-        return shapes[0]
-    return min(shapes, key=partial(_unlikeness, pixels.detach().float()))
+    return sorted(shapes, key=lambda shape: abs(shape[0] - shape[1]))
 
 
-def _unlikeness(pixels: Tensor, shape: tuple[int, int]) -> float:
+def _unlikeness(pixels: Tensor, shape: tuple[int, int]) -> Tensor:
     whole = pixels[:-1].unflatten(0, shape).permute(2, 0, 3, 1, 4).flatten(1, 2).flatten(2)
-    return float((adaptive_avg_pool2d(whole, pixels.shape[-1]) - pixels[-1]).square().mean())
+    return (adaptive_avg_pool2d(whole, pixels.shape[-1]) - pixels[-1]).square().mean()

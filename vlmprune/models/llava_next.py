@@ -4,9 +4,10 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any, ClassVar
 
-from vlmprune.models.anyres import anyres_grid
+from vlmprune.models.anyres import anyres_grid, on_host
 from vlmprune.models.base import Inputs
 from vlmprune.models.llava import Llava
+from vlmprune.models.towers import Tower
 from vlmprune.models.views import cropped_view
 from vlmprune.spans import Box, Tile
 
@@ -19,7 +20,10 @@ class LlavaNext(Llava):
 
     def pictures(self, inputs: Inputs) -> Iterable[Sequence[Tile]]:
         thumbnail = replace(self.square(inputs), thumbnail=True)
-        return [[thumbnail, self.grid(size)] for size in self._required(inputs, "image_sizes")]
+        return [[thumbnail, self.grid(size)] for size in on_host(self._required(inputs, "image_sizes"))]
+
+    def tower(self, modality: str) -> Tower:
+        return replace(super().tower(modality), host_arguments=self.image_inputs[1:])
 
     def grid(self, size: Sequence[int]) -> Tile:
         config = self.config

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from vlmprune.errors import UnsupportedError
-from vlmprune.models.anyres import centred
+from vlmprune.models.anyres import centred, on_host
 from vlmprune.models.base import IMAGE, Inputs
 from vlmprune.models.llava_next import LlavaNext
 from vlmprune.spans import Tile
@@ -22,8 +22,8 @@ class LlavaOnevision(LlavaNext):
     video_inputs = ("pixel_values_videos",)
 
     def pictures(self, inputs: Inputs) -> Iterable[Sequence[Tile]]:
-        square = self.square(inputs)
-        for size, is_alone in zip(self._required(inputs, "image_sizes"), _alone(inputs), strict=False):
+        square, sizes = self.square(inputs), on_host(self._required(inputs, "image_sizes"))
+        for size, is_alone in zip(sizes, _alone(inputs), strict=False):
             if is_alone:
                 yield [replace(square, thumbnail=True), self._capped(self.grid(size))]
             else:
@@ -60,7 +60,7 @@ class LlavaOnevision(LlavaNext):
 
 
 def _alone(inputs: Inputs) -> list[bool]:
-    counts = inputs.get("batch_num_images")
+    counts = on_host(inputs.get("batch_num_images"))
     if counts is None:
         return [True] * len(inputs["image_sizes"])
     return [int(count) == 1 for count in counts for _ in range(count)]

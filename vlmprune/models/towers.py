@@ -17,6 +17,8 @@ class Tower:
     feature_layers: int | Sequence[int] = -1  # counted as `hidden_states` is
     # For an encoder of one packed sequence instead of tiles: from its arguments, each token's place in it.
     token_order: Callable[[Mapping[str, Any]], Tensor] | None = None
+    # Arguments of the entry that it only reads on the host, which on a device costs waits for each image.
+    host_arguments: tuple[str, ...] = ()
 
     @property
     def is_packed(self) -> bool:

@@ -1,7 +1,7 @@
 """The hooks on a model's image encoder. They are attached when a plan first needs them."""
 
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from functools import partial
 from itertools import islice
@@ -16,6 +16,7 @@ from vlmprune.engine.hf.scope import scope_of, setting
 from vlmprune.engine.hf.wrapping import Attachment, Method
 from vlmprune.engine.layout import images_to_encode
 from vlmprune.engine.request import EncodedAhead
+from vlmprune.engine.vision.attention import Backend
 from vlmprune.engine.vision.encoder import EncoderPass
 from vlmprune.engine.vision.outputs import OUTPUTS_ATTRIBUTE
 from vlmprune.models.base import Family, modality_of
@@ -47,7 +48,9 @@ def _encode(
     if RUNNING.get() is not None or request is None or (plan := request.plan.encoder) is None:
         return original(**inputs)
     rows = [[x for x in row if modality_of(x) == modality] for row in images_to_encode(request, arguments)]
-    running = EncoderPass(plan, request.family.tower(modality), [x for row in rows for x in row], inputs)
+    tower = request.family.tower(modality)
+    inputs = inputs | {x: inputs[x].cpu() for x in tower.host_arguments if isinstance(inputs.get(x), Tensor)}
+    running = EncoderPass(plan, tower, [x for row in rows for x in row], inputs)
     with setting(RUNNING, running):
         features = original(**inputs)
     outputs = iter(running.outputs() if running.arguments else getattr(features, OUTPUTS_ATTRIBUTE, []))
@@ -79,15 +82,14 @@ def _enter_projector(module: nn.Module, args: tuple[Tensor, ...], kwargs: Any) -
 
 
 def _tap(module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **kwargs: Any) -> Any:
+    def named(name: str) -> Callable[..., Any]:
+        return partial(tap.backend_named(module, name), **kwargs)
+
     own = module.config.original._attn_implementation
-
-    def backend(query: Tensor, key: Tensor, value: Tensor, mask: Any) -> Any:
-        # FlashAttention takes no bias, so SDPA stands in.
-        name = own if mask is attention_mask or own == "eager" else "sdpa"
-        return tap.backend_named(module, name)(query, key, value, mask, **kwargs)
-
     if (running := RUNNING.get()) is None:
-        return backend(query, key, value, attention_mask)
+        return named(own)(query, key, value, attention_mask)
+    # FlashAttention takes no bias, so SDPA stands in.
+    backend = Backend(named(own), named("eager" if own == "eager" else "sdpa"), is_fused=own != "eager")
     return running.attend(backend, query, key, value, attention_mask, kwargs["scaling"])
 
 

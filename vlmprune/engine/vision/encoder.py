@@ -7,10 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vlmprune.engine.scores import encoder_attention_mass
 from vlmprune.engine.stopwatch import selecting
+from vlmprune.engine.vision.attention import Backend, MergedAttention
 from vlmprune.engine.vision.outputs import EncoderOutput
 from vlmprune.engine.vision.patches import PackedPatches
+from vlmprune.engine.vision.pooling import by_token
+from vlmprune.engine.vision.saliency import attention_mass
 from vlmprune.errors import UnsupportedError
 from vlmprune.methods.vision.base import Patches, TileBatch
 from vlmprune.models.towers import Tower
@@ -28,6 +30,7 @@ class EncoderPass:
         self.arguments: Mapping[str, Any] = {}  # the tower's
         self.features: Tensor | None = None
         self.packed: PackedPatches | None = None  # once the method has changed something
+        self._merged: MergedAttention | None = None
         self._tiles: TileBatch | None = None
         self._keys: Tensor | None = None
         self._masses: list[Tensor] = []
@@ -41,7 +44,7 @@ class EncoderPass:
                 "pass pixels for just the images in the prompt; "
                 "and in a family of your own, give one Tile for each tile that is encoded"
             )
-        if mask is not None and not (mask == mask.new_tensor(not mask.is_floating_point())).all():
+        if mask is not None and not (mask == (not mask.is_floating_point())).all():
             raise UnsupportedError("this plan acts in the image encoder, and cannot for tiles with padding")
         self._patches = hidden.shape[1]
         if self.method is None:
@@ -75,55 +78,44 @@ class EncoderPass:
         assert self.method is not None and self._tiles is not None
         if not self.method.merges_before(self._layer):
             return
-        packed = self.packed or PackedPatches(hidden, torch.ones(len(hidden), dtype=torch.bool))
+        packed = self.packed or PackedPatches(hidden, torch.ones(len(hidden), dtype=torch.bool), self._layer)
         patches = Patches(
             self._tiles,
             self._layer,
             len(self.tower.layers),
             isqrt(self._patches),
             self._patches - isqrt(self._patches) ** 2,
-            packed.padded(packed.hidden).detach(),
-            None if self._keys is None else packed.padded(self._keys),
+            packed.packing.padded(packed.hidden).detach(),
+            None if self._keys is None else packed.packing.padded(self._keys),
         )
         with torch.no_grad():
             groups = self.method.groups(patches)
         if groups is not None:
-            if self.packed is None:
-                packed.work += self._layer
-            self.packed = packed
             packed.merge(groups)
+            self.packed = packed
+            self._merged = MergedAttention(packed.packing, packed.sizes) if packed.is_merged else None
 
     def attend(
-        self, backend: Callable[..., Any], query: Tensor, key: Tensor, value: Tensor, mask: Any, scale: float
+        self, backend: Backend, query: Tensor, key: Tensor, value: Tensor, mask: Any, scale: float
     ) -> Any:
-        packed, biases = self.packed, [mask]
         if self.method is not None and self.method.reads_keys:
             self._keys = key.detach().mean(dim=1).flatten(0, 1)
-        parts = [(query, key, value)]
-        if packed is not None and packed.is_merged:
-            # A merged token counts for all of its patches.
-            biases = [packed.sizes.log().to(query.device, query.dtype)[:, None, None]]
-            if packed.is_ragged:
-                parts = list(zip(*(x.split(packed.lengths, dim=2) for x in parts[0]), strict=True))
-                biases = [x[None, ..., :n] for x, n in zip(biases[0], packed.lengths, strict=True)]
-        outputs = [backend(*part, bias) for part, bias in zip(parts, biases, strict=True)]
+        if self._merged is None:
+            output = backend.stock(query, key, value, mask)
+        else:
+            output = self._merged.attend(backend, query, key, value, scale)
         if self.records and self._layer == self.last_used:
             with selecting(query.device):
-                self._record_attention(parts, biases, scale)
-        return outputs[0] if len(outputs) == 1 else (torch.cat([x[0] for x in outputs], dim=1), None)
+                self._record_attention(query.detach(), key.detach(), scale)
+        return output
 
-    def _record_attention(self, parts: Sequence[Any], biases: Sequence[Tensor | None], scale: float) -> None:
-        packed, has_class_token = self.packed, self._patches > isqrt(self._patches) ** 2
-        is_merged = packed is not None and packed.is_merged
-        mass = torch.cat(
-            [
-                encoder_attention_mass(
-                    q[:, :, :1] if has_class_token else q, k, bias if is_merged else None, scale
-                ).flatten()
-                for (q, k, _), bias in zip(parts, biases, strict=True)
-            ]
-        )
-        self._masses.append(mass if packed is None else packed.by_patch(packed.padded(mass)).flatten())
+    def _record_attention(self, query: Tensor, key: Tensor, scale: float) -> None:
+        has_class_token = self._patches > isqrt(self._patches) ** 2
+        if self._merged is None:
+            mass = attention_mass(query, key, scale, has_class_token)
+        else:
+            mass = self._merged.mass(query, key, scale, has_class_token)
+        self._masses.append((mass if self.packed is None else self.packed.by_patch(mass)).flatten())
 
     def outputs(self) -> list[EncoderOutput]:
         if self.records and (self.features is None or not self._masses):
@@ -135,7 +127,7 @@ class EncoderPass:
         assert self.tower.token_order is not None and self.features is not None
         order, counts = self.tower.token_order(self.arguments), [image.tokens for image in self.images]
         saliency = torch.cat(self._masses).view(len(order), -1).sum(dim=1)
-        parts = (x[order.to(x.device)].split(counts) for x in (self.features, saliency))
+        parts = (x[order.to(x.device, non_blocking=True)].split(counts) for x in (self.features, saliency))
         for count, features, mass in zip(counts, *parts, strict=True):
             yield EncoderOutput(
                 torch.zeros(count, dtype=torch.bool), torch.ones(count), features=features, saliency=mass
@@ -145,27 +137,22 @@ class EncoderPass:
         counts = [sum(tile.squares for tile in image.tiles) for image in self.images]
         effort = torch.ones(sum(counts), self._patches)
         if self.packed is not None:
-            effort = (self.packed.among_all(self.packed.work) / len(self.tower.layers)).cpu()
-        read: list[Any] = [None] * len(counts)
+            effort = self.packed.work() / len(self.tower.layers)
+        shares = by_token(self.images, torch.stack([(effort == 0).float(), effort], dim=2))
+        features: Sequence[Any] = [None] * len(counts)
+        saliency = features
         if self.features is not None:
-            saliency = torch.cat(self._masses).view(len(effort), -1, 1)
-            read = list(zip(self.features.split(counts), saliency.split(counts), strict=True))
-        for image, own, seen in zip(self.images, effort.split(counts), read, strict=True):
+            features = by_token(self.images, self.features)
+            masses = torch.cat(self._masses).view(len(effort), -1, 1)
+            saliency = [x[:, 0] for x in by_token(self.images, masses, summed=True)]
+        for number, own in enumerate(effort.split(counts)):
             yield EncoderOutput(
-                skipped=_by_token(image, (own == 0).float()[..., None])[:, 0] > 0,
-                effort=_by_token(image, own[..., None])[:, 0],
+                skipped=shares[number][:, 0] > 0,
+                effort=shares[number][:, 1],
                 tiles=len(own),
                 tiles_encoded=int(own.any(dim=1).sum()),
                 patches=own.numel(),
                 patches_layer_average=float(own.sum()),
-                features=seen and _by_token(image, seen[0]),
-                saliency=seen and _by_token(image, seen[1], summed=True)[:, 0],
+                features=features[number],
+                saliency=saliency[number],
             )
-
-
-def _by_token(image: ImageSpan, patches: Tensor, summed: bool = False) -> Tensor:
-    parts = []
-    for tile, own in zip(image.tiles, patches.split([tile.squares for tile in image.tiles]), strict=True):
-        covered = isqrt(own.shape[1]) ** 2 if tile.source is None else tile.source[2] * tile.source[3]
-        parts.append(tile.pooled(own) * (covered / max(1, tile.rows * tile.columns) if summed else 1))
-    return torch.cat(parts)

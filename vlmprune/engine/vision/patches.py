@@ -5,60 +5,91 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from vlmprune.methods.vision.base import Groups
 from vlmprune.methods.vision.grouping import pooled
 
 
+class Packing:
+    """Where each tile's tokens lie, when all lie end to end. It is worked out on the host."""
+
+    def __init__(self, lengths: list[int], device: torch.device) -> None:
+        self.lengths, self.longest = lengths, max(lengths)
+        self.is_ragged = min(lengths) < self.longest
+        counts = torch.tensor(lengths)[:, None]
+        starts = counts.cumsum(dim=0) - counts
+        self.starts = starts.to(device, non_blocking=True)
+        if self.is_ragged:
+            slots = torch.arange(self.longest)
+            self._tokens = (starts + slots.minimum(counts - 1)).flatten().to(device, non_blocking=True)
+            self._slots = (slots < counts).flatten().nonzero()[:, 0].to(device, non_blocking=True)
+
+    def padded(self, values: Tensor) -> Tensor:
+        """[tiles, longest, ...] from values that lie end to end. Padding repeats its tile's last token."""
+        if self.is_ragged:
+            values = values.index_select(0, self._tokens.to(values.device))
+        return values.unflatten(0, (len(self.lengths), self.longest))
+
+    def packed(self, values: Tensor) -> Tensor:
+        """The reverse of `padded`."""
+        values = values.flatten(0, 1)
+        return values.index_select(0, self._slots.to(values.device)) if self.is_ragged else values
+
+
 class PackedPatches:
-    """The tokens of the encoded tiles, end to end, so that no layer works on padding."""
+    """The tokens of the encoded tiles, end to end, so that no linear layer works on padding."""
 
-    def __init__(self, hidden: Tensor, encoded: Tensor) -> None:
+    def __init__(self, hidden: Tensor, encoded: Tensor, layers_run: int = 0) -> None:
         """`hidden` is [tiles, patches, width], and `encoded` [tiles] on the CPU."""
-        self.shape, self.encoded = hidden.shape, encoded.nonzero()[:, 0].to(hidden.device)
-        tiles, patches = len(self.encoded), hidden.shape[1]
-        self.hidden = hidden[self.encoded].flatten(0, 1)
-        self.lengths = [patches] * tiles
-        self.sizes = torch.ones(tiles, patches, device=hidden.device)  # patches in each token; 0 for padding
-        self.owners = torch.arange(patches, device=hidden.device).expand(tiles, -1)  # each patch's token
-        self.work = torch.zeros_like(self.sizes)  # by patch: its share of a token, summed over layers
-
-    @property
-    def is_ragged(self) -> bool:
-        return min(self.lengths) < max(self.lengths)
+        self.shape, self._encoded, device = hidden.shape, encoded, hidden.device
+        self._numbers = None if encoded.all() else encoded.nonzero()[:, 0].to(device, non_blocking=True)
+        tiles, patches = int(encoded.sum()), hidden.shape[1]
+        self.hidden = (hidden if self._numbers is None else hidden[self._numbers]).flatten(0, 1)
+        self.packing = Packing([patches] * tiles, device)
+        self.sizes = torch.ones(tiles, patches, device=device)  # patches in each token; 0 for padding
+        self._owners = torch.arange(patches, device=device).expand(tiles, -1)  # each patch's token
+        # By patch: its share of a token, and the sum of that over layers. They are numbers until a merge.
+        self._shares: Tensor | float = 1.0
+        self._work: Tensor | float = float(layers_run)
+        self._sources: Tensor | None = None  # for each patch of every tile, its place in `hidden`
 
     @property
     def is_merged(self) -> bool:
-        return min(self.lengths) < self.shape[1]
+        return min(self.packing.lengths) < self.shape[1]
 
-    def padded(self, values: Tensor) -> Tensor:
-        """[tiles, tokens, ...] from values that lie end to end."""
-        if not self.is_ragged:
-            return values.unflatten(0, (len(self.lengths), -1))
-        return torch.nn.utils.rnn.pad_sequence(list(values.split(self.lengths)), batch_first=True)
-
-    def merge(self, groups: Tensor) -> None:
-        """`groups` is [tiles, tokens]: the new token that each one becomes part of."""
+    def merge(self, groups: Groups) -> None:
         device = self.hidden.device
-        hidden, self.sizes = pooled(self.padded(self.hidden), self.sizes.to(device), groups)
-        present = self.sizes > 0
-        self.hidden, self.lengths = hidden[present].to(self.hidden.dtype), present.sum(dim=1).tolist()
-        self.owners = groups.gather(1, self.owners.to(device))
+        before, self.packing = self.packing, Packing(groups.counts, device)
+        hidden, self.sizes = pooled(
+            before.padded(self.hidden), self.sizes.to(device), groups.index, self.packing.longest
+        )
+        self.hidden = self.packing.packed(hidden.to(self.hidden.dtype))
+        self._owners = groups.index.gather(1, self._owners.to(device))
+        self._shares, self._sources = self.sizes.reciprocal().gather(1, self._owners), None
+        if isinstance(self._work, Tensor):
+            self._work = self._work.to(device)
 
     def batch(self) -> Tensor:
         """What a layer is given: a row for each tile, or one row of them all."""
-        return self.hidden[None] if self.is_ragged else self.padded(self.hidden)
+        return self.hidden[None] if self.packing.is_ragged else self.packing.padded(self.hidden)
 
     def by_patch(self, values: Tensor) -> Tensor:
         """[all tiles, patches] from [encoded tiles, tokens]: each token's value, shared among its patches."""
-        shares = (values.to(self.sizes.device) / self.sizes).gather(1, self.owners)
-        return self.among_all(shares)
+        return self._among_all((values.to(self.sizes.device) / self.sizes).gather(1, self._owners))
 
-    def among_all(self, values: Tensor) -> Tensor:
-        return values.new_zeros(self.shape[:2]).index_copy(0, self.encoded.to(values.device), values)
+    def _among_all(self, values: Tensor) -> Tensor:
+        if self._numbers is None:
+            return values
+        return values.new_zeros(self.shape[:2]).index_copy_(0, self._numbers.to(values.device), values)
 
     def advance(self, output: Tensor) -> Tensor:
         """Take a layer's output, and return it on the full grid. A skipped tile's patches mean nothing."""
-        self.hidden, device = output.flatten(0, 1), output.device
-        self.work = self.work.to(self.sizes.device) + self.sizes.reciprocal().gather(1, self.owners)
-        starts = torch.tensor([0, *self.lengths[:-1]]).cumsum(dim=0).to(self.owners.device)
-        sources = self.among_all(self.owners + starts[:, None]).to(device)
-        return self.hidden.index_select(0, sources.flatten()).view(self.shape)
+        self.hidden, self._work = output.flatten(0, 1), self._work + self._shares
+        if self._sources is None:
+            self._sources = self._among_all(self._owners + self.packing.starts).flatten()
+        return self.hidden.index_select(0, self._sources.to(output.device)).view(self.shape)
+
+    def work(self) -> Tensor:
+        """[all tiles, patches] on the CPU: each patch's share of a token, summed over the layers so far."""
+        work = torch.zeros(self.shape[:2], dtype=self.sizes.dtype)
+        work[self._encoded] = self._work.cpu() if isinstance(self._work, Tensor) else self._work
+        return work

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import ClassVar
@@ -11,6 +12,8 @@ import torch
 from torch import Tensor
 
 from vlmprune.methods.base import Method
+
+BLOCK_VALUES = 2**25  # of pixels, that an accelerator examines at a time
 
 
 @dataclass(frozen=True)
@@ -22,17 +25,32 @@ class TileBatch:
     thumbnail: Tensor  # [tiles]
 
     def only(self, chosen: Tensor) -> TileBatch:
-        return (
-            self
-            if chosen.all()
-            else TileBatch(self.pixels[chosen], self.image[chosen], self.thumbnail[chosen])
-        )
+        if chosen.all():
+            return self
+        return TileBatch(self._pixels_at(chosen.nonzero()[:, 0]), self.image[chosen], self.thumbnail[chosen])
 
-    def by_image(self) -> Iterator[slice]:
-        end = 0
-        for count in self.image.unique_consecutive(return_counts=True)[1].tolist():
-            end += count
-            yield slice(end - count, end)
+    def beside(self, marks: Tensor) -> Tensor:
+        """[tiles]: whether any tile of the same image is marked."""
+        return torch.isin(self.image, self.image[marks])
+
+    def by_image(self, chosen: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+        """The chosen tiles in blocks of whole images: their numbers, [images, tiles], and their pixels.
+
+        An accelerator gets many images of one tile count together. A CPU gets one, which suits its cache.
+        """
+        numbers, by_count = chosen.nonzero()[:, 0], defaultdict(list)
+        for own in numbers.split(self.image[numbers].unique_consecutive(return_counts=True)[1].tolist()):
+            by_count[len(own)].append(own)
+        for count, images in by_count.items():
+            size = 1 if self.pixels.is_cpu else max(1, BLOCK_VALUES // count // self.pixels.shape[1:].numel())
+            for block in torch.stack(images).split(size):
+                yield block, self._pixels_at(block.flatten()).unflatten(0, block.shape)
+
+    def _pixels_at(self, numbers: Tensor) -> Tensor:
+        """`numbers` ascend, and a run of them needs no copy."""
+        if len(numbers) and numbers[-1] - numbers[0] + 1 == len(numbers):
+            return self.pixels.narrow(0, int(numbers[0]), len(numbers))
+        return self.pixels.index_select(0, numbers.to(self.pixels.device, non_blocking=True))
 
 
 @dataclass(frozen=True)
@@ -48,6 +66,14 @@ class Patches:
     keys: Tensor | None  # [tiles, tokens, dim]: the layer before's, averaged over heads, where `reads_keys`
 
 
+@dataclass(frozen=True)
+class Groups:
+    """How tokens merge. The counts are given because reading them from `index` would wait for the device."""
+
+    index: Tensor  # [tiles, tokens]: the new token that each becomes part of, numbered from 0 with no gap
+    counts: list[int]  # by tile: its new tokens
+
+
 @dataclass(frozen=True, kw_only=True)
 class VisionMethod(Method, ABC):
     stage, reads_question = "vision", False
@@ -61,8 +87,8 @@ class VisionMethod(Method, ABC):
     def merges_before(self, layer: int) -> bool:
         return False
 
-    def groups(self, patches: Patches) -> Tensor | None:
-        """[tiles, tokens]: the new token that each becomes part of, numbered from 0; None for no change."""
+    def groups(self, patches: Patches) -> Groups | None:
+        """The tokens that merge before this layer; None for no change."""
         return None
 
     def shortfall(self, share: float) -> str | None:

@@ -4,15 +4,15 @@ import torch
 from torch import Tensor
 
 
-def pooled(values: Tensor, weights: Tensor, groups: Tensor) -> tuple[Tensor, Tensor]:
-    """Each group's weighted mean in float32, and its weight."""
-    shape = len(groups), int(groups.max()) + 1
-    totals = weights.new_zeros(shape).scatter_add(1, groups, weights)
+def pooled(values: Tensor, weights: Tensor, groups: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """Each group's weighted mean in float32, and its weight. No tile has more than `count` groups."""
+    shape = len(groups), count
+    totals = weights.new_zeros(shape).scatter_add_(1, groups, weights)
     weighed = values * weights[..., None]
-    sums = weighed.new_zeros(*shape, values.shape[2]).scatter_add(
+    sums = weighed.new_zeros(*shape, values.shape[2]).scatter_add_(
         1, groups[..., None].expand_as(values), weighed
     )
-    return sums / totals.clamp(min=1e-9)[..., None], totals
+    return sums.div_(totals.clamp(min=1e-9)[..., None]), totals
 
 
 def numbered(targets: Tensor) -> Tensor:

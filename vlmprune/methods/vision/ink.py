@@ -7,8 +7,8 @@ from torch import Tensor
 from torch.nn.functional import max_pool2d, pad
 
 from vlmprune.methods.base import option
-from vlmprune.methods.vision.base import Patches
-from vlmprune.methods.vision.content import unevenness
+from vlmprune.methods.vision.base import Groups, Patches
+from vlmprune.methods.vision.content import unevenness, value_range
 from vlmprune.methods.vision.grouping import best_pairs, numbered, pooled
 from vlmprune.methods.vision.tiles import Tiles
 from vlmprune.options import share
@@ -33,22 +33,25 @@ class Ink(Tiles):
     def merges_before(self, layer: int) -> bool:
         return layer == 0 and self.blank != 1
 
-    def groups(self, patches: Patches) -> Tensor | None:
+    def groups(self, patches: Patches) -> Groups | None:
+        if patches.tiles.thumbnail.all():
+            return None
         weights = pad(_blank_weights(patches), (patches.class_tokens, 0)).to(patches.hidden.device)
-        counts = (weights > 0).sum(dim=1, keepdim=True)
+        # This is the only read: every later shape follows from these counts.
+        counts = (weights > 0).sum(dim=1).cpu()
         wanted = (counts * float(self.blank)).ceil().long()
         if torch.equal(wanted, counts):
             return None
         blanks = (weights == 0).byte().argsort(dim=1, stable=True)[:, : int(counts.max())]
-        hidden = patches.hidden.gather(1, blanks[..., None].expand(-1, -1, patches.hidden.shape[2]))
-        own = weights.gather(1, blanks)
-        with torch.autocast(hidden.device.type, enabled=False):
-            clusters = _clusters(hidden.float(), own, wanted)
+        own, places = weights.gather(1, blanks), blanks[..., None].expand(-1, -1, patches.hidden.shape[2])
+        with torch.autocast(own.device.type, enabled=False):
+            clusters = _clusters(patches.hidden.gather(1, places).float(), own, counts, wanted)
         # Each joins the first of its cluster.
         firsts = torch.full_like(blanks, weights.shape[1])
         firsts.scatter_reduce_(1, clusters, blanks.masked_fill(own == 0, weights.shape[1]), "amin")
         targets = torch.arange(weights.shape[1], device=weights.device).repeat(len(weights), 1)
-        return numbered(targets.scatter_(1, blanks, torch.where(own > 0, firsts.gather(1, clusters), blanks)))
+        targets.scatter_(1, blanks, torch.where(own > 0, firsts.gather(1, clusters), blanks))
+        return Groups(numbered(targets), (weights.shape[1] - counts + wanted).tolist())
 
     def why_idle(self) -> str:
         return "blank=1.0 merges nothing, and every tile is needed" if self.blank == 1 else "nothing is blank"
@@ -56,25 +59,33 @@ class Ink(Tiles):
 
 def _blank_weights(patches: Patches) -> Tensor:
     """[tiles, patches]; 0 for one that stays as it is."""
-    tiles, parts = patches.tiles, []
-    for image in tiles.by_image():
-        pixels = tiles.pixels[image]
-        blank = unevenness(pixels, patches.side) <= BLANK * (pixels.max() - pixels.min()).clamp(max=1)
-        if tiles.thumbnail[image].all():  # it is all that is left of the image
-            blank = torch.zeros_like(blank)
+    tiles, device = patches.tiles, patches.tiles.pixels.device
+    weights = torch.zeros(len(tiles.pixels), patches.side**2, device=device)
+    # A thumbnail stays whole if it is all that is left of its image.
+    for numbers, pixels in tiles.by_image(tiles.beside(~tiles.thumbnail)):
+        limits = BLANK * value_range(pixels).clamp(max=1)
+        blank = (unevenness(pixels, patches.side) <= limits[:, None, None, None]).flatten(0, 1)
         beside = max_pool2d((~blank).float(), 3, stride=1, padding=1)
-        parts.append((blank * (1 + (BESIDE_INK - 1) * beside)).flatten(1))
-    return torch.cat(parts)
+        own = (blank * (1 + (BESIDE_INK - 1) * beside)).flatten(1)
+        weights.index_copy_(0, numbers.flatten().to(device, non_blocking=True), own.to(weights.dtype))
+    return weights
 
 
-def _clusters(hidden: Tensor, weights: Tensor, wanted: Tensor) -> Tensor:
-    """Each token's cluster, by Ward's rule. Blank patches differ by place and shade, so neighbours join."""
+def _clusters(hidden: Tensor, weights: Tensor, counts: Tensor, wanted: Tensor) -> Tensor:
+    """Each token's cluster, by Ward's rule. Blank patches differ by place and shade, so neighbours join.
+
+    `counts` and `wanted` are [tiles] on the CPU: the tokens that each has, and is to have.
+    """
     clusters = torch.arange(hidden.shape[1], device=hidden.device).expand(len(hidden), -1)
-    while (surplus := (counts := (weights > 0).sum(dim=1, keepdim=True)) - wanted).any():
+    while (surplus := counts - wanted).any():
         even, odd = weights[:, ::2, None], weights[:, None, 1::2]
-        costs = torch.cdist(hidden[:, ::2], hidden[:, 1::2]).square_() * (even * odd / (even + odd))
-        costs.masked_fill_((even == 0) | (odd == 0), torch.inf)
+        costs = torch.cdist(hidden[:, ::2], hidden[:, 1::2]).square_().mul_((even * odd).div_(even + odd))
+        # Real pairs must come before padding even if they overflow, or the counts would be wrong.
+        costs.nan_to_num_(torch.finfo(costs.dtype).max)
+        costs.masked_fill_(even == 0, torch.inf).masked_fill_(odd == 0, torch.inf)
         merges = surplus.minimum((counts * ROUND).long().clamp(min=1))
-        groups = numbered(best_pairs(costs, hidden.shape[1], merges)).masked_fill_(weights == 0, 0)
-        (hidden, weights), clusters = pooled(hidden, weights, groups), groups.gather(1, clusters)
+        targets = best_pairs(costs, hidden.shape[1], merges[:, None].to(costs.device, non_blocking=True))
+        groups, counts = numbered(targets).masked_fill_(weights == 0, 0), counts - merges
+        hidden, weights = pooled(hidden, weights, groups, int(counts.max()))
+        clusters = groups.gather(1, clusters)
     return clusters

@@ -26,17 +26,25 @@ class Tiles(VisionMethod):
 
     def skipped(self, tiles: TileBatch) -> Tensor:
         skipped = torch.zeros_like(tiles.thumbnail)
-        for image in tiles.by_image():
-            if (thumbnail := tiles.thumbnail[image]).any():
-                skipped[image][~thumbnail] = self._needless(tiles.pixels[image][~thumbnail]).cpu()
+        blocks = [
+            (numbers.flatten(), self._needless(pixels).flatten())
+            for numbers, pixels in tiles.by_image(tiles.beside(tiles.thumbnail) & ~tiles.thumbnail)
+        ]
+        if blocks:
+            numbers, needless = (torch.cat(parts) for parts in zip(*blocks, strict=True))
+            skipped[numbers] = needless.cpu()
         return skipped
 
-    def _needless(self, tiles: Tensor) -> Tensor:
-        blank, grey = ~is_marked(tiles), brightness(tiles)
-        if blank.all() or holds_print(grey):
+    def _needless(self, pixels: Tensor) -> Tensor:
+        """[images, tiles]"""
+        blank, wanted = ~is_marked(pixels), round(float(self.photo_tiles) * pixels.shape[1])
+        # Only on a CPU is it free to ask whether all are blank.
+        if wanted == pixels.shape[1] or (pixels.is_cpu and blank.all()):
             return blank
-        rank = fine_detail(grey).mean(dim=1).argsort(descending=True, stable=True).argsort()
-        return blank | (rank >= round(float(self.photo_tiles) * len(tiles)))
+        grey = brightness(pixels)
+        detail = fine_detail(grey)
+        rank = detail.mean(dim=2).argsort(dim=1, descending=True, stable=True).argsort(dim=1)
+        return blank | ((rank >= wanted) & ~holds_print(grey, detail)[:, None])
 
     def why_idle(self) -> str:
         return "no tile is blank, or one that a photograph's thumbnail can stand in for"

@@ -2,13 +2,13 @@
 
 from bisect import bisect_left
 from dataclasses import dataclass
+from functools import lru_cache
 
 import torch
-from torch import Tensor
 from torch.nn.functional import normalize, pad
 
 from vlmprune.methods.base import option
-from vlmprune.methods.vision.base import Patches, VisionMethod
+from vlmprune.methods.vision.base import Groups, Patches, VisionMethod
 from vlmprune.methods.vision.grouping import best_pairs, numbered
 from vlmprune.options import share
 
@@ -29,25 +29,17 @@ class ToMe(VisionMethod):
     def merges_before(self, layer: int) -> bool:
         return layer > 0
 
-    def _rate(self, patches: int, layers: int) -> int:
-        """The paper's r: the fewest merges a layer that meet the average. Half can merge at a time."""
-
-        def meets(rate: int) -> bool:
-            left, total = patches, 0
-            for _ in range(layers):
-                total, left = total + left, left - min(rate, left // 2)
-            return total <= float(self.patches) * patches * layers
-
-        return bisect_left(range(patches // 2), True, key=meets)
-
-    def groups(self, patches: Patches) -> Tensor | None:
+    def groups(self, patches: Patches) -> Groups | None:
         assert patches.keys is not None
-        keys, first = normalize(patches.keys.float(), dim=2)[:, patches.class_tokens :], patches.class_tokens
-        if not (merges := min(self._rate(patches.side**2, patches.layers), keys.shape[1] // 2)):
+        (tiles, tokens, _), first = patches.keys.shape, patches.class_tokens
+        rate = _rate(float(self.patches), patches.side**2, patches.layers)
+        if not (merges := min(rate, (tokens - first) // 2)):
             return None
+        keys = normalize(patches.keys.float(), dim=2)[:, first:]
         with torch.autocast(keys.device.type, enabled=False):
             targets = best_pairs(-keys[:, ::2] @ keys[:, 1::2].mT, keys.shape[1], merges)
-        return pad(numbered(targets) + first, (first, 0))
+        index = pad(numbered(targets) + first, (first, 0)) if first else numbered(targets)
+        return Groups(index, [tokens - merges] * tiles)
 
     def shortfall(self, share: float) -> str | None:
         if share <= float(self.patches) + CLASS_TOKEN_LEEWAY:
@@ -56,3 +48,16 @@ class ToMe(VisionMethod):
 
     def why_idle(self) -> str:
         return f"patches={self.patches} leaves none to merge"
+
+
+@lru_cache(maxsize=64)
+def _rate(average: float, patches: int, layers: int) -> int:
+    """The paper's r: the fewest merges a layer that meet the average. Half can merge at a time."""
+
+    def meets(rate: int) -> bool:
+        left, total = patches, 0
+        for _ in range(layers):
+            total, left = total + left, left - min(rate, left // 2)
+        return total <= average * patches * layers
+
+    return bisect_left(range(patches // 2), True, key=meets)
