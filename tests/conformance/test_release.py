@@ -51,4 +51,6 @@ def test_logits_kept_tokens_cache_positions_and_reports(tmp_path):
     for case, released in zip(cases, torch.load(tmp_path / "results.pt"), strict=True):
         for (logits, *rest), (expected, *expected_rest) in zip(run_case(*case), released, strict=True):
             assert torch.equal(logits, expected), case
+            if case[1]["method"] == "auto":  # its groups came later, and each of these prompts fits in one
+                rest[1]["plan"] = rest[1]["plan"].replace(", group=576", "")
             assert rest == expected_rest, case

@@ -3,6 +3,8 @@
 Each returns the gain of every token, given those chosen so far.
 """
 
+import math
+
 import torch
 
 
@@ -59,3 +61,27 @@ def cdpruner(v, z, relevance="similar", **_):
 def novel(v, **_):
     offsets = v - v.sort(dim=0).values[(len(v) - 1) // 2]
     return _determinants(offsets @ offsets.T + 0.1 * offsets.square().sum(dim=1).diag())
+
+
+def in_groups(method, group, v, u, g, z):
+    """The method at its defaults, with tokens of different groups taken to have nothing in common."""
+    runs = torch.arange(len(v)).tensor_split(math.ceil(len(v) / group))
+    same = torch.block_diag(*(torch.ones(len(run), len(run)) for run in runs)).bool()
+    if method == "divprune":
+        distance = (1 - cos(v, v)).where(same, torch.inf)
+        opening = 9 + (distance + 9 * torch.eye(len(v))).amin(dim=1)  # while its group has no choice yet
+        return lambda chosen: torch.cat([distance[:, chosen], opening[:, None]], dim=1).amin(dim=1)
+    if method == "scope":
+        return _cover(cos(v, v) * same, torch.ones(len(v)), g)
+    if method == "mmtok":  # each group covers the words for itself
+        words = torch.cat([(cos(z, v) / 0.02).softmax(dim=1) * same[run[0]] for run in runs])
+        image = (cos(u, u) / 0.2).where(same, -torch.inf).softmax(dim=1)
+        weights = [1 / len(z)] * len(words) + [0.5 / len(v)] * len(v)
+        return _cover(torch.cat([words, image]), torch.tensor(weights), 1)
+    if method == "cdpruner":
+        r = cos(v, z.mean(dim=0)[None])
+        r = (r - r.min() + 1e-6) / (r.max() - r.min() + 1e-6)
+        return _determinants(r * cos(v, v) * r.T * same)
+    assert method == "novel"
+    offsets = v - v.sort(dim=0).values[(len(v) - 1) // 2]
+    return _determinants(offsets @ offsets.T * same + 0.1 * offsets.square().sum(dim=1).diag())

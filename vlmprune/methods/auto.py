@@ -7,6 +7,8 @@ from vlmprune.methods.tokens.divprune import DivPrune
 from vlmprune.methods.vision.ink import Ink
 from vlmprune.options import share
 
+GROUP = 576  # an image of this many tokens is compared whole, as in DivPrune's published figures
+
 
 @dataclass(frozen=True, kw_only=True)
 class Auto(Method):
@@ -20,7 +22,9 @@ class Auto(Method):
         self._normalise(effort=share("effort", self.effort))
 
     def choice_for(self, is_measured: bool) -> Method:
-        return self.as_ink() if is_measured and self.effort != 1 else DivPrune(keep=float(self.effort))
+        if is_measured and self.effort != 1:
+            return self.as_ink()
+        return DivPrune(keep=float(self.effort), group=GROUP)
 
     def as_ink(self) -> Ink:
         effort = float(self.effort)

@@ -1,17 +1,18 @@
 """Choosing image tokens. It needs no model, so any host can call it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import cache
 
 import torch
 from torch import Tensor
 
 from vlmprune.errors import OptionError
 from vlmprune.methods.tokens.base import Cut, ImageTokens, TokenMethod
-from vlmprune.spans import ImageSpan
+from vlmprune.methods.tokens.lazy import States, later, upload
+from vlmprune.spans import ImageSpan, Tile
 
 
-@torch.no_grad()
 def select(
     method: TokenMethod, tokens: ImageTokens, cut: Cut | None = None, keep_last: bool = False
 ) -> Tensor:
@@ -20,19 +21,36 @@ def select(
     `cut` says which of the method's cuts this is, if it has several. With `keep_last`, the last token is one
     of the `tokens.count` survivors whatever its score.
     """
-    ranked = _checked(method, method.score(tokens), len(tokens)).argsort(descending=True, stable=True)
-    if keep_last:
-        last = len(tokens) - 1
-        ranked = torch.cat([torch.tensor([last]), ranked[ranked != last]])
-    survives = torch.zeros(len(tokens), dtype=torch.bool).index_fill_(0, ranked[: tokens.count], True)
-    spared = method.spared(tokens, cut or Cut(0, 1, len(tokens), len(tokens)))
-    return (survives if spared is None else survives | spared.cpu()).nonzero()[:, 0]
+    return select_rows(method, [(tokens, cut or Cut(0, 1, len(tokens), len(tokens)), keep_last)])[0]
+
+
+@torch.no_grad()
+def select_rows(method: TokenMethod, rows: Sequence[tuple[ImageTokens, Cut, bool]]) -> list[Tensor]:
+    """`select` for each prompt of a batch, with one read from the device for them all."""
+    flags = []
+    for (tokens, cut, keep_last), given in zip(rows, method.score_rows([x[0] for x in rows]), strict=True):
+        scores = _checked(method, given, len(tokens))
+        ranked = scores[: len(tokens) - keep_last].argsort(descending=True, stable=True)
+        survives = torch.zeros_like(scores, dtype=torch.bool)
+        survives.index_fill_(0, ranked[: tokens.count - keep_last], True)
+        if keep_last:
+            survives[-1:].fill_(True)
+        if (spared := method.spared(tokens, cut)) is not None:
+            survives |= upload(spared, survives.device)
+        flags += [survives, scores.isnan().any()[None]]
+    read = torch.cat([upload(x, flags[0].device) for x in flags]).cpu().split([len(x) for x in flags])
+    if any(read[1::2]):
+        raise OptionError(
+            f"{type(method).__name__}.score returned NaN; "
+            "if the model overflows in float16, use bfloat16 or float32"
+        )
+    return [survives.nonzero()[:, 0] for survives in read[::2]]
 
 
 def image_tokens(
     images: Sequence[ImageSpan],
     candidates: Tensor,
-    hidden: Tensor,
+    hidden: Tensor | States,
     count: int,
     question: Tensor,
     attention: Tensor | None = None,
@@ -43,30 +61,37 @@ def image_tokens(
 
     `hidden` and `attention` have an entry for each candidate, and `features` and `saliency` for each token.
     """
-    device = hidden.device
+    device = (hidden.source if isinstance(hidden, States) else hidden).device
 
-    def of_candidates(parts: Sequence[Tensor]) -> Tensor:
-        return torch.cat(list(parts)).to(device)[candidates]
+    def of_candidates(parts: Callable[[], Sequence[Tensor]]) -> Tensor:
+        return later(lambda: upload(torch.cat(list(parts()))[candidates], device))
 
-    thumbnails = [image.in_thumbnail() for image in images]
-    shapes = [replace(tile, start=0) for image in images for tile in image.tiles]  # frames repeat theirs
-    firsts = [shapes.index(shape) for shape in shapes]
-    geometry = {i: (shapes[i].cells(), shapes[i].boxes()) for i in set(firsts)}
+    def by_tile(describe: Callable[[Tile], Tensor]) -> list[Tensor]:
+        once = cache(describe)  # frames repeat their tiles
+        return [once(replace(tile, start=0)) for image in images for tile in image.tiles]
+
+    def recorded(values: Tensor | None) -> Tensor | None:
+        if values is None:
+            return None
+        return later(lambda: upload(values, device)[upload(candidates, device)].float())
+
     # The extra place maps -1 to -1, as it does a predecessor that is no candidate.
     places = torch.full((sum(image.tokens for image in images) + 1,), -1)
     places[candidates] = torch.arange(len(candidates))
+    previous = places[torch.cat(list(_previous(images)))[candidates]]
     return ImageTokens(
-        hidden=hidden.float(),
-        attention=None if attention is None else attention.to(device),
-        image=of_candidates([torch.full(flags.shape, i) for i, flags in enumerate(thumbnails)]),
-        thumbnail=of_candidates(thumbnails),
-        cells=of_candidates([geometry[i][0] for i in firsts]),
-        boxes=of_candidates([geometry[i][1] for i in firsts]),
-        previous=of_candidates([places[previous] for previous in _previous(images)]),
+        hidden=later(hidden) if isinstance(hidden, States) else hidden.float(),
+        attention=None if attention is None else upload(attention, device),
+        image=of_candidates(lambda: [torch.full((image.tokens,), i) for i, image in enumerate(images)]),
+        thumbnail=of_candidates(lambda: [image.in_thumbnail() for image in images]),
+        cells=of_candidates(lambda: by_tile(Tile.cells)),
+        boxes=of_candidates(lambda: by_tile(Tile.boxes)),
+        previous=later(lambda: upload(previous, device)),
         count=count,
-        question=question.to(device, torch.float32),
-        _features=None if features is None else features.to(device)[candidates].float(),
-        _saliency=None if saliency is None else saliency.to(device)[candidates].float(),
+        question=later(lambda: upload(question, device).float()),
+        _features=recorded(features),
+        _saliency=recorded(saliency),
+        _has_previous=bool((previous >= 0).any()),
     )
 
 
@@ -86,8 +111,4 @@ def _checked(method: TokenMethod, scores: object, count: int) -> Tensor:
     if not isinstance(scores, Tensor) or scores.shape != (count,):
         found = f"shape {list(scores.shape)}" if isinstance(scores, Tensor) else type(scores).__name__
         raise OptionError(f"{source} must return a tensor of shape [{count}], one score a token, not {found}")
-    if scores.isnan().any():
-        raise OptionError(
-            f"{source} returned NaN; if the model overflows in float16, use bfloat16 or float32"
-        )
-    return scores.cpu().double()
+    return scores.byte() if scores.dtype == torch.bool else scores

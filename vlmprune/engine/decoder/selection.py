@@ -6,8 +6,9 @@ from torch import Tensor
 from vlmprune.engine.context import Context
 from vlmprune.engine.kv.tokens import ActiveTokens
 from vlmprune.engine.scores import Attention
-from vlmprune.methods.selection import image_tokens, select
-from vlmprune.methods.tokens.base import Cut
+from vlmprune.methods.selection import image_tokens, select_rows
+from vlmprune.methods.tokens.base import Cut, ImageTokens
+from vlmprune.methods.tokens.lazy import States, upload
 
 
 class Selection:
@@ -46,7 +47,8 @@ class Selection:
             asking = torch.isin(columns[row], queries) & tokens.present[row]
             places = torch.isin(columns[row], self._candidates(row)).nonzero()[:, 0]
             if self.method.rotates:
-                mass = attention.row(row).mass(asking[None])[0, :, -new:].mean(dim=0)[places]
+                mass = attention.row(row).mass(asking[None])[0, :, -new:].mean(dim=0)
+                mass = mass[upload(places, mass.device)]
             else:
                 cos, sin = (part.expand(len(columns), -1, -1)[row] for part in angles)
                 mass = attention.row(row).mass_without_rope(asking, places, cos, sin)
@@ -59,39 +61,42 @@ class Selection:
             kept = torch.cat([earlier[number], self.spans.real[:, earlier[number].shape[1] :]], dim=1)
         else:
             kept = self._survivors().clone()
-            for row in self.context.pruned_rows if self.cuts[number] in self.own_cuts else ():
-                candidates = self._candidates(row)
-                kept[row, candidates] = False
-                kept[row, self._select(row, self.own_cuts.index(self.cuts[number]), candidates, hidden)] = (
-                    True
-                )
+            if self.cuts[number] in self.own_cuts:
+                self._drop(kept, self.own_cuts.index(self.cuts[number]), hidden.detach())
         self.kept.append(kept)
         self.context.state.record_dropped(self.spans, kept, number)
 
     @torch.no_grad()
-    def _select(self, row: int, number: int, columns: Tensor, hidden: Tensor) -> Tensor:
-        method, spans, outputs = self.method, self.spans, self.context.encoder_outputs[row]
+    def _drop(self, kept: Tensor, number: int, hidden: Tensor) -> None:
+        """Clear in `kept` the tokens that fail this cut of the method's. All rows are chosen together."""
+        method, spans, rows, asked = self.method, self.spans, [], []
         assert method is not None
-        cut = Cut(number, len(self.own_cuts), int(spans.prompt_images[row].sum()), len(columns))
-        if (count := method.passing(cut)) >= len(columns):
-            return columns
+        for row in self.context.pruned_rows:
+            columns = self._candidates(row)
+            cut = Cut(number, len(self.own_cuts), int(spans.prompt_images[row].sum()), len(columns))
+            if (count := method.passing(cut)) < len(columns):
+                # If the prompt ends in an image token, that token's logits begin the answer.
+                ends_prompt = bool(columns[-1] == spans.prompt[row].nonzero()[-1])
+                rows.append((row, columns))
+                asked.append((self._tokens(row, columns, hidden, count), cut, ends_prompt))
+        for (row, columns), survivors in zip(rows, select_rows(method, asked) if asked else (), strict=True):
+            kept[row, columns] = False
+            kept[row, columns[survivors]] = True
+
+    def _tokens(self, row: int, columns: Tensor, hidden: Tensor, count: int) -> ImageTokens:
+        spans, embeds, outputs = self.spans, self.context.embeds, self.context.encoder_outputs[row]
+        assert self.method is not None
         recorded = {
             name: torch.cat([getattr(output, name) for output in outputs])
             for name in ("features", "saliency")
-            if method.reads_encoder
+            if self.method.reads_encoder
         }
-        indices, question = (
-            (spans.image[row].cumsum(dim=0) - 1)[columns],
-            self.context.embeds[row, spans.question(row)],
-        )
-        tokens = image_tokens(
+        return image_tokens(
             spans.images[row],
-            indices,
-            hidden[row, columns],
+            (spans.image[row].cumsum(dim=0) - 1)[columns],
+            States(hidden[row], upload(columns, hidden.device)),
             count,
-            question,
+            embeds[row, upload(spans.question(row), embeds.device)],
             self._attention.get(row),
             **recorded,
         )
-        ends_prompt = bool(columns[-1] == spans.prompt[row].nonzero()[-1])  # then its logits begin the answer
-        return columns[select(method, tokens, cut, keep_last=ends_prompt)]

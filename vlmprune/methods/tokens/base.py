@@ -1,14 +1,17 @@
 """The interface of a token method."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from copy import copy
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import ClassVar, TypeVar
+from typing import TYPE_CHECKING, ClassVar, TypeVar
 
+import torch
 from torch import Tensor
 
 from vlmprune.methods.base import Method, option
+from vlmprune.methods.tokens.lazy import States
 from vlmprune.options import Amount, amount, choice, whole_number
 
 KEEP_HELP = "image tokens that survive in each row: a fraction, a percentage or a count"
@@ -39,9 +42,27 @@ class ImageTokens:
     """[T, width] in float32: the input embeddings of the text after the last image, or else of all text."""
     _features: Tensor | None = None  # [N, any width] before the projector, where `reads_encoder`
     _saliency: Tensor | None = None  # [N]: attention received in the encoder, likewise
+    _has_previous: bool | None = None  # whether any token has one, if the host knows
+
+    if not TYPE_CHECKING:  # or any misspelt field would pass for one
+
+        def __getattribute__(self, name: str) -> object:
+            """A field that was given as `later` is made when it is first read."""
+            value, fields = object.__getattribute__(self, name), object.__getattribute__(self, "__dict__")
+            if name in fields and callable(value):
+                value = fields[name] = value()
+            return value
+
+    @property
+    def states(self) -> States:
+        """`hidden` with no copy made, for a method that reads it a part at a time."""
+        if isinstance(given := vars(self)["hidden"], States):
+            return given
+        return States(self.hidden, torch.arange(len(self.hidden), device=self.hidden.device))
 
     def __len__(self) -> int:
-        return len(self.hidden)
+        given = vars(self)["hidden"]
+        return len(given.places if isinstance(given, States) else self.hidden)
 
 
 @dataclass(frozen=True)
@@ -89,6 +110,10 @@ class TokenMethod(Method, ABC):
     @abstractmethod
     def score(self, tokens: ImageTokens) -> Tensor:
         """[N] scores. The highest survive; of equals, the earlier."""
+
+    def score_rows(self, rows: Sequence[ImageTokens]) -> list[Tensor]:
+        """`score` for each prompt of a batch. A method that can do them together overrides this."""
+        return [self.score(copy(tokens)) for tokens in rows]  # what is read from a copy is freed with it
 
     @property
     def ignores_hidden(self) -> bool:

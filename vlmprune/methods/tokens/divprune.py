@@ -1,27 +1,17 @@
 """DivPrune (arXiv:2503.02175)."""
 
 from dataclasses import dataclass
+from functools import partial
 
-import numpy as np
-from torch import Tensor
-
-from vlmprune.methods.tokens.base import ImageTokens, TokenMethod
-from vlmprune.methods.tokens.greedy import as_scores, cosines
+from vlmprune.methods.tokens.base import ImageTokens
+from vlmprune.methods.tokens.greedy import Comparison, GreedyMethod, likenesses
 
 
 @dataclass(frozen=True, kw_only=True)
-class DivPrune(TokenMethod):
+class DivPrune(GreedyMethod):
     """Keep the tokens that are least like one another (arXiv:2503.02175)."""
 
-    reads_question = False
+    reads_question, loop = False, "spread"
 
-    def score(self, tokens: ImageTokens) -> Tensor:
-        likeness = cosines(tokens.hidden).cpu().numpy()
-        np.fill_diagonal(likeness, -np.inf)
-        chosen = [int(likeness.max(axis=1).argmin())]
-        np.fill_diagonal(likeness, np.inf)  # so that none is chosen twice
-        nearest = likeness[chosen[0]].copy()
-        while len(chosen) < tokens.count:
-            chosen.append(int(nearest.argmin()))
-            np.maximum(nearest, likeness[chosen[-1]], out=nearest)
-        return as_scores(chosen, tokens.hidden)
+    def compare(self, tokens: ImageTokens) -> Comparison:
+        return Comparison(partial(likenesses, tokens))

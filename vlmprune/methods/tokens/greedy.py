@@ -1,88 +1,158 @@
 """What the methods that choose one token at a time share.
 
-Their loops run on the CPU in NumPy, where a small step costs a microsecond and waits for no device.
+A method says how tokens compare in pairs, and names a loop. Without `group`, a row is a single group.
 """
 
-from collections.abc import Sequence
+from abc import abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from copy import copy
+from dataclasses import dataclass, field
+from typing import ClassVar, Literal
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
 from vlmprune.errors import InputError
+from vlmprune.methods.base import option
+from vlmprune.methods.tokens.base import ImageTokens, TokenMethod
+from vlmprune.methods.tokens.groups import Groups, grouped
+from vlmprune.methods.tokens.loops import batched, fused, host, launcher
+from vlmprune.methods.tokens.loops.problems import Problems, joined
+from vlmprune.options import whole_number
 
 MOST_TOKENS = 32_768  # all pairs of these take 4 GiB
-SPENT = 1e-6  # a variance, where the greatest is 1
-BLOCK = 32  # rows worked on at a time
+MOST_PAIRS = 2**26  # in the groups that share one run of a loop on a device, unless one alone has more
 
 
 def cosines(left: Tensor, right: Tensor | None = None) -> Tensor:
-    if right is None and len(left) > MOST_TOKENS:
-        raise InputError(
-            f"this method compares all pairs of image tokens, and takes {MOST_TOKENS:,} in a row at most, "
-            f"not {len(left):,}: use fewer frames, or evs"
-        )
+    """[..., m, n] from [..., m, width] and [..., n, width], or from `left` with itself."""
     with torch.autocast(left.device.type, enabled=False):
-        left = normalize(left, dim=1)
-        return left @ (left if right is None else normalize(right, dim=1)).T
+        left = normalize(left, dim=-1)
+        right = left if right is None else normalize(right, dim=-1)
+        return (left[0] @ right[0].T)[None] if left.shape[:-2] == (1,) else left @ right.mT
 
 
-def as_scores(chosen: Sequence[int], like: Tensor) -> Tensor:
-    """Scores that rank the `chosen` first, in order; NaN if `like`, [N, ...], holds one."""
-    scores = torch.zeros(len(like))
-    scores[list(chosen)] = torch.arange(len(chosen), 0, -1.0)
-    return scores if like.isfinite().all() else scores.fill_(torch.nan)
+def likenesses(tokens: ImageTokens, groups: Groups) -> Tensor:
+    """The cosines of the hidden states, of which only these groups' are copied."""
+    states = tokens.states
+    return groups.cleared(cosines(states.at(groups.of(states.places))))
 
 
-def cover(stands_in: Tensor, worth: Tensor | None, count: int) -> list[int]:
-    """Greedy cover. `stands_in[i, j]` is how well j stands in for i, times i's weight; `worth` scales gains.
-
-    A choice improves the cover of few rows, and only those change the gains.
-    """
-    matrix = stands_in.cpu().contiguous().numpy()
-    scale = 1.0 if worth is None else worth.cpu().numpy()
-
-    def gains_between(rows: np.ndarray, low: np.ndarray, high: np.ndarray) -> np.ndarray:
-        total = np.zeros(matrix.shape[1])
-        for start in range(0, len(rows), BLOCK):
-            own = rows[start : start + BLOCK]
-            block, floor = matrix[own], low[own, None]
-            np.minimum(block, high[own, None], out=block)
-            block -= floor
-            total += np.maximum(block, 0, out=block).sum(axis=0)
-        return total
-
-    covered, chosen = np.zeros(len(matrix), np.float32), list[int]()
-    gains, taken = gains_between(np.arange(len(matrix)), covered, covered + np.inf), np.zeros(matrix.shape[1])
-    while len(chosen) < count:
-        chosen.append(best := int((gains * scale - taken).argmax()))
-        better = np.maximum(covered, matrix[:, best])
-        gains -= gains_between(np.flatnonzero(better > covered), covered, better)
-        covered, taken[best] = better, np.inf
-    return chosen
+def weighed(vectors: Tensor, weights: Tensor, groups: Groups) -> Tensor:
+    """The cosines of the `vectors`, times the weights of both."""
+    own = groups.of(weights)
+    return groups.cleared(cosines(groups.of(vectors)).mul_(own[:, None]).mul_(own[:, :, None]))
 
 
-def greatest_volume(kernel: Tensor, count: int) -> list[int]:
-    """Greedy determinant: Cholesky, pivoting on the greatest variance left. It stops when none is.
+@dataclass(frozen=True)
+class Comparison:
+    """What a method makes of one row."""
 
-    The likeliest next pivots are brought up to date together, so that the factors are read once for all.
-    """
-    kernel = kernel.cpu()
-    variances, chosen = kernel.diagonal().numpy().copy(), list[int]()
-    factors = torch.empty(count, len(kernel))
-    rows, ready, since = factors.numpy(), dict[int, Tensor](), 0
-    while len(chosen) < count and variances[best := int(variances.argmax())] > SPENT:
-        step = len(chosen)
-        if best not in ready:
-            likely = [best, *torch.from_numpy(variances).topk(min(BLOCK, len(kernel))).indices.tolist()]
-            left = kernel[likely].addmm_(factors[:step, likely].T, factors[:step], alpha=-1)
-            ready, since = dict(zip(likely, left, strict=True)), step
-        torch.addmv(
-            ready[best], factors[since:step].T, factors[since:step, best], alpha=-1, out=factors[step]
+    pairs: Callable[[Groups], Tensor]  # a new matrix for its loop, as `Problems.matrix`
+    worth: Tensor | None = None  # [N]: scales the gains of a cover
+    fallback: Tensor | None = None  # [N] in [0, 1): ranks the tokens that the loop leaves unchosen
+
+
+@dataclass
+class _Row:
+    """Gathers the choices of one row's groups."""
+
+    tokens: int
+    fallback: Tensor | None = None
+    picks: list[Tensor] = field(default_factory=list)
+    gains: list[Tensor] = field(default_factory=list)
+    checks: list[Tensor] = field(default_factory=list)  # not finite, if a token was not
+
+    def scores(self) -> Tensor:
+        """They rank the choices as one loop over all groups would make them."""
+        picks, gains, checks = (
+            x[0] if len(x) == 1 else torch.cat(x) for x in (self.picks, self.gains, self.checks)
         )
-        rows[step] /= np.sqrt(variances[best])
-        variances -= rows[step] ** 2
-        variances[best] = -np.inf
-        chosen.append(best)
-    return chosen
+        if len(picks) > 1:
+            # A group's gains only fall, but for rounding. Among equal gains, the groups take turns.
+            gains, order = gains.sort(descending=True).values.T.flatten().sort(descending=True, stable=True)
+            picks = picks.T.flatten()[order]
+        ranks = torch.arange(gains.numel(), 0, -1, dtype=gains.dtype, device=gains.device)
+        scores = gains.new_zeros(self.tokens) if self.fallback is None else self.fallback
+        scores = scores.index_add(0, picks.flatten(), ranks * (gains.flatten() > -torch.inf))
+        return scores + checks.sum() * 0
+
+
+_Part = tuple[_Row, Groups, Problems]
+
+
+@dataclass(frozen=True, kw_only=True)
+class GreedyMethod(TokenMethod):
+    """Chooses one token at a time, by how tokens compare in pairs. A subclass supplies `compare`."""
+
+    loop: ClassVar[Literal["spread", "cover", "volume"]]
+
+    group: int | None = option(
+        None, "compare tokens only within runs of at most this many, such as a frame's, in linear memory"
+    )
+
+    def __post_init__(self) -> None:
+        if self.group is not None:
+            self._normalise(group=whole_number("group", self.group, least=2))
+        super().__post_init__()
+
+    @abstractmethod
+    def compare(self, tokens: ImageTokens) -> Comparison: ...
+
+    def score(self, tokens: ImageTokens) -> Tensor:
+        return self._scores([tokens])[0]
+
+    def score_rows(self, rows: Sequence[ImageTokens]) -> list[Tensor]:
+        has_own_score = type(self).score is not GreedyMethod.score
+        return super().score_rows(rows) if has_own_score else self._scores(rows)
+
+    def _scores(self, given: Sequence[ImageTokens]) -> list[Tensor]:
+        like, rows = given[0].states.source, [_Row(len(tokens)) for tokens in given]
+        # With no Triton, thousands of steps in one large group are quicker on the host than as launches.
+        loops = fused if launcher.uses_triton(like) else host if like.is_cpu or not self.group else batched
+        waiting: list[_Part] = []
+        for row, tokens in zip(rows, given, strict=True):
+            for part in self._parts(row, copy(tokens)):  # what is read from the copy is freed with it
+                if waiting and _padded_pairs([*waiting, part]) > MOST_PAIRS:
+                    _run(getattr(loops, self.loop), waiting)
+                waiting.append(part)
+                del part
+                if loops is host or _padded_pairs(waiting) > MOST_PAIRS:
+                    _run(getattr(loops, self.loop), waiting)
+        if waiting:
+            _run(getattr(loops, self.loop), waiting)
+        return [row.scores() for row in rows]
+
+    def _parts(self, row: _Row, tokens: ImageTokens) -> Iterator[_Part]:
+        source = tokens.states.source
+        parts = list(grouped(len(tokens), self.group or len(tokens), source.shape[1], source.device))
+        if (size := parts[0].sizes[0]) > MOST_TOKENS:
+            raise InputError(
+                f"{self.name} compares all pairs of image tokens, and takes {MOST_TOKENS:,} at most, "
+                f"not {size:,}: set group=576 to compare them in groups of that size, or use fewer frames"
+            )
+        comparison = self.compare(tokens)
+        row.fallback, steps = comparison.fallback, min(tokens.count, size)
+        for groups in parts:
+            worth = None if comparison.worth is None else groups.of(comparison.worth)
+            yield row, groups, Problems(comparison.pairs(groups), groups.sizes, steps, worth)
+
+
+def _padded_pairs(parts: Iterable[_Part]) -> int:
+    groups, rows, tokens = zip(*(problems.matrix.shape for _, _, problems in parts), strict=True)
+    return sum(groups) * max(rows) * max(tokens)
+
+
+def _run(loop: Callable[[Problems], tuple[Tensor, Tensor]], waiting: list[_Part]) -> None:
+    """Run the loop once for all the parts, hand each row its choices, and empty the list."""
+    problems = joined([x for _, _, x in waiting])
+    owners = [(row, groups, x.steps) for row, groups, x in waiting]
+    waiting.clear()
+    checks = problems.matrix[:, :, 0].sum(dim=1)  # a token that is not finite spoils all of its pairs
+    counts = [len(groups.sizes) for _, groups, _ in owners]
+    results = (x.split(counts) for x in (*loop(problems), checks))
+    for (row, groups, steps), picks, gains, check in zip(owners, *results, strict=True):
+        row.picks.append(groups.tokens.gather(1, picks[:, :steps].clamp(max=max(groups.sizes) - 1)))
+        row.gains.append(gains[:, :steps])
+        row.checks.append(check)

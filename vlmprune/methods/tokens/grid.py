@@ -7,6 +7,8 @@ from torch import Tensor
 
 from vlmprune.methods.tokens.base import ImageTokens, TokenMethod, ignoring_hidden
 
+BITS = 16  # enough for any row or column; spare ones change no order
+
 
 @dataclass(frozen=True, kw_only=True)
 class Grid(TokenMethod):
@@ -16,21 +18,19 @@ class Grid(TokenMethod):
 
     @ignoring_hidden
     def score(self, tokens: ImageTokens) -> Tensor:
-        order = _dither_order(tokens.cells)
         grids = tokens.image * 2 + tokens.thumbnail
-        scores = torch.empty(len(tokens), device=order.device)
-        for grid in grids.unique():
-            members = grids == grid
-            rank = order[members].argsort(stable=True).argsort()
-            # As a share of its own grid, so that every image and thumbnail is thinned alike.
-            scores[members] = -(rank + 0.5) / len(rank)
-        return scores
+        order = (grids * 4**BITS + _dither_order(tokens.cells)).argsort(stable=True)
+        grids = grids[order]
+        start, end = (torch.searchsorted(grids, grids, right=right) for right in (False, True))
+        rank = torch.arange(len(order), device=order.device) - start
+        # As a share of its own grid, so that every image and thumbnail is thinned alike.
+        shares = -(rank + 0.5) / (end - start)
+        return torch.empty_like(shares).scatter_(0, order, shares)
 
 
 def _dither_order(cells: Tensor) -> Tensor:
     """Each cell's place in a Bayer matrix, of which any first m cells are evenly spread."""
-    rows, columns = cells.unbind(1)
-    order = torch.zeros_like(rows)
-    for bit in range(int(cells.max()).bit_length()):
-        order = order * 4 + (((rows ^ columns) >> bit) & 1) * 2 + ((rows >> bit) & 1)
-    return order
+    rows, columns = cells[:, :1], cells[:, 1:]
+    bits = torch.arange(BITS, device=cells.device)
+    digits = (((rows ^ columns) >> bits) & 1) * 2 + ((rows >> bits) & 1)
+    return (digits << 2 * (BITS - 1 - bits)).sum(dim=1)

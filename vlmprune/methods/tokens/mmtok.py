@@ -6,18 +6,19 @@ import torch
 from torch import Tensor
 
 from vlmprune.methods.base import option
-from vlmprune.methods.tokens.base import ImageTokens, TokenMethod
-from vlmprune.methods.tokens.greedy import as_scores, cosines, cover
+from vlmprune.methods.tokens.base import ImageTokens
+from vlmprune.methods.tokens.greedy import Comparison, GreedyMethod, cosines
+from vlmprune.methods.tokens.groups import Groups
 from vlmprune.options import share
 
 IMAGE_TEMPERATURE, IMAGE_WEIGHT = 0.2, 0.5
 
 
 @dataclass(frozen=True, kw_only=True)
-class MMTok(TokenMethod):
+class MMTok(GreedyMethod):
     """Keep the tokens that best cover both the question's words and the image (arXiv:2508.18264)."""
 
-    reads_question = True
+    reads_question, loop = True, "cover"
 
     text_temperature: float = option(0.02, "how widely a word spreads over tokens")
 
@@ -29,10 +30,16 @@ class MMTok(TokenMethod):
     def reads_encoder(self) -> bool:
         return True
 
-    def score(self, tokens: ImageTokens) -> Tensor:
-        assert tokens._features is not None
+    def compare(self, tokens: ImageTokens) -> Comparison:
+        features = tokens._features
+        assert features is not None
         words = (cosines(tokens.question, tokens.hidden) / self.text_temperature).softmax(dim=1)
-        image = cosines(tokens._features).div_(IMAGE_TEMPERATURE).exp_()
-        image *= IMAGE_WEIGHT / len(tokens) / image.sum(dim=1, keepdim=True)
-        stands_in = torch.cat([words / max(1, len(tokens.question)), image])
-        return as_scores(cover(stands_in, None, tokens.count), tokens.hidden)
+        words /= max(1, len(words))
+
+        def pairs(groups: Groups) -> Tensor:
+            image = groups.cleared(cosines(groups.of(features)).div_(IMAGE_TEMPERATURE).exp_())
+            # Only a row of padding sums to less than 1, as each token is like itself.
+            image *= IMAGE_WEIGHT / len(tokens) / image.sum(dim=2, keepdim=True).clamp_(min=1)
+            return torch.cat([groups.of(words.T).mT, image], dim=1).contiguous()
+
+        return Comparison(pairs)

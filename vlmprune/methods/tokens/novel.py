@@ -4,22 +4,27 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from vlmprune.methods.tokens.base import ImageTokens, TokenMethod
-from vlmprune.methods.tokens.greedy import as_scores, cosines, greatest_volume
+from vlmprune.methods.tokens.base import ImageTokens
+from vlmprune.methods.tokens.greedy import Comparison, GreedyMethod, weighed
+from vlmprune.methods.tokens.groups import Groups
 
 RIDGE = 0.1  # keeps the DPP kernel full rank
 
 
 @dataclass(frozen=True, kw_only=True)
-class Novel(TokenMethod):
+class Novel(GreedyMethod):
     """Keep the tokens that are farthest from the typical one, and that those kept explain least."""
 
-    reads_question = False
+    reads_question, loop = False, "volume"
 
-    def score(self, tokens: ImageTokens) -> Tensor:
+    def compare(self, tokens: ImageTokens) -> Comparison:
         offsets = tokens.hidden - tokens.hidden.median(dim=0).values  # the median is the background
         lengths = offsets.norm(dim=1)
         lengths /= lengths.max().clamp(min=1e-30)
-        kernel = cosines(offsets).mul_(lengths).mul_(lengths[:, None])
-        kernel.diagonal().mul_(1 + RIDGE)
-        return as_scores(greatest_volume(kernel, tokens.count), tokens.hidden)
+
+        def pairs(groups: Groups) -> Tensor:
+            kernel = weighed(offsets, lengths, groups)
+            kernel.diagonal(dim1=1, dim2=2).mul_(1 + RIDGE)
+            return kernel
+
+        return Comparison(pairs)

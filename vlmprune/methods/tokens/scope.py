@@ -1,20 +1,19 @@
 """SCOPE (arXiv:2510.24214)."""
 
 from dataclasses import dataclass
-
-from torch import Tensor
+from functools import partial
 
 from vlmprune.methods.base import option
-from vlmprune.methods.tokens.base import ImageTokens, TokenMethod
-from vlmprune.methods.tokens.greedy import as_scores, cosines, cover
+from vlmprune.methods.tokens.base import ImageTokens
+from vlmprune.methods.tokens.greedy import Comparison, GreedyMethod, likenesses
 from vlmprune.options import choice
 
 
 @dataclass(frozen=True, kw_only=True)
-class SCOPE(TokenMethod):
+class SCOPE(GreedyMethod):
     """Keep salient tokens that between them stand in for all the others (arXiv:2510.24214)."""
 
-    reads_question = False
+    reads_question, loop = False, "cover"
 
     saliency: str = option(
         "encoder", "encoder, to weigh tokens by the attention that they got there, or none"
@@ -28,6 +27,5 @@ class SCOPE(TokenMethod):
     def reads_encoder(self) -> bool:
         return self.saliency == "encoder"
 
-    def score(self, tokens: ImageTokens) -> Tensor:
-        worth = tokens._saliency if self.reads_encoder else None
-        return as_scores(cover(cosines(tokens.hidden), worth, tokens.count), tokens.hidden)
+    def compare(self, tokens: ImageTokens) -> Comparison:
+        return Comparison(partial(likenesses, tokens), tokens._saliency if self.reads_encoder else None)

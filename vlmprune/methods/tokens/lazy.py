@@ -1,0 +1,33 @@
+"""Tensors that are gathered or sent to the device only when a method reads them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import cast
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class States:
+    """N rows of a larger tensor, left in place and in the model's dtype."""
+
+    source: Tensor  # [any, width]
+    places: Tensor  # [N], on the same device
+
+    def at(self, places: Tensor) -> Tensor:
+        """A copy in float32 of some of the `places`, which may have any shape."""
+        return self.source.index_select(0, places.flatten()).unflatten(0, places.shape).float()
+
+    def __call__(self) -> Tensor:
+        return self.at(self.places)
+
+
+def later(make: Callable[[], Tensor]) -> Tensor:
+    """Stands for a tensor in `ImageTokens`, which calls `make` when that field is first read."""
+    return cast(Tensor, make)
+
+
+def upload(tensor: Tensor, device: torch.device) -> Tensor:
+    """With no wait for the device's queue, but on MPS, which could read the source after it is freed."""
+    return tensor.to(device, non_blocking=tensor.is_cpu and device.type != "mps")

@@ -1,0 +1,1 @@
+"""The three greedy loops, each in three forms: `host` in NumPy, `batched` in torch, and `fused` in Triton."""
