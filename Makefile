@@ -1,4 +1,4 @@
-# Each target sets up what it needs in .venv.
+# Each target but gpu sets up what it needs in .venv.
 PYTHON ?= python3
 BIN := .venv/bin
 OLDEST := .venv/transformers-5.17
@@ -7,7 +7,7 @@ SITE := import sysconfig; print(sysconfig.get_path('purelib'))
 BENCH := $(BIN)/vlmprune bench --methods fastv,lookm,h2o,snapkv,window,focus,divprune,tome
 PYTEST := env OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadgroup
 
-.PHONY: run test lint test-newest test-oldest browser gpu
+.PHONY: run test lint test-newest test-oldest browser gpu gpu-kvpress
 
 run: .venv/.run
 	$(BIN)/vlmprune run --compare --also auto $(ARGS)
@@ -19,7 +19,7 @@ lint: .venv/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-test-newest: .venv/.dev browser
+test-newest: .venv/.dev browser $(OLDEST)/.done
 	$(PYTEST)
 
 # The oldest transformers that we support, laid over the same environment. Its older huggingface_hub lacks
@@ -29,10 +29,13 @@ test-oldest: .venv/.dev $(OLDEST)/.done
 	PYTHONPATH=$(OLDEST) PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 PROPERTY_EXAMPLES=12 \
 		$(PYTEST) -p xdist.plugin -m "not newest_only" tests/conformance
 
-# The CUDA tests, and the benchmark at true 7B size.
-gpu: .venv/.dev $(KVPRESS)
+# The CUDA tests, and the benchmark at true 7B size. It installs nothing, and runs without .venv too.
+gpu:
+	$(if $(wildcard .venv/.dev),$(BIN)/python,$(PYTHON)) -m vlmprune.bench.gpu $(ARGS)
+
+# The true sizes beside kvpress, which needs pip.
+gpu-kvpress: .venv/.run $(KVPRESS)
 	$(BIN)/python -c "import torch; assert torch.cuda.is_available(), 'there is no CUDA GPU'"
-	$(BIN)/pytest -q -rs tests/conformance/test_cuda.py
 	for shape in llava-1.5-7b llava-next-7b onevision-7b; do \
 		$(BENCH) --shape $$shape --kvpress $(KVPRESS) && $(BENCH) --shape $$shape --batch 4 || exit; \
 	done
@@ -57,7 +60,7 @@ $(BIN)/python:
 	touch $@
 
 .venv/.dev: setup.cfg | $(BIN)/python
-	$(BIN)/python -m pip install -e ".[dev,eval,demo]"
+	$(BIN)/python -m pip install -e ".[dev,eval,demo,bitsandbytes]"
 	$(BIN)/python -m pip install --no-deps llava-torch==1.2.2.post1  # its pins are years old
 	touch $@
 

@@ -18,19 +18,26 @@ def interleaved(
     trials: Mapping[str, Callable[[], Result]], rounds: int, tick: Callable[[], object]
 ) -> dict[str, list[Result]]:
     """Each round runs every trial once, in a new order."""
-    order, generator = list(trials), random.Random(0)
-    results: dict[str, list[Result]] = {name: [] for name in trials}
     gc.collect()
     gc.freeze()  # a full collection takes longer than a short trial
     try:
-        for _ in range(rounds):
-            generator.shuffle(order)
-            for name in order:
-                gc.collect()
-                results[name].append(trials[name]())
-                tick()
+        return shuffled_rounds(trials, rounds, tick)
     finally:
         gc.unfreeze()
+
+
+def shuffled_rounds(
+    trials: Mapping[str, Callable[[], Result]], rounds: int, tick: Callable[[], object] = lambda: None
+) -> dict[str, list[Result]]:
+    """`interleaved`, for a process that has frozen its older objects itself."""
+    order, generator = list(trials), random.Random(0)
+    results: dict[str, list[Result]] = {name: [] for name in trials}
+    for _ in range(rounds):
+        generator.shuffle(order)
+        for name in order:
+            gc.collect()
+            results[name].append(trials[name]())
+            tick()
     return results
 
 

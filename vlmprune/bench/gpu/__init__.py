@@ -1,0 +1,1 @@
+"""`make gpu`: the CUDA tests and the benchmark at true size, from a checkout with nothing installed."""
