@@ -44,6 +44,10 @@ if TYPE_CHECKING:
 
 SAMPLE_TOKENS = 32
 NO_FILES = "That was on a bundled photograph, and is no check: name your own files after the model."
+NO_OUTLIERS = (
+    "Logits are compared with LLM.int8()'s outliers off, as those make each token depend on the others in "
+    "its call, pruned or not."
+)
 
 
 def add_arguments(parser: Parser) -> None:
@@ -79,6 +83,7 @@ def main(arguments: argparse.Namespace) -> int:
     from importlib.metadata import version
 
     from vlmprune.check import Outcome, run_checks
+    from vlmprune.io.loading.outliers import without_outliers
     from vlmprune.tune.verify import conclusion, finding
 
     def show(*lines: str) -> None:
@@ -95,8 +100,12 @@ def main(arguments: argparse.Namespace) -> int:
     }
     show(", ".join(f"{key} {value}" for key, value in setup.items()))
     model, outcomes = chosen.load(), list[Outcome]()
-    for outcome in run_checks(model, chosen.checkpoint.processor, open_picture(SAMPLE_IMAGE), plan):
-        record(outcome)
+    with without_outliers(model) as had_outliers:
+        if had_outliers:
+            setup["note"] = NO_OUTLIERS
+            show(NO_OUTLIERS)
+        for outcome in run_checks(model, chosen.checkpoint.processor, open_picture(SAMPLE_IMAGE), plan):
+            record(outcome)
     if plan is not None:
         answers = _compare_answers(model, chosen, plan, used, asking, floor, arguments.cache_dir)
         answers["notes"] += notes_on_items(rows, used, arguments.ignore_labels)

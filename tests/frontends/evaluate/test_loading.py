@@ -88,6 +88,14 @@ def test_only_the_decoder_is_quantised_and_it_answers(checkpoints, capsys, varia
     assert f"load_in_{bits}bit=True" in capsys.readouterr().out
 
 
+def test_check_passes_in_8_bits_and_puts_the_outliers_back(checkpoints, capsys, monkeypatch):
+    models, load = [], Checkpoint.load
+    monkeypatch.setattr(Checkpoint, "load", lambda *given: models.append(load(*given)) or models[0])
+    assert main(["check", checkpoints("llava"), "--load-in-8bit", "--device", "cpu"]) == 0
+    assert "outliers off" in capsys.readouterr().out
+    assert {models[0].get_submodule(name).state.threshold for name in quantised(models[0])} == {6.0}
+
+
 def test_a_shape_is_loaded_as_told_too(monkeypatch):
     def run_bench(model, *_):
         raise Loaded(model)
