@@ -68,7 +68,7 @@ class QwenVL(Family):
         )
 
     def _token_order(self, arguments: Inputs) -> Tensor:
-        vision, grids = self.config.vision_config, arguments["grid_thw"]
+        vision, grids = self.config.vision_config, arguments["grid_thw"].cpu()
         if not hasattr(vision, "window_size"):
             return torch.arange(int(grids.prod(dim=1).sum()) // vision.spatial_merge_size**2)
         from transformers.vision_utils import get_vision_window_index
@@ -78,15 +78,18 @@ class QwenVL(Family):
         return order
 
     def rope_positions(self, ids: Tensor, real: Tensor, inputs: Inputs) -> Tensor:
+        # The stock function reads its arguments several times for each image, so it gets them on the host.
+        device, ids, real = ids.device, ids.cpu(), real.cpu()
         kinds = torch.zeros_like(ids)
         for modality in self.modalities(inputs):
             kinds[ids == self.token_ids[modality]] = {IMAGE: 1, VIDEO: 2}[modality]
         shapes = {x: inputs[x] for x in (*self.image_inputs[1:], *self.video_inputs[1:]) if x in inputs}
+        shapes = {name: x.cpu() if isinstance(x, Tensor) else x for name, x in shapes.items()}
         mask = real | ~real.any(dim=1, keepdim=True)  # it fails on an empty row
         positions: Tensor = self.model.base_model.get_rope_index(
             ids, mm_token_type_ids=kinds * real, attention_mask=mask, **shapes
         )[0]
-        return positions
+        return positions.to(device, non_blocking=True)
 
     def take_deepstack_features(self, decoder_inputs: dict[str, Any]) -> Sequence[Tensor]:
         return decoder_inputs.pop("deepstack_visual_embeds", None) or ()
