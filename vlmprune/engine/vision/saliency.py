@@ -32,7 +32,7 @@ def attention_mass(
         # Autocast would put the product back in 16 bits, where it can overflow.
         with torch.autocast(keys.device.type, enabled=False):
             scores = (queries[:, :, start : start + size].float() * scale) @ keys
-        weights = (scores if bias is None else scores.add_(bias)).softmax(dim=-1)
+        weights = (scores if bias is None else scores + bias).softmax(dim=-1)
         if is_real is not None:
             weights.mul_(is_real[:, None, start : start + size, None])
         total += weights.sum(dim=(1, 2))
