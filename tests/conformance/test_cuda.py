@@ -6,7 +6,7 @@ from importlib.util import find_spec
 
 import pytest
 import torch
-from support.registry import removing
+from support.registry import CACHE_METHODS, TOKEN_METHODS, VISION_METHODS, removing
 from support.tiny import (
     CACHE,
     batch,
@@ -91,7 +91,7 @@ def test_flash_attention_agrees_with_sdpa(variant, dtype):
 
 
 @pytest.mark.parametrize("variant", ["onevision", "idefics3"])
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", [*VISION_METHODS, *TOKEN_METHODS, *CACHE_METHODS, "auto"])
 @pytest.mark.filterwarnings("ignore:evs found no frames")
 def test_every_method_keeps_on_the_gpu_what_it_keeps_on_the_cpu(variant, method):
     """On a ragged batch, of tiled images and a video."""

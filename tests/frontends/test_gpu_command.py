@@ -2,6 +2,7 @@
 
 import json
 import multiprocessing
+import shutil
 import subprocess
 import sys
 import time
@@ -29,11 +30,15 @@ def statuses(steps):
 def test_a_rehearsal_needs_no_install_and_only_the_usual_packages(tmp_path):
     def python(*words):
         done = subprocess.run(
-            [sys.executable, "-S", *words], cwd=ROOT, env=bare, text=True, capture_output=True
+            [sys.executable, "-S", *words], cwd=checkout, env=bare, text=True, capture_output=True
         )
         assert done.returncode == 0, done.stdout + done.stderr
         return done.stdout
 
+    checkout = tmp_path / "checkout"  # without the metadata that an install leaves in ours
+    for name in ("vlmprune", "tests"):
+        shutil.copytree(ROOT / name, checkout / name)
+    shutil.copy(ROOT / "pyproject.toml", checkout)
     bare, out = link_packages(tmp_path / "site", OLDEST), tmp_path / "gpu.json"
     absent = "av pypdfium2 puremagic pillow_heif lmms_eval bs4 rapidfuzz bitsandbytes"
     assert (

@@ -34,7 +34,7 @@ class Rig:
 
     def __init__(self, device: torch.device, is_rehearsal: bool) -> None:
         self.device, self.is_rehearsal = device, is_rehearsal
-        self.dtype = torch.bfloat16 if is_rehearsal else pick_dtype("auto", device)
+        self.dtype = pick_dtype("auto", device)
         self.rounds, self.tokens = (1, 3) if is_rehearsal else (9, 24)
         self._models: dict[str, Any] = {}
 

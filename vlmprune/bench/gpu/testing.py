@@ -1,6 +1,7 @@
 """The CUDA tests as steps."""
 
 import os
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -29,8 +30,8 @@ class _Recorder:
 
     @pytest.hookimpl(trylast=True)
     def pytest_collection_modifyitems(self, items: list[Any]) -> None:
-        if self.is_rehearsal:  # one case of each test
-            items[:] = {item.originalname: item for item in items}.values()
+        if self.is_rehearsal:  # the first case of each test
+            items[:] = [next(cases) for _, cases in groupby(items, lambda item: item.originalname)]
         named = {item.name: item for item in items}
         self.record.expect(named)
         items[:] = [named[name] for name in self.record.pending()]
