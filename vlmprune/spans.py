@@ -13,7 +13,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import adaptive_avg_pool2d, pad
 
 Box = tuple[float, float, float, float]
 """Left, top, right, bottom."""
@@ -66,23 +65,6 @@ class Tile:
     def cells(self) -> Tensor:
         """[tokens, 2]: row and column in the grid that the whole mosaic makes."""
         return self._grid()[0]
-
-    def pooled(self, patches: Tensor) -> Tensor:
-        """[tokens, width] from [tiles, patches, width]: each token's mean, and zero for a newline."""
-        side, width = round(patches.shape[1] ** 0.5), patches.shape[2]
-        down, across, rows, columns = self.source or (1, 1, side, side)
-        tokens = patches.new_zeros(self.tokens, width)
-        if not self.rows * self.columns:
-            return tokens
-        grid = pad(patches, (0, 0, side**2 - patches.shape[1], 0)).view(down, across, side, side, width)
-        grid = grid.permute(4, 0, 2, 1, 3).reshape(width, down * side, across * side)
-        top, left = (down * side - rows) // 2, (across * side - columns) // 2
-        grid = adaptive_avg_pool2d(
-            grid[:, top : top + rows, left : left + columns], (self.rows, self.columns)
-        )
-        tokens[self._grid()[1]] = grid.flatten(1).T[max(0, -self.before) :]
-        tokens[: max(0, self.before)] = patches[0, 0]
-        return tokens
 
     def boxes(self) -> Tensor:
         """[tokens, 4], as fractions of the family's view of the image. A newline's box is empty."""

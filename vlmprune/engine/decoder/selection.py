@@ -39,18 +39,19 @@ class Selection:
     def observe(self, attention: Attention, tokens: ActiveTokens, angles: tuple[Tensor, Tensor]) -> None:
         """Record the mean attention that each candidate receives from the queries that the method names."""
         spans, new = self.spans, attention.queries.shape[2]
-        columns = tokens.gather(torch.arange(spans.real.shape[1])[None]).expand(len(spans.real), -1)[:, :new]
         for row in self.context.pruned_rows:
             assert self.method is not None
+            columns, present = torch.arange(new), tokens.present[row]
+            if tokens.columns is not None:  # they are on the device, but the survivors say the same
+                columns = torch.full((new,), -1).masked_scatter_(present, self._survivors()[row].nonzero())
             prompt = spans.prompt[row].nonzero()[:, 0]
             queries = prompt[self.method.scoring_queries(spans.image[row, prompt])]
-            asking = torch.isin(columns[row], queries) & tokens.present[row]
-            places = torch.isin(columns[row], self._candidates(row)).nonzero()[:, 0]
+            asking = torch.isin(columns, queries) & present
+            places = upload(torch.isin(columns, self._candidates(row)).nonzero()[:, 0], attention.keys.device)
             if self.method.rotates:
-                mass = attention.row(row).mass(asking[None])[0, :, -new:].mean(dim=0)
-                mass = mass[upload(places, mass.device)]
+                mass = attention.row(row).mass(asking[None])[0, :, -new:].mean(dim=0)[places]
             else:
-                cos, sin = (part.expand(len(columns), -1, -1)[row] for part in angles)
+                cos, sin = (part.expand(len(spans.real), -1, -1)[row] for part in angles)
                 mass = attention.row(row).mass_without_rope(asking, places, cos, sin)
             self._attention[row] = mass / int(asking.sum())
 
