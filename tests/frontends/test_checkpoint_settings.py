@@ -35,7 +35,9 @@ def test_the_library_says_when_the_checkpoint_turns_the_cache_off():
         prune(model, "h2o").generate(**inputs, max_new_tokens=2)
 
 
-@pytest.mark.parametrize("setting", [{"use_cache": False}, {"cache_implementation": "static"}])
+@pytest.mark.parametrize(
+    "setting", [{"use_cache": False}, {"cache_implementation": "static", "prompt_lookup_num_tokens": 3}]
+)
 def test_commands_use_a_plain_cache_whatever_it_ships_with(tmp_path, capsys, setting):
     model = without_a_cache()
     model.generation_config.update(**{"use_cache": True, **setting})

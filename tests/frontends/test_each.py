@@ -229,6 +229,34 @@ def test_a_page_is_known_under_another_name_or_after_a_move_but_not_after_an_edi
     assert [x[:2] for x in answers()] == sorted(PAGES)
 
 
+def test_a_renamed_or_linked_folder_is_not_answered_again_and_a_namesake_takes_no_ones_line(each, batches):
+    each(files=["in/a.pdf#page=1", "./in/a.pdf#page=2", "in"])
+    os.rename("in", "done")
+    os.symlink("done", "link")
+    for name in ("done", "link"):
+        each(files=[name])
+    assert len(batches) == 1 and [x[:2] for x in answers()] == sorted((f"done{x[2:]}", n) for x, n in PAGES)
+
+    before = lines()
+    shutil.rmtree("done")
+    os.makedirs("tuesday/done")
+    os.chdir("tuesday")
+    drawing(12).save("done/2.png")
+    each("--out", "../out.jsonl", files=["done"])
+    assert lines("../out.jsonl")[:-1] == before
+
+
+@pytest.mark.filterwarnings("default::vlmprune.VLMPruneWarning")
+def test_lines_outside_the_range_stay_unless_their_pages_are_gone(each):
+    write_pages("c.tiff", [drawing(1), drawing(2, (1000, 2)), drawing(3), drawing(4)])
+    each("--pages", "1-2", files=["c.tiff"], status=1)
+    each("--pages", "3-", files=["c.tiff"])
+    assert ["error" in x for x in lines()] == [False, True, False, False]
+    write_pages("c.tiff", [drawing(n) for n in (5, 6, 7)])
+    each("--pages", "3", files=["c.tiff"])
+    assert [x["page"] for x in lines()] == [1, 2, 3]
+
+
 @pytest.mark.parametrize(
     ("content", "message"),
     [

@@ -40,13 +40,14 @@ class Answerer:
             pages[0].result = {"error": problem}
             return
         half = (len(pages) + 1) // 2
-        if lacks_memory:
-            self.loader.size = half
-            warnings.warn(f"out of memory at {len(pages)} pages a batch: trying {half}", VLMPruneWarning, 2)
         self.answer(Batch(pages[:half]))
         self.answer(Batch(pages[half:]))
-        if any("error" in page.result for page in pages):  # one page was at fault, and not the size
-            self.loader.size = size
+        # If a page failed even alone, that page was at fault, and not the size.
+        if lacks_memory and half < self.loader.size and not any("error" in page.result for page in pages):
+            self.loader.size = half
+            warnings.warn(
+                f"out of memory with {len(pages)} pages at once: going on with {half}", VLMPruneWarning, 2
+            )
 
     def _attempt(self, batch: Batch) -> tuple[str | None, bool]:
         """What went wrong, as text: an exception would keep the failed batch's tensors alive."""

@@ -12,7 +12,8 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from vlmprune.batch.pages import Page, content_digest
+from vlmprune.batch.pages import Page, path_from
+from vlmprune.batch.resumption import Resumption
 from vlmprune.errors import InputError, VLMPruneWarning
 
 ANSWERS_VERSION = 1
@@ -23,8 +24,7 @@ Line = dict[str, Any]
 
 
 def line_for(page: Page, **fields: Any) -> Line:
-    place = {"path": os.path.abspath(page.file), "version": ANSWERS_VERSION}
-    return {"file": page.file, "page": page.number, **fields, **place}
+    return {"file": page.file, "page": page.number, **fields, "version": ANSWERS_VERSION}
 
 
 def as_text(lines: Sequence[Line]) -> str:
@@ -60,37 +60,31 @@ class AnswersFile:
 
     def resume(self, pages: Sequence[Page]) -> list[Page]:
         """The pages that lack an answer. The lines that new ones will replace are taken out."""
-        by_path = {os.path.abspath(page.file): page.file for page in pages}
-        names, answered, changed = set(by_path.values()), set(), set()
-        partial = self.path.with_name(f".{self.path.name}.partial")
+        resumption = Resumption(pages, (line for _, line in self._lines()), self.path.parent)
+        partial, has_changed = self.path.with_name(f".{self.path.name}.partial"), False
         with self._writing(), partial.open("wb") as kept:
             for raw, line in self._lines():
-                file = by_path.get(line["path"])
-                if file is None and line["file"] in names and not os.path.exists(line["path"]):
-                    file = line["file"]  # the whole folder has moved
-                if file is not None and "answer" not in line:
-                    continue
-                if file is not None and os.path.isfile(file) and content_digest(file) != line["sha256"]:
-                    changed.add(file)
-                    continue
-                answered.add((file, line["page"]))
-                kept.write(raw)
+                if (own := resumption.carried_over(line)) is not None:
+                    kept.write(raw if own == line else as_text([own]).encode())
+                has_changed = has_changed or own != line
             kept.flush()
             os.fsync(kept.fileno())
-            if not self.path.exists() or kept.tell() == self.path.stat().st_size:
+            if not self.path.exists() or (not has_changed and kept.tell() == self.path.stat().st_size):
                 self.path.touch()
             else:
                 shutil.copymode(self.path, partial)
                 partial.replace(self.path)
         partial.unlink(missing_ok=True)
-        if changed:
+        if changed := resumption.changed:
             message = f"{len(changed)} file(s) changed since they were answered, and are answered again, as"
             warnings.warn(f"{message} is {min(changed)}", VLMPruneWarning, stacklevel=2)
-        return [page for page in pages if (page.file, page.number) not in answered]
+        return resumption.unanswered()
 
     def add(self, lines: Sequence[Line]) -> None:
         with self._writing(), self.path.open("ab") as file:
-            file.write(as_text(lines).encode())
+            file.write(
+                as_text([{**x, "path": path_from(self.path.parent, x["file"])} for x in lines]).encode()
+            )
             file.flush()
             os.fsync(file.fileno())
 

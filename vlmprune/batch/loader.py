@@ -76,9 +76,11 @@ class Loader:
         for opened, visual in zip(pages, open_each(chunk, self.frames, self.dpi), strict=True):
             opened.warnings, noted[:] = list(noted), []
             try:
+                if opened.page.error is None:
+                    opened.sha256 = content_digest(opened.page.file)
                 if isinstance(visual, str):
                     raise InputError(visual)
-                opened.visual, opened.sha256 = visual, content_digest(opened.page.file)
+                opened.visual = visual
                 alike.setdefault(_shape(visual), []).append(opened)
             except InputError as error:
                 opened.result = {"error": str(error)}

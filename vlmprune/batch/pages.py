@@ -7,11 +7,12 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import groupby
+from pathlib import Path
 
 from PIL import Image
 
 from vlmprune.errors import InputError, VLMPruneError, first_line
-from vlmprune.io.documents import open_document, page_numbers, page_ranges
+from vlmprune.io.documents import MAX_PAGES, open_document, page_numbers, page_ranges
 from vlmprune.io.video import Video, is_video, open_video
 from vlmprune.io.visuals import split_pages
 
@@ -23,23 +24,44 @@ class Page:
     file: str  # as the user named it
     number: int
     error: str | None = None  # why its file cannot be opened
+    last: int = MAX_PAGES  # its file's last page, if that is known
 
 
-def list_pages(references: Sequence[str], pages: str | None) -> Iterator[Page]:
-    """A file that cannot be opened gives one page, with the error."""
+def place_of(file: str) -> str:
+    """The same for every way to name it. A link to a file is a file of its own, and gets its own line."""
+    folder, name = os.path.split(os.path.abspath(file))
+    return os.path.join(os.path.realpath(folder), name)
+
+
+def path_from(folder: Path, file: str) -> str:
+    """Relative, so that the files and their answers can move together."""
+    try:
+        return os.path.relpath(place_of(file), folder)
+    except ValueError:  # they are on different drives
+        return place_of(file)
+
+
+def list_pages(references: Sequence[str], pages: str | None) -> list[Page]:
+    """Each once, under its file's first name. A file that cannot be opened gives one page, with the error."""
+    return list(dict.fromkeys(_pages(references, pages)))
+
+
+def _pages(references: Sequence[str], pages: str | None) -> Iterator[Page]:
+    names: dict[str, str] = {}
     for reference in references:
         file, own = split_pages(reference)
+        file = names.setdefault(place_of(file), file)
         ranges = page_ranges(own or pages or "1")
         try:
             if is_video(file):
-                numbers = [1]
+                numbers, last = [1], 1
             else:
                 with open_document(file) as document:
-                    numbers = page_numbers(document, own or pages)
+                    numbers, last = page_numbers(document, own or pages), len(document)
         except Exception as error:  # decoders raise all kinds on a bad file, and the rest must go on
             yield Page(file, min(part.start for part in ranges), explained(error))
         else:
-            yield from (Page(file, number) for number in numbers)
+            yield from (Page(file, number, last=last) for number in numbers)
 
 
 def open_each(pages: Sequence[Page], frames: int, dpi: int | None) -> Iterator[Image.Image | Video | str]:

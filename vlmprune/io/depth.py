@@ -1,6 +1,10 @@
 """Images of more than 8 bits a channel. Pillow's own conversion clips them at 255, which turns them white."""
 
+import warnings
+
 from PIL import Image
+
+from vlmprune.errors import VLMPruneWarning
 
 # Sensors and scanners store 8, 10 or 12 bits in 16, and floats run to 1 or to any of these.
 INTEGER_WHITES = (255.0, 1023.0, 4095.0, 65535.0)
@@ -32,7 +36,16 @@ def to_8_bits(image: Image.Image) -> Image.Image:
     return Image.fromarray(scaled.round().astype(np.uint8))
 
 
-def brightened(image: Image.Image) -> Image.Image:
-    """For 16-bit colour, of which Pillow keeps the high byte: that leaves 12-bit data below 16."""
-    peak = max(band.getextrema()[1] for band in image.split())
-    return image.point(lambda value: min(255, value * 17)) if isinstance(peak, int) and peak < 16 else image
+def brightened(image: Image.Image, name: str) -> Image.Image:
+    """For 16 bits in colour or with alpha. Pillow keeps the high byte, which is below 16 in 12-bit data."""
+    import numpy as np
+
+    values = np.array(image)
+    peak = np.quantile(values[..., :3], 1 - OUTLIERS, method="higher")
+    if peak >= 16:
+        return image
+    message = f"{name} uses only the low bits of 16-bit colour, and few shades can be read: save it in 8 bits"
+    warnings.warn(message, VLMPruneWarning, stacklevel=4)
+    dim = values if values.max() < 16 else values[..., :3]  # alpha may be on either scale
+    dim[:] = np.minimum(dim.astype(np.uint16) * (17 if peak > 3 else 85), 255)
+    return Image.fromarray(values)

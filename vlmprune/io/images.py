@@ -2,6 +2,7 @@
 
 import io
 import os
+import re
 import threading
 import warnings
 from collections.abc import Iterator
@@ -67,13 +68,15 @@ class ImagePages:
             if file.tell() != self._frames[number - 1]:
                 file.seek(self._frames[number - 1])
             check_size(name, *file.size)
-            is_deep = any("RGB;16" in str(tile[3]) for tile in file.tile)
+            is_deep = file.mode in ("RGB", "RGBA") and any(
+                re.search(r";16[BLN]", str(x[3])) for x in file.tile
+            )
             # A phone's JPEG may hold a preview or a depth map too, which is no animation.
             if file.format not in ("TIFF", "HEIF", "MPO") and getattr(file, "is_animated", False):
                 warnings.warn(f"{name} is animated, and only its first frame is used", VLMPruneWarning, 3)
             file.load()
             image = ImageOps.exif_transpose(_with_square_pixels(file))
-            return _as_shown(brightened(image) if is_deep else image, name)
+            return _as_shown(brightened(image, name) if is_deep else image, name)
 
     def close(self) -> None:
         self._file.close()

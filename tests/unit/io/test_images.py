@@ -81,18 +81,23 @@ def test_a_stray_pixel_or_an_odd_range_leaves_a_deep_image_visible(
     assert shown(tmp_path, Image.fromarray(values), "a.tiff") == [expected[0]] * 3 + [expected[1]] * 3
 
 
-def test_twelve_bit_colour_is_visible(tmp_path):
+@pytest.mark.parametrize(("kind", "bands"), [(2, [0, 1, 2]), (6, [0, 1, 2, 3]), (4, [0, 3])])
+def test_twelve_bit_colour_is_visible_and_warned_of(tmp_path, kind, bands):
     def chunk(content):
         return struct.pack(">I", len(content) - 4) + content + struct.pack(">I", zlib.crc32(content))
 
-    rows = b"".join(b"\0" + row.tobytes() for row in (np.asarray(halves()) * 16.0).astype(">u2"))
+    values = (np.asarray(halves().convert("RGBA")) * [16, 16, 16, 257]).astype(">u2")[..., bands]
+    values[-1, -1] = 65535
+    rows = b"".join(b"\0" + row.tobytes() for row in values)
     parts = [
-        b"IHDR" + struct.pack(">IIBBBBB", 64, 32, 16, 2, 0, 0, 0),
+        b"IHDR" + struct.pack(">IIBBBBB", 64, 32, 16, kind, 0, 0, 0),
         b"IDAT" + zlib.compress(rows),
         b"IEND",
     ]
     (tmp_path / "a.png").write_bytes(b"\x89PNG\r\n\x1a\n" + b"".join(map(chunk, parts)))
-    assert open_picture(tmp_path / "a.png").getpixel((0, 0)) == pytest.approx(RED, abs=16)
+    with pytest.warns(VLMPruneWarning, match="only the low bits"):
+        pixel = open_picture(tmp_path / "a.png").getpixel((0, 0))
+    assert pixel == pytest.approx(RED if len(bands) > 2 else RED[:1] * 3, abs=16)
 
 
 def test_what_is_transparent_is_white(tmp_path):

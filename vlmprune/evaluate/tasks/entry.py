@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
@@ -64,8 +65,11 @@ class TaskEntry:
         entry = cls(**settings)
         if entry.prompt is not None and entry.files is None and not entry.is_file:
             entry = replace(entry, task=Path(entry.task).stem or "images", files=(entry.task,))
-        if (entry.prompt is None) != (entry.files is None):
-            raise OptionError(f"task {entry.task}: images need a prompt, and only images take one")
+        names_images = entry.files is not None or (
+            not entry.is_file and re.search(r"[/\\]$|\.\w+$", entry.task) and os.path.exists(entry.task)
+        )
+        if bool(names_images) != (entry.prompt is not None):
+            raise OptionError(f"task {entry.task}: images need a --prompt, and only images take one")
 
         def located(path: str) -> str:
             return os.path.abspath((folder or Path()) / os.path.expanduser(path))
