@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -14,6 +15,10 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 torch.set_num_threads(1)  # tiny tensors only lose by more
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection would walk through all of torch and transformers
 
 
 @pytest.fixture(autouse=True)

@@ -15,6 +15,7 @@ from vlmprune.engine.hf.embeddings import identify_tokens
 from vlmprune.engine.hf.hooks import LOCK
 from vlmprune.engine.hf.saving import Saving
 from vlmprune.engine.kv.cache import PrunedCache
+from vlmprune.engine.kv.workspace import Workspace
 from vlmprune.engine.reporting.log import report_log
 from vlmprune.errors import InputError, UnsupportedError, VLMPruneError
 from vlmprune.models import Family, family_of
@@ -54,6 +55,7 @@ def prune(
 def unprune(model: Model) -> Model:
     """Make `model` stock again, and return it. Requests that are running finish under their plan."""
     _clear(model)
+    Workspace.release(model)
     return model
 
 

@@ -46,7 +46,10 @@ def assert_turn_matches(oracle, fed, output, row=0, chunks=None):
     """Returns the answer's last token, which the next turn feeds."""
     answer = output.sequences[row, -len(output.logits) :].tolist()
     expected = [oracle.feed(fed, chunks=chunks)[len(fed) - 1]]
-    expected += [oracle.feed(Prompt(fed.variant, [token], []), answer=True)[0] for token in answer[:-1]]
+    if steps := len(answer) - 1:
+        expected += oracle.feed(
+            Prompt(fed.variant, answer[:-1], []), answer=True, chunks=[1] * steps
+        ).values()
     assert_close(step_logits(output, row), torch.stack(expected))
     return Prompt(fed.variant, answer[-1:], [])
 

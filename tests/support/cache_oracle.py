@@ -135,18 +135,16 @@ class CacheOracle:
             if compact:
                 all_keys = self._rotate(number, all_keys, list(range(len(entries))))
             weights = torch.zeros(new, len(entries))
-            for query_head in range(head * group, (head + 1) * group):
-                rotated = self._rotate(
-                    number,
-                    queries[:, query_head],
-                    list(range(stored, stored + new)) if compact else positions,
-                )
-                for i in range(new):
-                    allowed = self.stock[number][1]["attention_mask"][0, 0, positions[i]] == 0
-                    seen = allowed[[entry.position for entry in entries]]
-                    row = (all_keys[seen] @ rotated[i] * attention.scaling).softmax(dim=0)
-                    output[i, query_head] = row @ all_values[seen]
-                    weights[i, seen] += row / group
+            query_heads = slice(head * group, (head + 1) * group)
+            places = list(range(stored, stored + new)) if compact else positions
+            rotated = torch.stack(
+                [self._rotate(number, x, places) for x in queries[:, query_heads].unbind(1)], dim=1
+            )
+            allowed = self.stock[number][1]["attention_mask"][0, 0, positions] == 0
+            for i, seen in enumerate(allowed[:, [entry.position for entry in entries]]):
+                rows = (rotated[i] @ all_keys[seen].T * attention.scaling).softmax(dim=1)
+                output[i, query_heads] = rows @ all_values[seen]
+                weights[i, seen] = rows.mean(dim=0)
             by_head.append(weights)
         if self.method == "focus" and kinds[0] != "answer":
             self._vote(number, by_head)
@@ -234,10 +232,10 @@ class CacheOracle:
     def _merge(self, entries, kept):
         mode = self.options.get("merge", "pivotal")
         survivors = {entry.position for entry in kept}
-        matches = [[] for _ in kept]
+        matches, kept_keys = [[] for _ in kept], torch.stack([entry.key for entry in kept])
         for entry in entries:
             if entry.position not in survivors and entry.kind == "image" and mode != "none":
-                cosines = [float(torch.cosine_similarity(entry.key, other.key, dim=0)) for other in kept]
+                cosines = torch.cosine_similarity(entry.key[None], kept_keys).tolist()
                 matches[cosines.index(max(cosines))].append((entry, max(cosines)))
         for target, matched in zip(kept, matches, strict=True):
             for name in ("key", "value"):

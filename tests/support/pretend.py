@@ -4,6 +4,7 @@ Every tensor really lives on the CPU. Within `Pretend`, one whose storage is mar
 CUDA device, so the code under test takes its GPU branches, and mixing devices fails as it would there.
 """
 
+import math
 import sys
 from collections import Counter
 from contextlib import contextmanager
@@ -14,6 +15,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)
+LARGE = 2**18  # values; only attention makes so many
 MARK = "pretend_device"
 # Their results decide what the host does next, or how large an output is.
 READS = {
@@ -45,8 +47,14 @@ PROPERTIES = {
 }
 
 
+def _storage(tensor):
+    while torch._C._functorch.is_batchedtensor(tensor):  # some masks are built under vmap
+        tensor = torch._C._functorch.get_unwrapped(tensor)
+    return tensor.untyped_storage()
+
+
 def device_of(tensor):
-    return getattr(tensor.untyped_storage(), MARK, CPU)
+    return getattr(_storage(tensor), MARK, CPU)
 
 
 def tensors_in(value):
@@ -61,7 +69,7 @@ def put(value, device=GPU):
     is_module = isinstance(value, torch.nn.Module)
     with torch._C.DisableTorchFunction():
         for tensor in [*value.parameters(), *value.buffers()] if is_module else tensors_in(value):
-            setattr(tensor.untyped_storage(), MARK, device)
+            setattr(_storage(tensor), MARK, device)
     return value
 
 
@@ -91,7 +99,7 @@ class _Launches(TorchDispatchMode):
 class Pretend(TorchFunctionMode):
     """`counts` has `kernels`, `waits` of the host, blocking `uploads`, and `bytes_down` to the host.
 
-    With `skips_attention`, SDPA returns its queries: no count depends on its values. With `by_line`, `lines`
+    With `skips_attention`, attention is not computed, as no count depends on it. With `by_line`, `lines`
     has the same counts by the line that caused them.
     """
 
@@ -147,6 +155,15 @@ class Pretend(TorchFunctionMode):
         if name == "scaled_dot_product_attention":
             self.add("kernels")
             return args[0].clone() if self.skips_attention else func(*args, **kwargs)
+        is_in_place = name == "masked_fill_" or (name == "softmax" and "out" in kwargs)
+        if self.skips_attention and is_in_place and args[0].is_floating_point() and args[0].numel() > LARGE:
+            self.add("kernels")
+            return args[0]
+        is_product = name in ("matmul", "__matmul__") and args[0].ndim == args[1].ndim == 4
+        shape = (*args[0].shape[:3], args[1].shape[3]) if is_product else ()
+        if self.skips_attention and is_product and max(math.prod(shape), args[1].numel()) > LARGE:
+            self.add("kernels")
+            return args[0].new_zeros(()).expand(shape)
         if name == "bmm" and (dtype := kwargs.pop("out_dtype", None)):  # only CUDA has this form
             assert args[0].dtype == args[1].dtype != torch.float32 == dtype
             args = [x.to(dtype) for x in args]

@@ -33,7 +33,10 @@ def detect_spans(request: Request, inputs: Inputs, state: BatchState, shape: tor
         )
     # What generate feeds after the prompt is never padding, and reading the mask would wait for the device.
     is_answer = known is not None and state.columns >= known.end
-    real = real_tokens(None if is_answer else inputs.get("attention_mask"), state, batch, width)
+    mask = None if is_answer else inputs.get("attention_mask")
+    if known is not None and known.real.shape == shape and isinstance(mask, Tensor) and mask.shape == shape:
+        mask = known.real  # the same, as the request would not own this forward otherwise
+    real = real_tokens(mask, state, batch, width)
     positions = number_tokens(real, state.lengths or [0] * batch)
 
     if known is not None and not is_answer:

@@ -30,17 +30,25 @@ class Prompt:
         rows, width = self.real.shape
         if fed is None or len(fed) != rows * copies or fed.shape[1] < width or seen + width != self.end:
             return False
-        if own is not None and not _equal(fed[::copies, :width], own):
-            return False
-        real = mask[::copies, seen : self.end] != 0 if isinstance(mask, Tensor) and mask.ndim == 2 else None
-        if not (self.real.all() if real is None else _equal(real, self.real)):
+        pairs: list[tuple[Any, Any]] = [] if own is None else [(fed[::copies, :width], own)]
+        if isinstance(mask, Tensor) and mask.ndim == 2:
+            pairs.append((mask[::copies, seen : self.end] != 0, self.real))
+        elif not self.real.all():
             return False
         if embeds is None and any(self.images) and not family.modalities(inputs):
             return False
         # Pixels that were repeated for beams are in an order that depends on the release and the family.
-        pairs = [(family.pixels(x, inputs), family.pixels(x, self.pixels)) for x in family.token_ids]
-        return all(a is None or a is b or (b is not None and (copies > 1 or _equal(a, b))) for a, b in pairs)
+        for given, first in (
+            (family.pixels(x, inputs), family.pixels(x, self.pixels)) for x in family.token_ids
+        ):
+            if given is not None and given is not first and (first is None or copies == 1):
+                pairs.append((given, first))
+        return _all_equal(pairs)
 
 
-def _equal(left: Any, right: Any) -> bool:
-    return isinstance(left, Tensor) and isinstance(right, Tensor) and torch.equal(left, right.to(left))
+def _all_equal(pairs: list[tuple[Any, Any]]) -> bool:
+    """With one wait for the device."""
+    if not all(isinstance(a, Tensor) and isinstance(b, Tensor) and a.shape == b.shape for a, b in pairs):
+        return False
+    same = [(a == b.to(a, non_blocking=b.is_cpu)).all() for a, b in pairs]
+    return not same or bool(torch.stack([x.to(same[0].device) for x in same]).all())

@@ -48,6 +48,7 @@ class Request:
     caches: WeakSet[PrunedCache] = field(default_factory=WeakSet)
     cache: PrunedCache | None = None  # the longest of them, whose report is the request's
     last_width: int = 0
+    has_compiled: bool = False
     # With no cache: the first forward's embeddings, and the tokens that it kept at each cut.
     first_selection: tuple[Tensor, list[Tensor]] | None = None
 

@@ -3,16 +3,43 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import product as every_pair
 
 import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-# Queries are scored a block at a time: small enough for the CPU's cache, large enough to fill a GPU.
-BLOCK_LOGITS = {"cpu": 2**21}
-DEFAULT_BLOCK_LOGITS = 2**25
-LEAST_QUERIES, MOST_QUERIES = 16, 128
-MASKED = torch.finfo(torch.float32).min  # finite, as a padding query may see no key at all
+from vlmprune.engine.blocks import (
+    CPU_LOGITS,
+    MASKED,
+    MOST_CPU_QUERIES,
+    product,
+    query_blocks,
+    widens,
+)
+
+
+class QueryWeights:
+    """How much each query counts, [batch, new] on the CPU; at least one must. Layers can share one."""
+
+    def __init__(self, values: Tensor) -> None:
+        self.values = values
+        self.first, last = values.any(dim=0).nonzero()[[0, -1], 0].tolist()
+        self.end = last + 1
+        self._blocks: dict[object, Tensor] = {}
+
+    def block(self, start: int, stop: int, group: int, device: torch.device) -> Tensor:
+        """[batch, 1, 1, group * queries], which averages over each group of heads."""
+        if (key := (start, stop, group, device)) not in self._blocks:
+            shares = (self.values[:, None, None, start:stop].float() / group).repeat(1, 1, 1, group)
+            self._blocks[key] = shares.to(device, non_blocking=True)
+        return self._blocks[key]
+
+    def future(self, size: int, device: torch.device) -> Tensor:
+        """[size, size]: the later queries' keys, which a block's queries do not see."""
+        if (size, device) not in self._blocks:
+            self._blocks[size, device] = torch.ones(size, size, dtype=torch.bool, device=device).triu_(1)
+        return self._blocks[size, device]
 
 
 @dataclass(eq=False)
@@ -52,20 +79,19 @@ class Attention:
         """The layer's output, [batch, new, heads, dim], made on the way to `mass(weights)`."""
         batch, heads, new, _ = self.queries.shape
         output = values.new_zeros(batch, new, heads, values.shape[3])
+        by_head = output.unflatten(2, (values.shape[1], -1))
 
-        def weigh(block: Tensor, start: int, stop: int) -> None:
-            weighed = block @ values[:, :, : block.shape[3]]
-            output[:, start:stop] = weighed.view(batch, heads, stop - start, -1).transpose(1, 2)
+        def weigh(block: Tensor, own: slice, start: int, stop: int) -> None:
+            weighed = block @ values[:, own, : block.shape[3]]
+            by_head[:, start:stop, own] = weighed.unflatten(2, (-1, stop - start)).permute(0, 3, 1, 2, 4)
 
-        self._known = weights, self._mass(weights, weigh)
+        self._known = weights, self._mass(QueryWeights(weights), weigh)
         return output
 
-    def mass(self, weights: Tensor) -> Tensor:
-        """[batch, kv_heads, slots] in float32: summed over queries, averaged over each group.
-
-        `weights` is [batch, new] on the CPU: how much each query counts. At least one must.
-        """
-        if self._known is not None and (self._known[0] == weights).all():
+    def mass(self, weights: Tensor | QueryWeights) -> Tensor:
+        """[batch, kv_heads, slots] in float32: summed over queries, averaged over each group."""
+        weights = weights if isinstance(weights, QueryWeights) else QueryWeights(weights)
+        if self._known is not None and (self._known[0] == weights.values).all():
             return self._known[1]
         return self._mass(weights)
 
@@ -79,67 +105,79 @@ class Attention:
             return (own * c + torch.cat([second, -first], dim=-1) * s) / (c * c + s * s)
 
         keys = unrotated(self.keys[0, :, -new:], places)
-        queries = unrotated(self.queries[0], weights.nonzero()[:, 0])
-        logits = _product(queries.reshape(len(keys), -1, queries.shape[2]), keys.mT) * self.scale
+        queries = unrotated(self.queries[0], weights.nonzero()[:, 0].to(keys.device, non_blocking=True))
+        logits = product(queries.reshape(len(keys), -1, queries.shape[2]), keys.mT) * self.scale
         return logits.softmax(dim=-1).sum(dim=(0, 1)) / len(queries)
 
-    def _mass(self, weights: Tensor, use: Callable[[Tensor, int, int], None] | None = None) -> Tensor:
-        device = self.keys.device
-        batch, heads, _, _ = self.queries.shape
-        keys = self.keys.detach().float().mT
-        first, last = weights.any(dim=0).nonzero()[[0, -1], 0].tolist()
-        group = heads // keys.shape[1]
-        shares = (weights.float() / group).to(device)
-        size = BLOCK_LOGITS.get(device.type, DEFAULT_BLOCK_LOGITS) // (batch * heads * keys.shape[3])
-        size = min(max(size, LEAST_QUERIES), MOST_QUERIES)
-        total = keys.new_zeros(batch, keys.shape[1], keys.shape[3])
+    def _mass(
+        self, weights: QueryWeights, use: Callable[[Tensor, slice, int, int], None] | None = None
+    ) -> Tensor:
+        (batch, heads, new, _), (_, kv_heads, slots, _) = self.queries.shape, self.keys.shape
+        group, is_cpu, first = heads // kv_heads, self.keys.is_cpu, weights.first
+        queries, keys = self.queries.detach()[:, :, first : weights.end], self.keys.detach().mT
+        if not widens(keys) or queries.dtype != keys.dtype:
+            queries, keys = queries.float() * self.scale, keys.float()
+        queries = queries.unflatten(1, (kv_heads, group))
+        # On a CPU, a few heads with many queries make a quicker product than all heads with a few.
+        wanted = min(MOST_CPU_QUERIES, weights.end - first)
+        at_once = (
+            min(kv_heads, max(1, CPU_LOGITS // (batch * group * slots * wanted))) if is_cpu else kv_heads
+        )
+        # Under a range, a query may see any key.
+        before = slots - new if self.range is None else slots
+        blocks = list(query_blocks(first, weights.end, before, batch, group * at_once, is_cpu))
+        most = max(stop - start for start, stop in blocks)
         # Every block works in this: on a CPU, fresh memory costs about as much as the arithmetic.
-        scratch = keys.new_empty(batch * heads * min(size, last + 1 - first) * keys.shape[3])
-        for start in range(first, last + 1, size):
-            stop = min(start + size, last + 1)
-            block = self._logits(keys, start, stop, scratch)
+        scratch = keys.new_empty(batch * group * at_once * most * slots) if is_cpu else None
+        future = weights.future(most, keys.device) if most > 1 else None
+        padding = self.index[:, :1, None, None].to(keys.device) < 0 if self.has_padding else None
+        total = keys.new_zeros(batch, kv_heads, slots, dtype=torch.float32)
+        for own, (start, stop) in every_pair(
+            [slice(i, i + at_once) for i in range(0, kv_heads, at_once)], blocks
+        ):
+            reach = min(slots, before + stop)
+            rows = queries[:, own, :, start - first : stop - first].flatten(2, 3)
+            block = self._logits(rows, keys[:, own, :, :reach], scratch)
+            self._hide(block.unflatten(2, (group, -1)), own, slice(start, stop), future, padding)
             torch.softmax(block, dim=-1, out=block)
-            block_weights = shares[:, None, None, start:stop].repeat(1, 1, 1, group)
-            total[..., : block.shape[3]] += _product(block_weights, block)[:, :, 0]
+            total[:, own, :reach].add_(
+                product(weights.block(start, stop, group, keys.device), block)[:, :, 0]
+            )
             if use is not None:
-                use(block, start, stop)
+                use(block, own, start, stop)
         return total
 
-    def _logits(self, keys: Tensor, start: int, stop: int, scratch: Tensor) -> Tensor:
-        """[batch, kv_heads, group * queries, keys up to the last of these queries]"""
-        batch, _, new, dim = self.queries.shape
-        count, reach = stop - start, keys.shape[3] - new + stop
-        queries = self.queries[:, :, start:stop].detach()
-        grouped = (queries.float() * self.scale).reshape(batch, keys.shape[1], -1, dim)
-        shape = *grouped.shape[:3], keys.shape[3] if self.range is not None else reach
-        logits = torch.matmul(grouped, keys[..., : shape[3]], out=scratch[: math.prod(shape)].view(shape))
+    def _hide(
+        self, logits: Tensor, heads: slice, queries: slice, future: Tensor | None, padding: Tensor | None
+    ) -> None:
+        """What these queries do not see, in [batch, kv_heads, group, queries, keys]."""
+        count, reach = logits.shape[3:]
         if self.range is not None:
-            visible = self.range.visible(self.index.to(keys.device), slice(start, stop))[:, :, None]
-            logits.unflatten(2, (-1, count)).masked_fill_(~visible, MASKED)
-            return logits
-        if count > 1:
-            future = torch.ones(count, count, dtype=torch.bool, device=keys.device).triu_(1)
-            logits.unflatten(2, (-1, count))[..., -count:].masked_fill_(future, MASKED)
-        if self.has_padding:
-            logits.masked_fill_(self.index[:, :1, None, :reach].to(keys.device) < 0, MASKED)
-        return logits
+            index = (self.index if self.index.shape[1] == 1 else self.index[:, heads]).to(logits.device)
+            logits.masked_fill_(~self.range.visible(index, queries)[:, :, None], MASKED)
+            return
+        if future is not None:
+            logits[..., -count:].masked_fill_(future[:count, :count], MASKED)
+        if padding is not None:
+            logits.masked_fill_(padding[..., :reach], MASKED)
 
-
-def encoder_attention_mass(queries: Tensor, keys: Tensor, bias: Tensor | None, scale: float) -> Tensor:
-    """[batch, keys] in an encoder, where every query sees every key: summed over queries, mean over heads."""
-    keys = keys.detach().float().mT
-    total = keys.new_zeros(len(keys), keys.shape[3])
-    logits = BLOCK_LOGITS.get(keys.device.type, DEFAULT_BLOCK_LOGITS) // keys[:, :, 0].numel()
-    for block in queries.detach().split(max(LEAST_QUERIES, logits), dim=2):
-        scores = _product(block.float() * scale, keys)
-        total += (scores if bias is None else scores + bias).softmax(dim=-1).sum(dim=(1, 2))
-    return total / keys.shape[1]
+    def _logits(self, queries: Tensor, keys: Tensor, scratch: Tensor | None) -> Tensor:
+        """Queries in float32 come scaled. In 16 bits that would round them, so the logits are."""
+        if scratch is not None:
+            shape = *queries.shape[:3], keys.shape[3]
+            return torch.matmul(queries, keys, out=scratch[: math.prod(shape)].view(shape))
+        logits = product(queries, keys)
+        return logits if queries.dtype == torch.float32 else logits.mul_(self.scale)
 
 
 def step_logits(query: Tensor, keys: Tensor, scale: float) -> Tensor:
     """[batch, kv_heads, group, slots] for a single query."""
-    grouped = query.reshape(len(query), keys.shape[1], -1, query.shape[3])
-    return _product(grouped.float(), keys.float().mT).mul_(scale)
+    return product(grouped(query, keys), keys.mT).mul_(scale)
+
+
+def grouped(query: Tensor, keys: Tensor) -> Tensor:
+    """A single query, with the heads of each group as its queries, so that no key is repeated."""
+    return query.reshape(len(query), keys.shape[1], -1, query.shape[3])
 
 
 def step_probabilities(logits: Tensor, masked: Tensor | None) -> Tensor:
@@ -148,20 +186,10 @@ def step_probabilities(logits: Tensor, masked: Tensor | None) -> Tensor:
 
 
 def attend_once(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float) -> Tensor:
-    """SDPA for a single query. The heads of a group go in as its queries, so no key is repeated."""
-    grouped = query.reshape(len(query), key.shape[1], -1, query.shape[3])
-    output = scaled_dot_product_attention(grouped, key, value, mask, scale=scale)
+    """SDPA for a single query."""
+    output = scaled_dot_product_attention(grouped(query, key), key, value, mask, scale=scale)
     return output.reshape(len(query), 1, -1, value.shape[3])
 
 
 def is_plain_float(query: Tensor) -> bool:
     return query.is_cpu and query.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
-
-
-def _product(left: Tensor, right: Tensor) -> Tensor:
-    """Autocast would put it back in 16 bits, where it can overflow."""
-    kind = left.device.type
-    if not torch.is_autocast_enabled(kind):
-        return left @ right
-    with torch.autocast(kind, enabled=False):
-        return left @ right

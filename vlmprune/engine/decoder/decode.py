@@ -29,13 +29,14 @@ class DecodePass(BasePass):
     def run(self, stock: Stock) -> Any:
         if self.evictor is None:
             return super().run(stock)
-        groups = [
-            LayerGroup(x, self.tokens(x[0].spec.index).seen_on_device) for x in group_layers(self.layers)
-        ]
+        groups = [LayerGroup(members) for members in group_layers(self.layers)]
         for group in groups:
             group.admit(self.tokens(group.first).slots)
         output = super().run(stock)
-        self.evictor.evict_one(groups, [self._attention_mass(group) for group in groups if self.logits])
+        for group in groups:
+            mass = self._attention_mass(group) if self.logits else None
+            self.evictor.evict_from_group(group, self.tokens(group.first).seen_on_device, mass)
+        self.evictor.shared.clear()
         return output
 
     def update(self, key: Tensor, value: Tensor, layer: int) -> tuple[Tensor, Tensor]:

@@ -7,19 +7,15 @@ returns, and before anything else changes the cache.
 from collections.abc import Mapping
 from typing import Any
 
-from torch import Tensor
-from torch.nn.functional import pad
-
 from vlmprune.engine.compat import CACHE_KEYWORD, given_cache
-from vlmprune.engine.decoder.base import OBSERVER, Backend, Stock, stock_inputs
-from vlmprune.engine.decoder.masks import mask_format, step_mask
+from vlmprune.engine.decoder.appending import SLIDING_STEPS, AppendingDecode, StaticAppending
+from vlmprune.engine.decoder.base import OBSERVER, Stock, stock_inputs
+from vlmprune.engine.decoder.compiled import StaticLoop, run_compiled
 from vlmprune.engine.decoder.shortcuts import allows_shortcuts
 from vlmprune.engine.decoder.static import StaticDecode
 from vlmprune.engine.kv.cache import PrunedCache
-from vlmprune.engine.kv.layer import Memo, PrunedLayer
-from vlmprune.engine.kv.slots import Slots
+from vlmprune.engine.kv.layer import PrunedLayer
 from vlmprune.engine.request import Request
-from vlmprune.engine.scores import attend_once
 
 
 def can_loop(request: Request, inputs: Mapping[str, Any]) -> bool:
@@ -31,6 +27,8 @@ def can_loop(request: Request, inputs: Mapping[str, Any]) -> bool:
         or embeds.shape[1] != 1
     ):
         return False
+    if cache.loop is not None and not cache.loop.has_capacity:
+        cache.flush()
     if cache.loop is not None:
         return True
     state, plan = cache.state, request.plan
@@ -39,28 +37,33 @@ def can_loop(request: Request, inputs: Mapping[str, Any]) -> bool:
         and state.columns >= request.prompt.end
         and len(embeds) == len(state.rows)
         and inputs.get("position_ids") is not None
-        and not (plan.renumbers or any(layer.slides for layer in state.layers) or OBSERVER.get())
+        and not (plan.renumbers or OBSERVER.get())
         and allows_shortcuts(request.family.decoder, inputs)
-        and all(layer.is_croppable or _is_full(layer) for layer in cache.layers)
+        and all(_can_append(layer) if layer.is_croppable else _is_full(layer) for layer in cache.layers)
     )
 
 
+def _can_append(layer: PrunedLayer) -> bool:
+    """Hiding what has left a window rounds otherwise than stock, and needs all heads to hold the same."""
+    state = layer.state
+    forgets = layer.spec.forgets(max(state.lengths) + SLIDING_STEPS)
+    return not forgets or (state.has_lost and state.plan.bound is None)
+
+
 def _is_full(layer: PrunedLayer) -> bool:
-    return layer.has_free_slot and list(layer.slots.counts) == layer.state.budgets(layer.spec.index)
+    most = map(layer.spec.retained, layer.state.budgets(layer.spec.index))
+    return layer.has_free_slot and layer.slots.counts == tuple(most)
 
 
 def decode_in_loop(request: Request, inputs: Mapping[str, Any], stock: Stock) -> Any:
-    cache = given_cache(inputs)
-    if not isinstance(loop := cache.loop, AppendingDecode | StaticDecode):
-        kind = AppendingDecode if cache.layers[0].is_croppable else StaticDecode
-        backend = request.family.decoder.config._attn_implementation
-        loop = cache.loop = kind(cache.layers, backend, inputs["inputs_embeds"])
+    cache, decoder = given_cache(inputs), request.family.decoder
     with cache.writing():
+        loop = cache.loop = cache.loop or _new_loop(request, cache.layers, inputs["inputs_embeds"])
         cache.state.columns += 1
         cache.state.unflushed += 1
-        if request.compiled_step is not None and isinstance(loop, StaticDecode):
-            output = loop.step_compiled(request.compiled_step, stock, inputs)
-            output[CACHE_KEYWORD] = cache
+        if request.compiled_step is not None and isinstance(loop, StaticLoop):
+            output = run_compiled(request.compiled_step, loop, decoder, stock, inputs)
+            output[CACHE_KEYWORD], request.has_compiled = cache, True
         else:
             cache.writer = loop
             output = loop.step(stock, stock_inputs(inputs, cache, loop))
@@ -71,38 +74,11 @@ def decode_in_loop(request: Request, inputs: Mapping[str, Any], stock: Stock) ->
     return output
 
 
-class AppendingDecode:
-    """Steps that evict nothing."""
-
-    def __init__(self, layers: list[PrunedLayer], backend: str, like: Tensor) -> None:
-        self.layers, self.backend, self.like, state = layers, backend, like, layers[0].state
-        # A request that has lost nothing stays identical to stock, rounding included.
-        self.is_direct = backend == "sdpa" and (state.evicted_at > 0 or any(row.gone for row in state.rows))
-        self.present = {x.slots: x.slots.present() for x in layers if x.slots.has_padding}
-        self.masks: dict[Slots, Tensor] = {}
-
-    def step(self, stock: Stock, inputs: dict[str, Any]) -> Any:
-        for slots, present in self.present.items():
-            self.present[slots] = present = pad(present, (0, 1), value=True)
-            self.masks[slots] = step_mask(present, mask_format(self.backend), self.like)
-        return stock(**inputs)
-
-    def enter_layer(self, layer: int, hidden: Tensor, inputs: dict[str, Any]) -> Tensor:
-        return hidden
-
-    def update(self, key: Tensor, value: Tensor, layer: int) -> tuple[Tensor, Tensor]:
-        return self.layers[layer].write(key, value)
-
-    def attend(
-        self, module: Any, backend: Backend, query: Tensor, key: Tensor, value: Tensor, scale: float
-    ) -> Any:
-        mask = self.masks.get(self.layers[module.layer_idx].slots)
-        mask = mask if mask is None else mask.to(query.device)
-        if self.is_direct:
-            return attend_once(query, key, value, mask, scale), None
-        return backend(self.backend)(query, key, value, mask)
-
-    def flush(self) -> None:
-        memo: Memo = {}
-        for layer in self.layers:
-            layer.flush(memo)
+def _new_loop(request: Request, layers: list[PrunedLayer], like: Any) -> AppendingDecode | StaticLoop:
+    decoder, is_compiled = request.family.decoder, request.compiled_step is not None
+    backend = decoder.config._attn_implementation
+    if not layers[0].is_croppable:
+        return StaticDecode(layers, backend, like, decoder if is_compiled else None)
+    for layer in layers:
+        layer.leave_group()
+    return StaticAppending(layers, decoder, like) if is_compiled else AppendingDecode(layers, backend, like)

@@ -53,9 +53,9 @@ class MaskBuilder:
             oldest = torch.zeros_like(newest)
             if slides:
                 positions = tokens.gather(context.spans.positions[:, self.columns])
-                oldest = context.state.oldest_visible(layer, positions).to(newest.device)
+                oldest = context.state.oldest_visible(layer, positions).to(newest.device, non_blocking=True)
             if context.is_bidirectional:
-                is_image = context.spans.image[:, self.columns].to(newest.device)
+                is_image = context.spans.image[:, self.columns].to(newest.device, non_blocking=True)
                 index = tokens.scatter(newest[..., None] + 1, is_image.shape[1])[..., 0] - 1
                 newest = tokens.gather(_ends_of_images(index, is_image))
             self._ranges[tokens, spec.window] = AttentionRange(oldest, newest)
@@ -117,6 +117,8 @@ def _range_mask(limits: AttentionRange, index: Tensor, form: MaskFormat, query: 
 
 
 def _in_format(visible: Tensor, form: MaskFormat, like: Tensor) -> Tensor:
-    if form is not MaskFormat.ADDITIVE:
-        return visible
-    return torch.where(visible, like.new_zeros(()), torch.finfo(like.dtype).min)
+    return additive(visible, like.dtype) if form is MaskFormat.ADDITIVE else visible
+
+
+def additive(visible: Tensor, dtype: torch.dtype) -> Tensor:
+    return torch.where(visible, visible.new_zeros((), dtype=dtype), torch.finfo(dtype).min)

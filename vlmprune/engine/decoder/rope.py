@@ -22,6 +22,8 @@ class RoPE:
         self.position_ids: Tensor = given[..., chunk.columns]
         self.by_cache_place = context.plan.bound is not None and context.plan.bound.renumbers
         self.angles: Any = None  # the cosines and sines of the layer that is running
+        self._by_place: tuple[Slots | None, Any] = None, None
+        self._identity: tuple[Tensor, Tensor] | None = None
         self._after_cut: dict[object, dict[str, Any]] = {}
 
     def enter_layer(self, layer: int, tokens: ActiveTokens, hidden: Tensor, inputs: dict[str, Any]) -> None:
@@ -33,8 +35,10 @@ class RoPE:
             inputs.update(self._after_cut[kind])
         self.angles = inputs["position_embeddings"]
         if self.by_cache_place:  # keys are stored unrotated, and `rotate` turns them afresh, so none drifts
-            one = hidden.new_ones(1, 1, self.angles[0].shape[-1])
-            inputs["position_embeddings"] = (one, torch.zeros_like(one))
+            if self._identity is None or self._identity[0].device != hidden.device:
+                one = hidden.new_ones(1, 1, self.angles[0].shape[-1])
+                self._identity = one, torch.zeros_like(one)
+            inputs["position_embeddings"] = self._identity
 
     def after_cut(
         self, layer: int, tokens: ActiveTokens, hidden: Tensor, inputs: dict[str, Any]
@@ -56,10 +60,14 @@ class RoPE:
         """By each entry's place in the cache, if the cache method renumbers. Else the layer has done it."""
         if not self.by_cache_place:
             return query, key
-        index = slots.index[:, 0]
-        places = index.argsort(dim=1).argsort(dim=1) - (index < 0).sum(dim=1, keepdim=True)
-        angles = self.rotation(self.context.decoder, module.layer_idx, key, places.clamp_(min=0))
-        (cos, sin), new = (part.to(key.device) for part in angles), query.shape[2]
+        if self._by_place[0] is not slots:  # while decoding, a group's layers all hold the same tokens
+            index = slots.index[:, 0]
+            places = index.argsort(dim=1).argsort(dim=1) - (index < 0).sum(dim=1, keepdim=True)
+            self._by_place = (
+                slots,
+                self.rotation(self.context.decoder, module.layer_idx, key, places.clamp_(min=0)),
+            )
+        (cos, sin), new = (part.to(key.device) for part in self._by_place[1]), query.shape[2]
         self.angles, apply = (
             (cos[:, -new:], sin[:, -new:]),
             modelling_function(module, "apply_rotary_pos_emb"),

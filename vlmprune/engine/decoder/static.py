@@ -1,105 +1,115 @@
-"""Static decode: steps on a full cache, where no shape changes, so that `torch.compile` makes one graph."""
+"""Static decode: steps on a full, bounded cache, in which no shape changes."""
 
-from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.modeling_outputs import BaseModelOutputWithPast
+from torch.nn.functional import pad
 
-from vlmprune.engine.decoder.base import Backend, Stock, stock_inputs
-from vlmprune.engine.decoder.masks import MaskFormat, mask_format, step_mask
+from vlmprune.engine.blocks import product
+from vlmprune.engine.decoder.base import Backend, Stock
+from vlmprune.engine.decoder.masks import MaskFormat, additive, mask_format
+from vlmprune.engine.kv.bank import Bank, banks_of
 from vlmprune.engine.kv.evictor import Evictor
-from vlmprune.engine.kv.group import StaticGroup, group_layers
 from vlmprune.engine.kv.layer import PrunedLayer
-from vlmprune.engine.kv.state import BatchState
-from vlmprune.engine.scores import attend_once, is_plain_float, step_logits, step_probabilities
-from vlmprune.errors import UnsupportedError
+from vlmprune.engine.kv.workspace import Workspace
+from vlmprune.engine.scores import attend_once, grouped, is_plain_float, step_probabilities
+
+MASK_ALIGNMENT = 16
 
 
 class StaticDecode:
     """When compiled, it stands in for the cache as well."""
 
-    def __init__(self, layers: list[PrunedLayer], backend: str, like: Tensor) -> None:
-        state, form = layers[0].state, mask_format(backend)
+    has_capacity = True
+
+    def __init__(self, layers: list[PrunedLayer], backend: str, like: Tensor, decoder: Any = None) -> None:
+        """With a `decoder`, the cache moves into that one's workspace, to be compiled."""
+        state = layers[0].state
         assert state.plan.bound is not None
         self.evictor, self.backend = Evictor(state.plan.bound, False, state.budgets(0)[0]), backend
-        self.groups = [StaticGroup(group) for group in group_layers(layers)]
-        self.masks = [
-            None if x.padding is None else step_mask(~x.padding[:, 0], form, like) for x in self.groups
-        ]
-        self.places = [(number, i) for number, group in enumerate(self.groups) for i in range(group.depth)]
-        self.free = self._free_slots()
-        self.probabilities: list[list[Tensor]] = []  # by group and layer
-        self.is_marked = False
-
-    def _free_slots(self) -> list[Tensor]:
-        """By layer. They are views, which follow the groups' own."""
-        return [slot for group in self.groups for slot in group.by_layer(group.free)]
+        self.workspace = None if decoder is None else Workspace.borrow(decoder, self)
+        self.banks = banks_of(layers, self.workspace)
+        self.places = [(number, i) for number, bank in enumerate(self.banks) for i in range(bank.depth)]
+        self.form, self.dtype = mask_format(backend), like.dtype
+        self.scale, self.is_reused = 1.0, False  # known once a layer has attended
+        # By layer. They follow the banks' tensors, or are made at each step if they cannot.
+        self.free: list[Tensor] = []
+        self.masks: list[Tensor | None] = []
+        self.hidden: list[Tensor | None] = []  # by bank
+        self.scored: list[list[Tensor]] = []  # by bank and layer: logits, or on a CPU probabilities
 
     def step(self, stock: Stock, inputs: dict[str, Any]) -> Any:
-        self.probabilities = [[] for _ in self.groups]
-        for group in self.groups:
-            group.admit_next()
+        for bank in self.banks:
+            bank.admit_next()
+        if not self.free or any(bank.positions is not None for bank in self.banks):
+            self.free = [slot for bank in self.banks for slot in bank.free_by_layer()]
+            self.hidden = [bank.hidden() for bank in self.banks]
+            self.masks = [
+                x for bank, own in zip(self.banks, self.hidden, strict=True) for x in self._masks(bank, own)
+            ]
+        self.scored = [[] for _ in self.banks]
         output = stock(**inputs)
-        self.evictor.evict_one(
-            self.groups, [torch.cat(x, dim=1).mean(dim=2) for x in self.probabilities if x]
-        )
-        self.probabilities = []
+        self.evictor.evict_one(self.banks, [self._mass(number) for number, x in enumerate(self.scored) if x])
+        self.scored = []
+        if self.workspace is not None:  # a graph's inputs must not be views of one another
+            self.free, self.hidden, self.masks = [], [], []
         return output
+
+    def _masks(self, bank: Bank, hidden: Tensor | None) -> list[Tensor | None]:
+        """By layer, [batch, kv_heads, 1, slots]. They are additive, or SDPA would convert each itself."""
+        if hidden is None:
+            return [None] * bank.depth
+        if self.workspace is None:  # CUDA's kernel would copy a mask whose rows are not aligned
+            hidden = pad(hidden, (0, -hidden.shape[2] % MASK_ALIGNMENT))
+        layers = additive(~hidden[:, :, None], self.dtype).chunk(bank.depth, dim=1)
+        return [mask[..., : keys.shape[2]] for mask, (keys, _) in zip(layers, bank.buffers, strict=True)]
 
     def enter_layer(self, layer: int, hidden: Tensor, inputs: dict[str, Any]) -> Tensor:
         return hidden
 
     def update(self, key: Tensor, value: Tensor, layer: int, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
         number, member = self.places[layer]
-        return self.groups[number].write(member, self.free[layer], key, value)
+        return self.banks[number].write(member, self.free[layer], key, value)
 
     def attend(
         self, module: Any, backend: Backend, query: Tensor, key: Tensor, value: Tensor, scale: float
     ) -> Any:
-        number = self.places[module.layer_idx][0]
+        (number, member), mask = self.places[module.layer_idx], self.masks[module.layer_idx]
         if self.evictor.needs_attention:
-            probabilities = step_probabilities(step_logits(query, key, scale), self.groups[number].padding)
-            self.probabilities[number].append(probabilities)
-            if is_plain_float(query):  # on a GPU the backend's kernel is faster than reusing them
+            logits, self.is_reused = product(grouped(query, key), key.mT), is_plain_float(query)
+            if self.is_reused:  # on a GPU the backend's kernel is faster than using them again
+                hidden = self.hidden[number]
+                own = (
+                    None
+                    if hidden is None
+                    else hidden.narrow(1, member * key.shape[1], key.shape[1])[..., : key.shape[2]]
+                )
+                self.scored[number].append(probabilities := step_probabilities(logits.mul_(scale), own))
                 return (probabilities @ value).view(len(query), 1, -1, value.shape[3]), None
-        if self.backend == "sdpa":
-            return attend_once(query, key, value, self.masks[number], scale), None
-        return backend(self.backend)(query, key, value, self.masks[number])
+            self.scored[number].append(logits)
+            self.scale = scale
+        mask = mask if mask is None else mask.to(query.dtype)
+        if self.backend == "sdpa" or (mask is not None and self.form is not MaskFormat.ADDITIVE):
+            return attend_once(query, key, value, mask, scale), None  # FlashAttention takes no such mask
+        if mask is not None:  # only a window makes it differ from head to head
+            slides = self.banks[number].positions is not None
+            mask = mask.repeat_interleave(query.shape[1] // key.shape[1], dim=1) if slides else mask[:, :1]
+        return backend(self.backend)(query, key, value, mask)
+
+    def _mass(self, number: int) -> Tensor:
+        width = self.banks[number].index.shape[2]
+        parts = [x if x.shape[3] == width else pad(x, (0, width - x.shape[3])) for x in self.scored[number]]
+        joined = torch.cat(parts, dim=1)
+        if not self.is_reused:
+            joined = step_probabilities(joined.mul_(self.scale), self.hidden[number])
+        return joined.mean(dim=2)
+
+    def end_step(self) -> None:
+        """The layers' buffers are the banks', so there is nothing to bring up to date."""
 
     def flush(self) -> None:
-        for group in self.groups:
-            group.flush()
-
-    def step_compiled(self, compiled: Callable[..., Tensor], stock: Stock, inputs: Mapping[str, Any]) -> Any:
-        for group, mask in zip(self.groups, self.masks, strict=True) if not self.is_marked else ():
-            state = [*group.slots.tensors(), group.free, group.tokens_seen, group.padding, mask]
-            for tensor in (*state, *(x for pair in group.buffers for x in pair)):
-                if tensor is not None:
-                    torch._dynamo.mark_static_address(tensor, guard=False)  # CUDA graphs write only to these
-        self.is_marked = True
-        positions = inputs["position_ids"].clone(memory_format=torch.contiguous_format)
-        hidden = compiled(self, stock, {"position_ids": positions, "inputs_embeds": inputs["inputs_embeds"]})
-        return BaseModelOutputWithPast(last_hidden_state=hidden.clone())  # a CUDA graph reuses its output
-
-
-def _whole_step(loop: StaticDecode, stock: Stock, inputs: dict[str, Any]) -> Tensor:
-    loop.free = loop._free_slots()  # a graph's inputs must not be views of one another
-    hidden: Tensor = loop.step(stock, stock_inputs(inputs, loop, loop)).last_hidden_state
-    loop.free = []
-    return hidden
-
-
-def compiled_step(config: Any, state: BatchState, backend: str) -> Callable[..., Tensor]:
-    """`config` is transformers' `CompileConfig`."""
-    plan = state.plan
-    obstacles = {
-        'a cache method with decode="bounded"': not plan.evicts_while_decoding,
-        "original positions": plan.renumbers,
-        "a model with no sliding window": any(layer.slides for layer in state.layers),
-        "SDPA or eager attention": mask_format(backend) is MaskFormat.PADDING_ONLY,
-    }
-    if needed := next((name for name, lacks in obstacles.items() if lacks), None):
-        raise UnsupportedError(f"compile_config needs steps of one fixed shape, and so {needed}")
-    return torch.compile(_whole_step, **{name: getattr(config, name) for name in config.to_dict()})
+        for bank in self.banks:
+            bank.flush()
+        if self.workspace is not None:
+            self.workspace.give_back()

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from vlmprune.engine.compat import given_cache
-from vlmprune.engine.decoder.static import compiled_step
+from vlmprune.engine.decoder.compiled import compiled_step
 from vlmprune.engine.hf.embeddings import identify_tokens
 from vlmprune.engine.hf.pixels import pixel_inputs, skip_seen_images
 from vlmprune.engine.kv.cache import PrunedCache, state_of
@@ -25,7 +25,9 @@ from vlmprune.options import whole_number
 def generate(request: Request, stock: Callable[..., Any], inputs: dict[str, Any]) -> Any:
     try:
         _prepare(request, inputs)
-        return stock(**inputs)
+        output = stock(**inputs)
+        _warn_if_nothing_was_compiled(request)
+        return output
     except VLMPruneError as error:
         if not getattr(inputs.get("generation_config"), "is_assistant", False):
             raise
@@ -40,6 +42,17 @@ def generate(request: Request, stock: Callable[..., Any], inputs: dict[str, Any]
                 cache.stop_recording_past()
         if isinstance(request.cache, PrunedCache):
             request.report(request.cache.last_report)
+
+
+def _warn_if_nothing_was_compiled(request: Request) -> None:
+    cache, prompt = request.cache, request.prompt
+    if request.compiled_step is None or request.has_compiled or prompt is None or cache is None:
+        return
+    if (
+        request.plan.evicts_while_decoding and cache.get_seq_length() > prompt.end + 1
+    ):  # the first step never is
+        message = "compile_config had no effect, as a layer or row never reached its budget"
+        warnings.warn(message, VLMPruneWarning, stacklevel=2)
 
 
 def _prepare(request: Request, inputs: dict[str, Any]) -> None:

@@ -34,6 +34,10 @@ class Writer(Protocol):
 class Loop(Protocol):
     """A run of decoding steps whose bookkeeping waits for a flush. It never refers to the cache."""
 
+    @property
+    def has_capacity(self) -> bool:
+        """Whether it can take another step before that."""
+
     def flush(self) -> None: ...
 
 
@@ -177,10 +181,10 @@ class PrunedCache(DynamicCache):
     def __deepcopy__(self, memo: dict[int, Any]) -> PrunedCache:
         return self.fork()
 
-    def trim(self) -> None:
+    def trim(self, was_cropped: bool = False) -> None:
         memo: Memo = {}
         for layer in self.layers:
-            layer.trim(memo)
+            layer.trim(memo, was_cropped)
 
     def crop(self, tokens_to_remove: int) -> None:
         self.flush()
@@ -193,7 +197,7 @@ class PrunedCache(DynamicCache):
             rows = tuple(row.cropped(columns) for row in state.rows)
             self._check_crop(columns, [columns - len(row.padding) for row in rows])
             state.rows, state.columns = rows, columns
-            self.trim()
+            self.trim(was_cropped=True)
         for layer in self.layers:
             layer.slide_late(memo)
 

@@ -1,16 +1,17 @@
 """The only caller of a cache method: in bulk during prefill, or for one entry a step while decoding."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
+from vlmprune.engine.kv.bank import Bank
 from vlmprune.engine.kv.group import EXPIRED, LayerGroup
 from vlmprune.engine.kv.layer import PrunedLayer
 from vlmprune.engine.kv.slots import Slots
 from vlmprune.engine.kv.tokens import ActiveTokens
-from vlmprune.engine.scores import Attention
+from vlmprune.engine.scores import Attention, QueryWeights
 from vlmprune.methods.cache.base import ALL_QUERIES, CacheMethod, Entries
 from vlmprune.spans import Kind
 
@@ -23,29 +24,31 @@ class Evictor:
         self.needs_attention, self.scores_every_query = window > 0, window == ALL_QUERIES
         self.step_weight = float(method.query_weights(torch.ones(1, 1, dtype=torch.long)))
         self.shared: dict[str, Tensor] = {}
+        self._weights: dict[object, QueryWeights] = {}
 
-    def _entries(self, slots: Slots, tokens_seen: Tensor, budgets: list[int], layers: int = 1) -> Entries:
-        """Views of the slots, in which each of these stacked `layers` is a row of its own."""
-        # A method that keeps no scores never reads them.
-        tensors = [slots.index, slots.kinds, slots.index if slots.scores is None else slots.scores]
-        if layers > 1:
-            tensors = [x.view(len(x) * layers, -1, x.shape[2]) for x in tensors]
-            tokens_seen = tokens_seen.expand(-1, layers, -1).reshape(-1, 1, 1)
-            budgets = [budget for budget in budgets for _ in range(layers)]
-        return Entries(tensors[0], tensors[1], tensors[2], tokens_seen, budgets, self.shared)
-
-    def evict_one(self, groups: Sequence[LayerGroup], masses: Sequence[Tensor]) -> None:
-        """After a decoding step. `masses` are by group, and shaped as its slots, if it `needs_attention`."""
-        for number, group in enumerate(groups):
-            self._evict_from(group, masses[number] if self.needs_attention else None)
+    def evict_one(self, banks: Sequence[Bank], masses: Sequence[Tensor]) -> None:
+        """After a static step. `masses` are by bank, and shaped as its slots, if it `needs_attention`."""
+        for number, bank in enumerate(banks):
+            tensors = bank.index, bank.kinds, bank.index if bank.scores is None else bank.scores
+            seen = bank.tokens_seen[:, :: bank.heads].reshape(-1, 1, 1)
+            entries = Entries(*_by_layer(tensors, bank.depth), seen, bank.budgets, self.shared)
+            self._evict(
+                bank.evict, entries, masses[number] if self.needs_attention else None, len(bank.index)
+            )
         self.shared.clear()
 
-    def _evict_from(self, group: LayerGroup, mass: Tensor | None) -> None:
-        entries = self._entries(group.slots, group.tokens_seen, group.budgets, group.depth)
+    def evict_from_group(self, group: LayerGroup, tokens_seen: Tensor, mass: Tensor | None) -> None:
+        """After any other step."""
+        seen = tokens_seen.to(group.slots.index.device).expand(-1, group.depth, -1).reshape(-1, 1, 1)
+        budgets = [budget for budget in group.budgets for _ in range(group.depth)]
+        entries = Entries(*_by_layer(_tensors(group.slots), group.depth), seen, budgets, self.shared)
+        self._evict(group.evict, entries, mass, len(tokens_seen))
+
+    def _evict(self, evict: Callable[..., None], entries: Entries, mass: Tensor | None, rows: int) -> None:
         if mass is not None:
             mass = mass if self.step_weight == 1 else mass * self.step_weight
             entries.scores.copy_(self.method.rescore(entries, mass.view_as(entries.index)))
-        group.evict(lambda: self.method.priority(entries).reshape_as(group.slots.index))
+        evict(lambda: self.method.priority(entries).reshape(rows, -1, entries.index.shape[2]))
 
     def compress(
         self,
@@ -57,9 +60,11 @@ class Evictor:
     ) -> None:
         """Hold a layer to its budget once it has attended. `tokens` are those of `inputs` that it ran."""
         slots, state, index = layer.slots, layer.state, layer.spec.index
-        entries = self._entries(slots, tokens.seen_on_device.to(slots.index.device), state.budgets(index))
-        self._rescore(entries, tokens, attention)
-        rows = zip(slots.counts, entries.budgets, inputs.slots.counts, strict=True)
+        seen, budgets = tokens.seen_on_device.to(slots.index.device), state.budgets(index)
+        entries = Entries(*_tensors(slots), seen, budgets, self.shared, slots.in_order, max(tokens.seen))
+        entries.may_hold_answers = not self.is_prompt or slots.counts != tokens.slots.counts
+        self._rescore(entries, tokens, attention, budgets)
+        rows = zip(slots.counts, budgets, inputs.slots.counts, strict=True)
         bounded = tuple(min(count, budget) if new else count for count, budget, new in rows)
         if (counts := state.record_shrinking(index, slots.counts, bounded, column)) == slots.counts:
             return
@@ -67,29 +72,79 @@ class Evictor:
         if (expired := state.expired(index, slots.index, inputs.seen)) is not None:
             # They go first, and as text they are merged into nothing.
             priority, kinds = priority.masked_fill(expired, EXPIRED), kinds.masked_fill(expired, Kind.TEXT)
+        if slots.has_padding:
+            priority = priority.masked_fill(slots.index < 0, -math.inf)
         # Ranked from position order, so that ties fall the same way whatever the padding.
-        in_order = slots.index.argsort(dim=2)
-        priority = priority.masked_fill(slots.index < 0, -math.inf).gather(2, in_order)
-        ranked = in_order.gather(2, priority.argsort(dim=2, descending=True, stable=True))
-        (chosen, survivors), (keys, values) = slots.packed(ranked, counts), layer.buffers
+        if slots.in_order:
+            ranked = priority.argsort(dim=2, descending=True, stable=True)
+        else:
+            order = slots.index.argsort(dim=2)
+            ranked = order.gather(2, priority.gather(2, order).argsort(dim=2, descending=True, stable=True))
+        (chosen, survivors), buffers = slots.packed(ranked, counts), layer.buffers
         layer.keep(chosen, survivors)
-        for row, (before, after) in enumerate(zip(slots.counts, counts, strict=True)):
-            if before > after and inputs.slots.counts[row] > 1:
-                kept, evicted = chosen[row, :, -after:], ranked[row, :, after:before]
-                if merged := self.method.merge_evicted(keys[row], values[row], kept, evicted, kinds[row]):
-                    layer.overwrite(row, *merged)
+        if self.method.merges:
+            # A row's lone new token is a decoding step, which merges nothing.
+            ends = [
+                x if new > 1 else n
+                for x, n, new in zip(slots.counts, counts, inputs.slots.counts, strict=True)
+            ]
+            self._merge(layer, buffers, chosen, ranked, kinds, ends)
 
-    def _rescore(self, entries: Entries, tokens: ActiveTokens, attention: Attention) -> None:
-        windows = [
+    def _merge(
+        self,
+        layer: PrunedLayer,
+        buffers: list[Tensor],
+        chosen: Tensor,
+        ranked: Tensor,
+        kinds: Tensor,
+        ends: list[int],
+    ) -> None:
+        """Each row's evicted entries are those of `ranked` from its count to its end."""
+        counts = layer.slots.counts
+        # An accelerator takes the rows together. A CPU would only lose by their padding.
+        for rows in [slice(i, i + 1) for i in range(len(counts))] if ranked.is_cpu else [slice(None)]:
+            starts, stops = counts[rows], ends[rows]
+            if all(start >= stop for start, stop in zip(starts, stops, strict=True)):
+                continue
+            evicted, absent = ranked[rows, :, min(starts) : max(stops)], None
+            evicted_kinds = kinds[rows].gather(2, evicted)
+            if min(starts) < max(starts) or min(stops) < max(stops):
+                places = torch.arange(min(starts), max(stops))
+                others = (places < torch.tensor(starts)[:, None]) | (places >= torch.tensor(stops)[:, None])
+                evicted_kinds.masked_fill_(others[:, None].to(ranked.device, non_blocking=True), Kind.TEXT)
+                absent = layer.slots.index[rows] < 0
+            kept = chosen[rows, :, -max(starts) :]
+            keys, values = (buffer[rows] for buffer in buffers)
+            layer.overwrite(
+                rows, *self.method.merge_evicted(keys, values, kept, evicted, evicted_kinds, absent)
+            )
+
+    def _rescore(
+        self, entries: Entries, tokens: ActiveTokens, attention: Attention, budgets: list[int]
+    ) -> None:
+        windows = tuple(
             min(self.method.observation_window(budget, self.is_prompt), new)
-            for budget, new in zip(entries.budgets, tokens.slots.counts, strict=True)
-        ]
+            for budget, new in zip(budgets, tokens.slots.counts, strict=True)
+        )
         if not any(windows):
             return
-        from_end = tokens.present.flip(1).cumsum(1).flip(1)
-        in_window = tokens.present & (from_end <= torch.tensor(windows)[:, None])
-        scores = self.method.rescore(entries, attention.mass(in_window * self.method.query_weights(from_end)))
+        if (tokens, windows) not in self._weights:  # most layers agree, and then they are uploaded once
+            from_end = tokens.present.flip(1).cumsum(1).flip(1)
+            in_window = tokens.present & (from_end <= torch.tensor(windows)[:, None])
+            self._weights[tokens, windows] = QueryWeights(in_window * self.method.query_weights(from_end))
+        scores = self.method.rescore(entries, attention.mass(self._weights[tokens, windows]))
         if not all(windows):
-            has_queries = torch.tensor(windows, device=scores.device)[:, None, None] > 0
+            has_queries = (torch.tensor(windows) > 0).to(scores.device, non_blocking=True)[:, None, None]
             scores = torch.where(has_queries, scores, entries.scores)
         entries.scores.copy_(scores)
+
+
+def _tensors(slots: Slots) -> tuple[Tensor, Tensor, Tensor]:
+    """A method that keeps no scores never reads them."""
+    return slots.index, slots.kinds, slots.index if slots.scores is None else slots.scores
+
+
+def _by_layer(tensors: tuple[Tensor, Tensor, Tensor], layers: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Views in which each of the stacked `layers` is a row of its own."""
+    index, kinds, scores = (x.view(len(x) * layers, -1, x.shape[2]) for x in tensors)
+    return index, kinds, scores

@@ -14,7 +14,6 @@ from torch import Tensor
 
 from vlmprune.engine.kv.layer import PrunedLayer
 from vlmprune.engine.kv.slots import Slots
-from vlmprune.spans import Kind
 
 EXPIRED = torch.finfo(torch.float32).min  # the priority of an entry that has left its sliding window
 
@@ -40,11 +39,9 @@ def group_layers(layers: list[PrunedLayer]) -> list[list[PrunedLayer]]:
 class LayerGroup:
     """For one step. The new token is written to the last slot, and then moves into the evicted entry's."""
 
-    def __init__(self, layers: list[PrunedLayer], tokens_seen: Tensor) -> None:
-        """`tokens_seen` is [batch, 1, 1]."""
+    def __init__(self, layers: list[PrunedLayer]) -> None:
         self.layers, self.slots, self.first = layers, layers[0].slots, layers[0].spec.index
         self.depth, self.head_dim = len(layers), layers[0].buffers[0].shape[3]
-        self.tokens_seen = tokens_seen.to(self.slots.index.device)
         self.budgets = layers[0].state.budgets(self.first)
 
     def admit(self, token: Slots) -> None:
@@ -74,7 +71,7 @@ class LayerGroup:
             priority = priority.masked_fill(expired, EXPIRED)
         frees_last = max(counts) == last
         if not slots.has_padding and min(counts) == max(counts):
-            self._move_newest(_lowest(priority, slots.index), frees_last)
+            self._move_newest(lowest(priority, slots.index), frees_last)
             slots.index[:, :, last:] = -1
         else:
             padding = slots.index < 0
@@ -82,66 +79,29 @@ class LayerGroup:
             evicts = torch.tensor(over).to(padding.device, non_blocking=True)[:, None, None]
             # In a row within its budget the token stays, or moves into padding if the last slot must go.
             otherwise = padding.byte().argmax(dim=2, keepdim=True) if frees_last else last
-            lowest = _lowest(priority.masked_fill(padding, math.inf), slots.index)
-            self._move_newest(torch.where(evicts, lowest, otherwise), frees_last)
+            evicted = lowest(priority.masked_fill(padding, math.inf), slots.index)
+            self._move_newest(torch.where(evicts, evicted, otherwise), frees_last)
             slots.index[:, :, last:].masked_fill_(evicts | frees_last, -1)
         slots.counts = counts
+
+    def free_the_last_slot(self) -> None:
+        """After static decoding, in which each head's free slot could be any."""
+        slots, state = self.slots, self.layers[0].state
+        assert slots.free is not None
+        self._move_newest(slots.free, frees_last=True)
+        slots.index[:, :, -1], slots.free = -1, None
+        held = tuple(count + 1 for count in slots.counts)
+        state.record_shrinking(self.first, held, tuple(map(min, held, self.budgets)), state.columns)
 
     def _move_newest(self, destination: Tensor, frees_last: bool) -> None:
         for tensor in self.slots.tensors():
             tensor.scatter_(2, destination, tensor[:, :, -1:].clone())
-        for layer, slot in zip(self.layers, self.by_layer(destination), strict=True):
+        slots = destination[..., None].expand(-1, -1, -1, self.head_dim).chunk(self.depth, dim=1)
+        for layer, slot in zip(self.layers, slots, strict=True):
             layer.move_newest(slot, frees_last)
 
-    def by_layer(self, slot: Tensor) -> tuple[Tensor, ...]:
-        """Views of one slot for each head, as indices into each layer's keys."""
-        return slot[..., None].expand(-1, -1, -1, self.head_dim).chunk(self.depth, dim=1)
 
-
-class StaticGroup(LayerGroup):
-    """For many steps on full layers. The evicted entry's slot becomes the free one, so nothing moves.
-
-    All that changes between steps is in tensors, so that one compiled graph serves them all.
-    """
-
-    def __init__(self, layers: list[PrunedLayer]) -> None:
-        slots = layers[0].slots
-        seen = slots.index.new_tensor(layers[0].state.tokens_seen(layers[0].spec.index))
-        super().__init__(layers, seen[:, None, None])
-        self.buffers = [layer.buffers for layer in layers]
-        self.free = slots.free = torch.full_like(slots.index[:, :, :1], slots.width - 1, dtype=torch.long)
-        self.padding: Tensor | None = None
-        if min(slots.counts) < slots.width - 1:
-            self.padding = (slots.index[:, :1] < 0).scatter_(2, self.free[:, :1], False)
-
-    def admit_next(self) -> None:
-        slots = self.slots
-        slots.index.scatter_(2, self.free, self.tokens_seen.expand_as(self.free))
-        slots.kinds.scatter_(2, self.free, Kind.ANSWER)
-        if slots.scores is not None:
-            slots.scores.scatter_(2, self.free, 0.0)
-        self.tokens_seen += 1
-
-    def write(self, member: int, free: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
-        """`free` is this member's view from `by_layer`."""
-        keys, values = self.buffers[member]
-        if key.dtype != keys.dtype or value.dtype != values.dtype:  # as under autocast
-            key, value = key.to(keys.dtype), value.to(values.dtype)
-        return keys.scatter_(2, free, key), values.scatter_(2, free, value)
-
-    def evict(self, get_priority: Callable[[], Tensor]) -> None:
-        priority = get_priority()
-        priority = priority if self.padding is None else priority.masked_fill(self.padding, math.inf)
-        self.free.copy_(_lowest(priority, self.slots.index))
-
-    def flush(self) -> None:
-        """Make the last slot the free one again."""
-        self._move_newest(self.free, frees_last=True)
-        self.slots.index[:, :, -1], self.slots.free = -1, None
-        self.layers[0].state.evicted_at = self.layers[0].state.columns
-
-
-def _lowest(priority: Tensor, index: Tensor) -> Tensor:
+def lowest(priority: Tensor, index: Tensor) -> Tensor:
     """[batch, heads, 1]: the slot of least priority; of equals, the later token's."""
     is_lowest = priority == priority.amin(dim=2, keepdim=True)
     return torch.where(is_lowest, index, -1).argmax(dim=2, keepdim=True)

@@ -9,6 +9,7 @@ from transformers.cache_utils import CacheLayerMixin
 
 from vlmprune.engine.kv.slots import Slots
 from vlmprune.engine.kv.state import BatchState
+from vlmprune.engine.kv.workspace import Workspace
 from vlmprune.errors import UnsupportedError
 from vlmprune.models.layers import LayerSpec
 from vlmprune.spans import Kind
@@ -173,7 +174,7 @@ class PrunedLayer(CacheLayerMixin):
             width = self.buffers[0].shape[2]
             for whole, states in zip(self._capacity, new, strict=True):
                 whole.narrow(2, width, 1).copy_(states)
-            self.buffers = [whole.narrow(2, 0, width + 1) for whole in self._capacity]
+            self.extend_into(self._capacity)
         elif self.buffers:
             self._replace(
                 [torch.cat(pair, dim=2) for pair in zip(self.buffers, new, strict=True)], self.slots
@@ -217,10 +218,10 @@ class PrunedLayer(CacheLayerMixin):
             [x.gather(2, index.expand(-1, x.shape[1], -1, x.shape[3])) for x in self.buffers], slots
         )
 
-    def overwrite(self, row: int, keys: Tensor, values: Tensor) -> None:
-        """Replace the keys and values of all of a row's entries, as merging does."""
+    def overwrite(self, rows: slice, keys: Tensor, values: Tensor) -> None:
+        """Replace the keys and values of all of some rows' entries, as merging does."""
         for buffer, states in zip(self.buffers, (keys, values), strict=True):
-            buffer[row, :, -states.shape[1] :] = states
+            buffer[rows, :, -states.shape[2] :] = states
 
     def slide(self, column: int, memo: Memo) -> None:
         """Drop the entries that have left the layer's window, if it has one."""
@@ -238,15 +239,36 @@ class PrunedLayer(CacheLayerMixin):
         if (counts := self.state.record_shrinking(self.spec.index, held, held, column)) != held:
             self.keep(*_once(memo, Slots.newest, self.slots, counts))
 
-    def trim(self, memo: Memo) -> None:
+    def trim(self, memo: Memo, was_cropped: bool) -> None:
         """Free the slots that are padding in every row, or whose tokens were cropped."""
         self.leave_group()
-        if kept := _once(memo, Slots.trimmed, self.slots, self.state.tokens_seen(self.spec.index)):
+        seen = self.state.tokens_seen(self.spec.index) if was_cropped else None
+        if kept := _once(memo, Slots.trimmed, self.slots, seen):
             self.keep(*kept)
 
     def change_rows(self, change: Callable[[Tensor], Tensor], rows: list[int], memo: Memo) -> None:
         slots = _once(memo, Slots.map, self.slots, change, tuple(self.slots.counts[row] for row in rows))
         self._replace([change(buffer) for buffer in self.buffers], slots)
+
+    # In a workspace, for compiled decoding.
+
+    def move_into(self, workspace: Workspace, width: int) -> list[Tensor]:
+        """Keys and values of that `width`, of which `buffers` are now the start."""
+        whole, held = [], self.buffers[0].shape[2]
+        for number, buffer in enumerate(self.buffers):
+            whole.append(
+                workspace.take((self.spec.index, number), (*buffer.shape[:2], width, buffer.shape[3]), buffer)
+            )
+            whole[-1][:, :, :held], whole[-1][:, :, held:] = buffer, 0  # a mask would not hide a NaN
+        self._replace([x[:, :, :held] for x in whole], self.slots)
+        return whole
+
+    def extend_into(self, whole: list[Tensor]) -> None:
+        """By the entry that has been written after them."""
+        self.buffers = [x.narrow(2, 0, self.buffers[0].shape[2] + 1) for x in whole]
+
+    def move_out(self) -> None:
+        self._replace([x.clone(memory_format=torch.contiguous_format) for x in self.buffers], self.slots)
 
     # As a member of a `LayerGroup`, which changes the shared slots.
 

@@ -23,6 +23,7 @@ class Slots:
     counts: Counts  # real entries, kept on the host so that no step waits for the device
     scores: Tensor | None = None  # float32
     free: Tensor | None = None  # [batch, heads, 1]: each head's free slot, while it need not be the last
+    in_order: bool = False  # known to be sorted by index, padding first, which spares sorting them
 
     @property
     def width(self) -> int:
@@ -39,6 +40,11 @@ class Slots:
     def tensors(self) -> list[Tensor]:
         return [self.index, self.kinds] if self.scores is None else [self.index, self.kinds, self.scores]
 
+    def assign(self, tensors: list[Tensor]) -> None:
+        """Hold the same slots in other `tensors`, in the order of `tensors()`."""
+        self.index, self.kinds, *scores = tensors
+        self.scores = scores[0] if scores else None
+
     def map(self, change: Callable[[Tensor], Tensor], counts: Counts | None = None) -> Slots:
         scores = None if self.scores is None else change(self.scores)
         return Slots(change(self.index), change(self.kinds), counts or self.counts, scores)
@@ -48,21 +54,26 @@ class Slots:
 
     def followed_by(self, new: Slots) -> Slots:
         def join(old: Tensor, added: Tensor) -> Tensor:
-            return torch.cat([old, added.to(old.device).expand(-1, old.shape[1], -1)], dim=2)
+            return torch.cat(
+                [old, added.to(old.device, non_blocking=added.is_cpu).expand(-1, old.shape[1], -1)], dim=2
+            )
 
         scores = None if self.scores is None else torch.nn.functional.pad(self.scores, (0, new.width))
-        return Slots(join(self.index, new.index), join(self.kinds, new.kinds), self.counts_with(new), scores)
+        index, kinds = join(self.index, new.index), join(self.kinds, new.kinds)
+        in_order = self.in_order and not new.has_padding
+        return Slots(index, kinds, self.counts_with(new), scores, in_order=in_order)
 
     @classmethod
     def stacked(cls, layers: list[Slots]) -> Slots:
         """The heads of layers that hold equally many entries, side by side."""
         tensors = zip(*(slots.tensors() for slots in layers), strict=True)
         index, kinds, *scores = (torch.cat(parts, dim=1) for parts in tensors)
-        return cls(index, kinds, layers[0].counts, *scores)
+        return cls(index, kinds, layers[0].counts, scores[0] if scores else None)
 
     def per_head(self, heads: int, scored: bool, device: torch.device) -> Slots:
         """A copy for one layer to change in place."""
         own = self.map(lambda x: x.to(device).repeat(1, heads, 1))
+        own.in_order = self.in_order
         own.scores = torch.zeros_like(own.index, dtype=torch.float32) if scored else None
         return own
 
@@ -72,22 +83,25 @@ class Slots:
         Returns the old slot of each new one as well.
         """
         chosen = ranked[..., : max(counts)]
-        limit = torch.tensor(counts, device=ranked.device)[:, None, None]
-        surplus = torch.arange(chosen.shape[2], device=ranked.device) >= limit
-        index, order = self.index.gather(2, chosen).masked_fill_(surplus, -1).sort(dim=2)
+        index = self.index.gather(2, chosen)
+        if min(counts) < max(counts):
+            surplus = torch.arange(max(counts)) >= torch.tensor(counts)[:, None, None]
+            index.masked_fill_(surplus.to(index.device, non_blocking=True), -1)
+        index, order = index.sort(dim=2)
         chosen = chosen.gather(2, order)
-        slots = self.map(lambda x: x.gather(2, chosen), counts)
-        slots.index = index
-        return chosen, slots
+        scores = None if self.scores is None else self.scores.gather(2, chosen)
+        return chosen, Slots(index, self.kinds.gather(2, chosen), counts, scores, in_order=True)
 
     def newest(self, counts: Counts) -> tuple[Tensor, Slots]:
         return self.packed(self.index.argsort(dim=2, descending=True), counts)
 
-    def trimmed(self, tokens_seen: Counts) -> tuple[Tensor, Slots] | None:
-        """Without later tokens, and without slots that are padding in every row. None for no change."""
-        limit = torch.tensor(tokens_seen, device=self.index.device)[:, None, None]
-        gone = (self.index < 0) | (self.index >= limit)
-        counts = tuple((~gone[:, 0]).sum(dim=1).tolist())
+    def trimmed(self, tokens_seen: Counts | None) -> tuple[Tensor, Slots] | None:
+        """Without slots that are padding in every row, or tokens past `tokens_seen`. None for no change."""
+        counts, gone = self.counts, None
+        if tokens_seen is not None:  # which of the cropped tokens were still held, only the device knows
+            gone = (self.index < 0) | (self.index >= self.index.new_tensor(tokens_seen)[:, None, None])
+            counts = tuple((~gone[:, 0]).sum(dim=1).tolist())
         if counts == self.counts and max(counts) == self.width:
             return None
+        gone = self.index < 0 if gone is None else gone
         return self.packed(gone.byte().argsort(dim=2, stable=True), counts)

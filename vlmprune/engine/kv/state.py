@@ -84,6 +84,11 @@ class BatchState:
         """By row: the real tokens seen."""
         return [self.columns - len(row.padding) for row in self.rows]
 
+    @property
+    def has_lost(self) -> bool:
+        """Whether a plan has dropped or evicted anything."""
+        return self.evicted_at > 0 or any(row.gone for row in self.rows)
+
     def advance(self, spans: SpanMap) -> None:
         padded, prompted, rows = not spans.real.all(), spans.prompt.any(), []
         for i, row in enumerate(self.rows if padded or prompted else ()):
@@ -160,13 +165,16 @@ class BatchState:
         """The slots that no token after the first `lengths` will see, or None if there can be none."""
         if not self.layers[layer].forgets(max(lengths)):
             return None
-        return index < self.oldest_visible(layer, torch.tensor(lengths)[:, None])[:, None].to(index.device)
+        oldest = self.oldest_visible(layer, torch.tensor(lengths)[:, None])
+        return index < oldest[:, None].to(index.device, non_blocking=True)
 
     def positions(self, layer: int, index: Tensor) -> Tensor:
         """Positions in the conversation, from indices among the tokens that reached this layer."""
-        positions = index.long()
+        positions = index.to(torch.long, memory_format=torch.contiguous_format, copy=True)
         for i, gone in enumerate(self._missing(layer)):
             if gone:
-                survivors_before = (torch.tensor(gone) - torch.arange(len(gone))).to(index.device)
+                survivors_before = (torch.tensor(gone) - torch.arange(len(gone))).to(
+                    index.device, non_blocking=True
+                )
                 positions[i] += torch.searchsorted(survivors_before, positions[i], right=True)
         return positions

@@ -24,9 +24,10 @@ class ActiveTokens:
         cls, present: Tensor, index: Tensor, kinds: Tensor, seen: list[int], device: torch.device
     ) -> ActiveTokens:
         counts = tuple(present.sum(dim=1).tolist())
+        in_order = bool((present[:, 1:] >= present[:, :-1]).all())
         index = index.masked_fill(~present, -1).to(device, torch.int32, non_blocking=True)
         kinds = kinds.to(device, non_blocking=True, copy=True)
-        return cls(present, Slots(index[:, None], kinds[:, None], counts), seen)
+        return cls(present, Slots(index[:, None], kinds[:, None], counts, in_order=in_order), seen)
 
     @cached_property
     def seen_on_device(self) -> Tensor:
@@ -38,9 +39,10 @@ class ActiveTokens:
         """The same tokens, all of which `before` holds, in as few columns as the fullest row needs."""
         present, device = before.gather(self.present), self.slots.index.device
         picks = present.byte().argsort(dim=1, stable=True)[:, present.shape[1] - max(self.slots.counts) :]
-        on_device = picks.to(device)
+        on_device = picks.to(device, non_blocking=True)
         columns = on_device if before.columns is None else before.columns.gather(1, on_device)
         slots = self.slots.map(lambda x: x.gather(2, columns[:, None]))
+        slots.in_order = True
         return ActiveTokens(present.gather(1, picks), slots, self.seen, columns, on_device)
 
     def narrow(self, hidden: Tensor) -> Tensor:
@@ -58,7 +60,7 @@ class ActiveTokens:
     def scatter(self, hidden: Tensor, width: int) -> Tensor:
         """Back to the input's `width`, with zeros where tokens were dropped."""
         if self.columns is not None and self.slots.has_padding:
-            hidden = hidden.masked_fill(~self.present.to(hidden.device)[..., None], 0)
+            hidden = hidden.masked_fill(~self.present.to(hidden.device, non_blocking=True)[..., None], 0)
         return _spread(hidden, self.columns, width)
 
 

@@ -4,6 +4,8 @@ import warnings
 from bisect import bisect_left
 from typing import Any
 
+import torch
+
 from vlmprune.engine.context import Context
 from vlmprune.errors import VLMPruneWarning
 from vlmprune.methods.cache.base import BUDGET_FLOOR, CacheMethod
@@ -106,11 +108,9 @@ def _lost_text(context: Context, method: CacheMethod) -> str | None:
 def _rows_that_lost_text(context: Context) -> list[int]:
     assert context.cache is not None
     longest = max(context.state.lengths)  # a layer that slides loses text in any case
-    held = [
-        ((layer.slots.kinds[:, 0] == Kind.TEXT) & layer.slots.present()).sum(dim=1).tolist()
-        for layer in context.cache.layers
-        if not layer.spec.forgets(longest)
-    ]
+    layers = [layer.slots for layer in context.cache.layers if not layer.spec.forgets(longest)]
+    texts = [((slots.kinds[:, 0] == Kind.TEXT) & slots.present()).sum(dim=1) for slots in layers]
+    held = torch.stack([x.to(texts[0].device) for x in texts]).tolist() if texts else []  # in one wait
     return [
         i for i, row in enumerate(context.state.rows) if any(counts[i] < len(row.text) for counts in held)
     ]

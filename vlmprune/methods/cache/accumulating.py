@@ -1,6 +1,7 @@
 """What H2O and LOOK-M share: a recent window, and scores that sum all the attention received."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from torch import Tensor
 
@@ -20,9 +21,11 @@ class AccumulatingMethod(CacheMethod):
             raise OptionError("recent=1.0 leaves no entry to choose by score: use the window method for that")
         super().__post_init__()
 
-    def recent_entries(self, budget: int) -> int:
+    def recent_entries(self, budget: Any) -> Any:
         if isinstance(self.recent, int):
             return self.recent
+        if isinstance(budget, Tensor):  # in fixed point, as float32 is too coarse and MPS has no float64
+            return (budget * round(float(self.recent) * 2**40) + 2**20) // 2**40
         return int(float(self.recent) * budget + 1e-9)  # 0.29 of 100 is 29, not 28.999...
 
     def fixed_parts(self) -> tuple[int, str]:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from itertools import accumulate, pairwise
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -34,16 +34,26 @@ class Entries:
     kinds: Tensor
     scores: Tensor
     tokens_seen: Tensor  # [batch, 1, 1]: how many tokens have reached this layer
-    budgets: Sequence[int]  # by row
+    budgets: (
+        Sequence[int] | Tensor
+    )  # by row; as [batch, 1, 1] where a decoding loop's are not all one constant
     shared: dict[str, Tensor]  # the method's own, carried from layer to layer within one forward
+    in_order: bool = False  # whether the slots are known to be sorted by `index`
+    most_seen: int | None = None  # in prefill, the largest of `tokens_seen`, without a wait for the device
+    may_hold_answers: bool = True
 
-    def newest(self, count_for: Callable[[int], int]) -> Tensor:
-        """Marks the newest `count_for(budget)` entries of each row."""
-        count: int | Tensor = count_for(self.budgets[0])
-        if min(self.budgets) < max(self.budgets):
+    def newest(self, count_for: Callable[[Any], Any]) -> Tensor:
+        """Marks the newest `count_for(budget)` entries of each row. It must take a tensor too."""
+        count = count_for(self.budgets if isinstance(self.budgets, Tensor) else self.budgets[0])
+        if not isinstance(self.budgets, Tensor) and min(self.budgets) < max(self.budgets):
             counts = torch.tensor([count_for(budget) for budget in self.budgets], dtype=self.index.dtype)
             count = counts.to(self.index.device, non_blocking=True)[:, None, None]
         return self.index >= (self.tokens_seen - count).clamp_(min=0)
+
+
+def at_most(count: Any, limit: int) -> Any:
+    """`min`, for an int or a tensor."""
+    return count.clamp(max=limit) if isinstance(count, Tensor) else min(count, limit)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -84,11 +94,25 @@ class CacheMethod(Method, ABC):
         """The entries' scores, given the attention mass that they have just received."""
         return mass
 
+    @property
+    def merges(self) -> bool:
+        """Whether `merge_evicted` is to be called."""
+        return False
+
     def merge_evicted(
-        self, keys: Tensor, values: Tensor, kept: Tensor, evicted: Tensor, kinds: Tensor
-    ) -> tuple[Tensor, Tensor] | None:
-        """One row's new keys and values for its `kept` slots, or None to leave them as they are."""
-        return None
+        self,
+        keys: Tensor,
+        values: Tensor,
+        kept: Tensor,
+        evicted: Tensor,
+        kinds: Tensor,
+        absent: Tensor | None,
+    ) -> tuple[Tensor, Tensor]:
+        """New keys and values for the `kept` slots, of which the `absent` are padding.
+
+        `kinds` are the evicted slots'. Those that must be merged into nothing are given as text.
+        """
+        raise NotImplementedError
 
     def fixed_parts(self) -> tuple[int, str]:
         """The entries that the method always holds, and the option that says so."""

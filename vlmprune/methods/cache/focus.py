@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from vlmprune.methods.base import option
-from vlmprune.methods.cache.base import SCHEDULE_HELP, CacheMethod, Entries
+from vlmprune.methods.cache.base import SCHEDULE_HELP, CacheMethod, Entries, at_most
 from vlmprune.methods.cache.pooling import pooled
 from vlmprune.methods.cache.snapkv import leaving_space_for_the_answer
 from vlmprune.spans import Kind
@@ -36,15 +36,20 @@ class Focus(CacheMethod):
         is_image = (entries.kinds == Kind.IMAGE) & (entries.index >= 0)
         own = mass.lerp(pooled(mass, entries, ~is_image, "avg", 3), NEIGHBOURS) * is_image
         index, earlier = entries.index.clamp(min=0).flatten(1).long(), entries.shared.get("votes")
-        width = int(entries.tokens_seen.max()) if earlier is None else earlier.shape[1]
+        assert entries.most_seen is not None  # it scores prompts only
+        width = entries.most_seen if earlier is None else earlier.shape[1]
         votes = own.new_zeros(len(own), width).scatter_add_(1, index, own.flatten(1))
         if earlier is not None:  # a cut renumbers a row's tokens, and its votes then begin again
-            is_same = entries.shared["tokens_seen"].to(own.device) == entries.tokens_seen
-            votes += FADING * earlier.to(own.device) * is_same[:, 0]
+            faded, seen = FADING * earlier.to(own.device), entries.shared["tokens_seen"]
+            votes += (
+                faded
+                if seen is entries.tokens_seen
+                else faded * (seen.to(own.device) == entries.tokens_seen)[:, 0]
+            )
         entries.shared.update(votes=votes, tokens_seen=entries.tokens_seen)
         shared = votes.gather(1, index).view_as(own) * is_image
         shared *= own.sum(dim=2, keepdim=True) / shared.sum(dim=2, keepdim=True).clamp(min=1e-30)
         return torch.where(is_image, own.lerp(shared, SHARED), mass)
 
     def priority(self, entries: Entries) -> Tensor:
-        return leaving_space_for_the_answer(entries, lambda budget: min(RECENT, budget // 2))
+        return leaving_space_for_the_answer(entries, lambda budget: at_most(budget // 2, RECENT))

@@ -34,12 +34,20 @@ class LookM(AccumulatingMethod):
         priority = torch.where(entries.kinds == Kind.TEXT, entries.scores, below_text)
         return priority.masked_fill_(entries.newest(self.recent_entries), math.inf)
 
+    @property
+    def merges(self) -> bool:
+        return self.merge != "none"
+
     def merge_evicted(
-        self, keys: Tensor, values: Tensor, kept: Tensor, evicted: Tensor, kinds: Tensor
-    ) -> tuple[Tensor, Tensor] | None:
-        if self.merge == "none":
-            return None
-        return merge_into_nearest(keys, values, kept, evicted, kinds == Kind.IMAGE, self.merge)
+        self,
+        keys: Tensor,
+        values: Tensor,
+        kept: Tensor,
+        evicted: Tensor,
+        kinds: Tensor,
+        absent: Tensor | None,
+    ) -> tuple[Tensor, Tensor]:
+        return merge_into_nearest(keys, values, kept, evicted, kinds == Kind.IMAGE, absent, self.merge)
 
     def text_capacity(self, budget: int) -> tuple[int, int]:
         recent = self.recent_entries(budget)

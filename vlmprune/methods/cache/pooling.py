@@ -23,8 +23,10 @@ def pooled(scores: Tensor, entries: Entries, exempt: Tensor, pooling: str, kerne
     """Pool over the entries in position order. The exempt keep their score and lend none of it."""
     if pooling == "none":
         return scores
-    order = entries.index.argsort(dim=-1)
-    in_order = scores.masked_fill(exempt | (entries.index < 0), 0).gather(-1, order)
     pool = functional.avg_pool1d if pooling == "avg" else functional.max_pool1d
-    smoothed = pool(in_order, kernel, stride=1, padding=kernel // 2)
+    lent = scores.masked_fill(exempt | (entries.index < 0), 0)
+    if entries.in_order:
+        return torch.where(exempt, scores, pool(lent, kernel, stride=1, padding=kernel // 2))
+    order = entries.index.argsort(dim=-1)
+    smoothed = pool(lent.gather(-1, order), kernel, stride=1, padding=kernel // 2)
     return torch.where(exempt, scores, torch.empty_like(scores).scatter_(-1, order, smoothed))

@@ -3,12 +3,13 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from vlmprune.methods.base import option
-from vlmprune.methods.cache.base import CacheMethod, Entries
+from vlmprune.methods.cache.base import CacheMethod, Entries, at_most
 from vlmprune.methods.cache.pooling import KERNEL_HELP, POOLING_HELP, pooled, pooling_options
 from vlmprune.options import whole_number
 from vlmprune.spans import Kind
@@ -32,11 +33,11 @@ class SnapKV(CacheMethod):
         )
         super().__post_init__()
 
-    def _window_for(self, budget: int) -> int:
-        return min(self.window, budget // 2)
+    def _window_for(self, budget: Any) -> Any:
+        return at_most(budget // 2, self.window)
 
     def observation_window(self, budget: int, is_prompt: bool) -> int:
-        return self._window_for(budget) if is_prompt else 0
+        return int(self._window_for(budget)) if is_prompt else 0
 
     def rescore(self, entries: Entries, mass: Tensor) -> Tensor:
         return pooled(mass, entries, entries.newest(self._window_for), self.pooling, self.kernel)
@@ -45,12 +46,14 @@ class SnapKV(CacheMethod):
         return leaving_space_for_the_answer(entries, self._window_for)
 
 
-def leaving_space_for_the_answer(entries: Entries, recent: Callable[[int], int]) -> Tensor:
+def leaving_space_for_the_answer(entries: Entries, recent: Callable[[Any], Any]) -> Tensor:
     """Priorities, for a method that scores prompts only.
 
     Under a bound the answer, which no prompt has scored yet, may take up to half the budget. Past that it
     slides, so the best of the prompt is never flushed.
     """
+    if not entries.may_hold_answers:
+        return entries.scores.masked_fill(entries.newest(recent), math.inf)
     unscored = (entries.kinds == Kind.ANSWER) & (entries.scores == 0)
     protected = entries.newest(recent) | (unscored & entries.newest(lambda budget: budget // 2))
     return torch.where(unscored, -1.0, entries.scores).masked_fill_(protected, math.inf)
