@@ -19,7 +19,7 @@ from vlmprune import prune, unprune
 from vlmprune.engine import blocks
 from vlmprune.methods.cache import merging
 
-pytestmark = pytest.mark.filterwarnings("ignore:lookm had to evict prompt text")
+pytestmark = pytest.mark.filterwarnings("ignore:lookm had to evict", "ignore:Use of masked_fill_ on expanded")
 TRUE_HEADS = 32
 
 

@@ -125,10 +125,10 @@ def test_a_long_prompt_on_a_cpu_is_scored_a_few_heads_at_a_time(monkeypatch):
     assert_close(output[weights], slow[weights])
 
 
-@pytest.mark.parametrize("backend", ["sdpa", "eager"])
-def test_sliding_layers_in_the_loop_equal_the_steps_taken_one_by_one(backend, monkeypatch):
+@pytest.mark.parametrize(("backend", "words"), [("sdpa", 20), ("eager", 1)])  # slid, and yet to slide
+def test_sliding_layers_in_the_loop_equal_the_steps_taken_one_by_one(backend, words, monkeypatch):
     model = prune(tiny_model("gemma3", backend), "grid", k=1, keep=0.25)
-    inputs = batch(prompt("gemma3", 2, "image", 2), prompt("gemma3", 20, "image", 9))
+    inputs = batch(prompt("gemma3", 2, "image", 2), prompt("gemma3", words, "image", 9))
     for module in (appending, loop):
         monkeypatch.setattr(module, "SLIDING_STEPS", 9)
     steps = 30

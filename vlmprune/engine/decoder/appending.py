@@ -15,6 +15,7 @@ from vlmprune.engine.scores import attend_once
 
 SLIDING_STEPS = 64  # a sliding layer hides what has left its window, and drops it after so many steps
 LEAST_ROOM = 64  # for new entries, in a workspace
+Kind = tuple[Slots, int | None]
 
 
 class AppendingDecode:
@@ -22,14 +23,17 @@ class AppendingDecode:
         self.layers, self.backend, self.like, state = layers, backend, like, layers[0].state
         # A request that has lost nothing stays identical to stock, rounding included.
         self.is_direct = backend == "sdpa" and state.has_lost
-        self.present = {x.slots: x.slots.present() for x in layers if x.slots.has_padding}
         self.slides = any(layer.spec.slides for layer in layers)
-        self.last_steps: dict[Slots, Tensor] = {}
-        for layer in layers:
-            if layer.slots not in self.last_steps and layer.spec.forgets(max(state.lengths) + SLIDING_STEPS):
-                self.last_steps[layer.slots] = _last_steps(layer)
-                self.present.pop(layer.slots, None)
-        self.masks: dict[Slots, Tensor] = {}
+        # Layers share a mask if they hold the same tokens, and have the same window.
+        self.kinds = [(layer.slots, layer.spec.window) for layer in layers]
+        self.present: dict[Kind, Tensor] = {}
+        self.last_steps: dict[Kind, Tensor] = {}
+        for kind, layer in dict(zip(self.kinds, layers, strict=True)).items():
+            if layer.spec.forgets(max(state.lengths) + SLIDING_STEPS):
+                self.last_steps[kind] = _last_steps(layer)
+            elif layer.slots.has_padding:
+                self.present[kind] = layer.slots.present()
+        self.masks: dict[Kind, Tensor] = {}
         self.steps = 0
 
     @property
@@ -37,12 +41,12 @@ class AppendingDecode:
         return not self.slides or self.steps < SLIDING_STEPS
 
     def step(self, stock: Stock, inputs: dict[str, Any]) -> Any:
-        self.present = {slots: pad(present, (0, 1), value=True) for slots, present in self.present.items()}
+        self.present = {kind: pad(present, (0, 1), value=True) for kind, present in self.present.items()}
         visible = {
-            slots: x[:, : slots.width + self.steps + 1] >= self.steps for slots, x in self.last_steps.items()
+            kind: x[:, : kind[0].width + self.steps + 1] >= self.steps for kind, x in self.last_steps.items()
         }
         form = mask_format(self.backend)
-        self.masks = {slots: step_mask(x, form, self.like) for slots, x in (self.present | visible).items()}
+        self.masks = {kind: step_mask(x, form, self.like) for kind, x in (self.present | visible).items()}
         self.steps += 1
         return stock(**inputs)
 
@@ -55,9 +59,9 @@ class AppendingDecode:
     def attend(
         self, module: Any, backend: Backend, query: Tensor, key: Tensor, value: Tensor, scale: float
     ) -> Any:
-        mask = self.masks.get(slots := self.layers[module.layer_idx].slots)
+        mask = self.masks.get(kind := self.kinds[module.layer_idx])
         if mask is not None and mask.device != query.device:
-            mask = self.masks[slots] = mask.to(query.device)
+            mask = self.masks[kind] = mask.to(query.device)
         if self.is_direct:
             return attend_once(query, key, value, mask, scale), None
         return backend(self.backend)(query, key, value, mask)
