@@ -27,7 +27,7 @@ test-newest: .venv/.dev browser $(OLDEST)/.done
 test-oldest: .venv/.dev $(OLDEST)/.done
 	PYTHONPATH=$(OLDEST) $(BIN)/python -c "import transformers as t; assert t.__version__.startswith('5.17.')"
 	PYTHONPATH=$(OLDEST) PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 PROPERTY_EXAMPLES=12 \
-		$(PYTEST) -p xdist.plugin -m "not newest_only" tests/conformance
+		$(PYTEST) -p xdist.plugin -m "not newest_only" --each-value-once tests/conformance
 
 # The CUDA tests, and the benchmark at true 7B size. It installs nothing, and runs without .venv too.
 gpu:

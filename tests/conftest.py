@@ -17,6 +17,29 @@ settings.load_profile("seeded")
 torch.set_num_threads(1)  # tiny tensors only lose by more
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--each-value-once", action="store_true", help="run only cases that bring a new parameter value"
+    )
+
+
+def pytest_collection_modifyitems(config, items):
+    """For a second transformers: it differs by family and by feature, not by how those are combined."""
+    if not config.getoption("--each-value-once"):
+        return
+    seen, kept = set(), []
+    for item in (x for x in items if not x.get_closest_marker("newest_only")):
+        parameters = getattr(getattr(item, "callspec", None), "params", {})
+        values = {
+            (item.nodeid.partition("[")[0], *x)
+            for x in [("", ""), *((k, repr(v)) for k, v in parameters.items())]
+        }
+        if not values <= seen:
+            seen |= values
+            kept.append(item)
+    items[:] = kept
+
+
 def pytest_collection_finish():
     gc.freeze()  # or each full collection would walk through all of torch and transformers
 

@@ -1,5 +1,6 @@
 """`vlmprune run --each`, on tiny checkpoints."""
 
+import fcntl
 import gc
 import json
 import os
@@ -8,12 +9,12 @@ import subprocess
 import sys
 import threading
 import time
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 
 import pytest
 import torch
-from filelock import FileLock
 from PIL import Image
 from support.documents import drawing, lock, write_pages
 from support.processors import tiny_processor
@@ -73,6 +74,13 @@ def batches(monkeypatch):
 
     monkeypatch.setattr(Answerer, "_generate", noted)
     return seen
+
+
+@contextmanager
+def held_by_another(path):
+    with open(path, "w") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        yield
 
 
 def lines(path="out.jsonl"):
@@ -272,7 +280,7 @@ def test_a_file_of_something_else_is_left_as_it_is(each, content, message):
 
 
 def test_a_second_run_on_the_same_file_and_a_full_disk_get_one_line(each, monkeypatch):
-    with FileLock(".out.jsonl.lock"):
+    with held_by_another(".out.jsonl.lock"):
         assert "another run is writing" in each(status=2)
 
     def full(descriptor):

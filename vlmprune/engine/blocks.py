@@ -9,8 +9,14 @@ from torch import Tensor
 # bound by its launches, so there it is about as large, for each row, as a 7B model's MLP needs anyway.
 CPU_LOGITS, DEVICE_LOGITS = 2**21, 2**25
 LEAST_QUERIES, MOST_CPU_QUERIES = 16, 128
+LONG_PROMPT = 6000  # keys; past these no block fits a CPU's cache, and a larger one rereads them less often
 MASKED = torch.finfo(torch.float32).min  # finite, as a padding query may see no key at all
 HAS_WIDENING_PRODUCT = "dtype" in torch.ops.aten.bmm.overloads()
+
+
+def cpu_limits(keys: int) -> tuple[int, int]:
+    """The most logits and queries in a block."""
+    return (4 * CPU_LOGITS, 2 * MOST_CPU_QUERIES) if keys > LONG_PROMPT else (CPU_LOGITS, MOST_CPU_QUERIES)
 
 
 def query_blocks(
@@ -19,7 +25,8 @@ def query_blocks(
     """The queries from `first` to `end`, of which number i sees `before + i + 1` keys in each of `heads`."""
     while first < end:
         if is_cpu:
-            size = min(CPU_LOGITS // (rows * heads * (before + end)), MOST_CPU_QUERIES)
+            logits, most = cpu_limits(before + end)
+            size = min(logits // (rows * heads * (before + end)), most)
         else:  # early queries see few keys, so more of them fit: size * (seen + size) * heads is the limit
             seen = before + first
             size = int(((seen**2 + 4 * DEVICE_LOGITS / heads) ** 0.5 - seen) / 2)

@@ -10,9 +10,8 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from vlmprune.engine.blocks import (
-    CPU_LOGITS,
     MASKED,
-    MOST_CPU_QUERIES,
+    cpu_limits,
     product,
     query_blocks,
     widens,
@@ -119,10 +118,9 @@ class Attention:
             queries, keys = queries.float() * self.scale, keys.float()
         queries = queries.unflatten(1, (kv_heads, group))
         # On a CPU, a few heads with many queries make a quicker product than all heads with a few.
-        wanted = min(MOST_CPU_QUERIES, weights.end - first)
-        at_once = (
-            min(kv_heads, max(1, CPU_LOGITS // (batch * group * slots * wanted))) if is_cpu else kv_heads
-        )
+        most_logits, most_queries = cpu_limits(slots)
+        wanted = batch * group * slots * min(most_queries, weights.end - first)
+        at_once = min(kv_heads, max(1, most_logits // wanted)) if is_cpu else kv_heads
         # Under a range, a query may see any key.
         before = slots - new if self.range is None else slots
         blocks = list(query_blocks(first, weights.end, before, batch, group * at_once, is_cpu))

@@ -43,9 +43,8 @@ class ModelResponder:
         if _have_unequal_videos(chats):
             return [answer for chat in chats for answer in self.generate([chat], settings)]
         inputs = self.inputs(chats)
-        sequences = self.model.generate(
-            **inputs, **generate_arguments(settings), return_dict_in_generate=False
-        )
+        arguments = {"use_cache": True, **generate_arguments(settings)}  # some checkpoints ship with it off
+        sequences = self.model.generate(**inputs, **arguments, return_dict_in_generate=False)
         answers = sequences[:, inputs["input_ids"].shape[1] :]
         self.cut_answers += sum(map(self.decoder.was_cut, answers))
         return [self.decode(row, settings) for row in answers]
@@ -118,7 +117,6 @@ def generate_arguments(settings: Mapping[str, Any]) -> dict[str, Any]:
         name: value for name, value in settings.items() if name not in NOT_FOR_GENERATE and value is not None
     }
     arguments.setdefault("max_new_tokens", settings.get("max_gen_toks", DEFAULT_NEW_TOKENS))
-    arguments.setdefault("use_cache", True)  # some checkpoints ship with it off
     temperature = arguments.get("temperature")
     arguments["do_sample"] = bool(arguments.get("do_sample", temperature)) and temperature != 0
     return {

@@ -20,7 +20,7 @@ from torch.utils._pytree import tree_map_only
 from transformers.generation import utils as generation
 
 from vlmprune import prune
-from vlmprune.engine import blocks, scores
+from vlmprune.engine import blocks
 from vlmprune.engine.decoder import appending, loop
 from vlmprune.engine.scores import Attention
 from vlmprune.methods.cache import merging
@@ -114,8 +114,7 @@ def test_sixteen_bit_keys_are_multiplied_as_they_are_and_do_not_overflow():
 
 
 def test_a_long_prompt_on_a_cpu_is_scored_a_few_heads_at_a_time(monkeypatch):
-    for module in (blocks, scores):
-        monkeypatch.setattr(module, "CPU_LOGITS", 2 * 4 * 150 * 128)  # two of the three KV heads
+    monkeypatch.setattr(blocks, "CPU_LOGITS", 2 * 4 * 150 * 128)  # two of the three KV heads
     attention, weights = random_attention()
     expected, logits = slow_mass(attention, weights)
     values = torch.randn_like(attention.keys)

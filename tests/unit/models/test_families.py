@@ -65,7 +65,7 @@ def test_a_family_that_is_incomplete_is_refused():
 
 
 def test_too_old_a_transformers_says_what_to_do(monkeypatch, capsys):
-    monkeypatch.setattr("vlmprune.requirements.version", lambda name: "4.36.2")
+    monkeypatch.setattr("importlib.metadata.version", lambda name: "4.36.2")
     with pytest.raises(VLMPruneError, match=r"4\.36\.2 is too old.*--no-deps llava-torch"):
         _ = vlmprune.prune
     assert main(["run"]) == 2

@@ -34,11 +34,8 @@ class Bank:
     def __init__(self, groups: Sequence[LayerGroup], workspace: Workspace | None) -> None:
         self.groups, self.layers = groups, [layer for group in groups for layer in group.layers]
         first, self.state = self.layers[0], self.layers[0].state
-        self.depth, self.head_dim, self.device = (
-            len(self.layers),
-            first.buffers[0].shape[3],
-            first.slots.index.device,
-        )
+        rows, self.heads, _, self.head_dim = first.buffers[0].shape
+        self.depth, self.device = len(self.layers), first.slots.index.device
         self._workspace, self._name = workspace, first.spec.index
         self._is_copy = len(groups) > 1 or workspace is not None
         self.widths = self._widths()
@@ -48,7 +45,7 @@ class Bank:
             self._buffers(layer, width) for layer, width in zip(self.layers, self.widths, strict=True)
         ]
 
-        heads, rows = first.buffers[0].shape[1], len(self.index)
+        heads = self.heads
         self.free = self._by_head(
             "free", [[x.slots.width - 1] * rows for x in self.layers], heads, torch.long
         )
@@ -59,7 +56,6 @@ class Bank:
         self.budgets: list[int] | Tensor = [budgets[0][0]] * (rows * self.depth)
         if workspace is not None or len({budget for own in budgets for budget in own}) > 1:
             self.budgets = self._by_head("budgets", budgets, 1, torch.long).view(-1, 1, 1)
-        self.heads = heads
 
         is_padded = self._is_bucketed or any(min(x.slots.counts) < max(self.widths) - 1 for x in groups)
         self.padding = (
