@@ -25,7 +25,7 @@ from vlmprune.cli.arguments import DEFAULT_MODEL
 from vlmprune.io.chat import Turn, chat_inputs
 from vlmprune.io.loading import Checkpoint
 
-PROMPT, EDGE, BATCH, TOKENS = "What is the title?", 512, 4, 12
+PROMPT, EDGE, BATCH, TOKENS = "What is the title?", 512, 2, 12
 
 
 def command(source: str, pages: int, model: str, folder: Path) -> list[str]:
@@ -44,7 +44,7 @@ def command(source: str, pages: int, model: str, folder: Path) -> list[str]:
     ]
 
 
-def speed(source: str, folder: Path, pages: int = 12, rounds: int = 3) -> None:
+def speed(source: str, folder: Path, pages: int = 8, rounds: int = 4) -> None:
     checkpoint = Checkpoint.open(DEFAULT_MODEL, EDGE)
     model = prune(checkpoint.load(torch.device("cpu"), torch.float32), "fastv")
     command(source, pages, DEFAULT_MODEL, folder)

@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from PIL import Image
 
 from vlmprune.batch.pages import Page, content_digest, open_each
@@ -48,9 +49,13 @@ class Loader:
         """In order. Only `threads` chunks wait in memory."""
         # A tokenizer may not be set to pad while another thread uses it, so each has a copy.
         copies = [copy.deepcopy(self.checkpoint.processor) for _ in range(threads)]
-        pool = ThreadPoolExecutor(
-            threads, "vlmprune-loader", lambda: setattr(self._own, "processor", copies.pop())
-        )
+        cores = torch.get_num_threads()
+
+        def start() -> None:
+            self._own.processor = copies.pop()
+            torch.set_num_threads(1)  # for this thread; a second team of threads would hold up the model's
+
+        pool = ThreadPoolExecutor(threads, "vlmprune-loader", start)
         waiting: deque[Future[Chunk]] = deque()
         with self._noting_warnings():
             try:
@@ -62,6 +67,7 @@ class Loader:
                     yield waiting.popleft().result()
             finally:
                 pool.shutdown(cancel_futures=True)
+                torch.set_num_threads(cores)  # or threads that start later would get one too
 
     def inputs(self, pages: Sequence[Opened]) -> Any:
         chats = [(Turn("user", (x.visual, self.prompt)),) for x in pages if x.visual is not None]

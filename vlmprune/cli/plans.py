@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from vlmprune.cli.arguments import options_from
-from vlmprune.cli.output import say
+from vlmprune.cli.output import quiet_libraries, say
 from vlmprune.errors import OptionError
 from vlmprune.saved_plan import find_saved_plan
 
@@ -19,6 +19,7 @@ NO_METHOD = "none"
 
 def plan_from(arguments: argparse.Namespace, default: str | None = None) -> Plan | None:
     """None for `--method none`, or if there is no plan at all and no `default`."""
+    quiet_libraries()
     from vlmprune.plan import make_plan
 
     method, config, options = arguments.method, arguments.config, options_from(arguments)
@@ -37,6 +38,7 @@ def saved_plan(model: str, options: Mapping[str, object]) -> Plan | None:
     """With the `options` laid over it. The user is told."""
     from vlmprune.plan import make_plan
 
+    quiet_libraries()  # the Hub's library reads its settings as it is imported
     if (path := find_saved_plan(model)) is None:
         return None
     try:
