@@ -151,6 +151,7 @@ def test_a_turn_that_dwarfs_the_prompt_that_set_the_budget_warns_once(budget):
     lengths=st.tuples(st.integers(17, 40), st.integers(2, 9)),
     data=st.data(),
 )
+@pytest.mark.newest_only
 def test_over_three_turns_no_later_token_moves_an_earlier_logit(method, backend, budget, lengths, data):
     model = prune(tiny_model(backend=backend), method, budget=budget, **FLAT)
     cache = model(**batch(prompt("llava", 2, "image", 3)))[CACHE]

@@ -1,6 +1,7 @@
 """Decoding compiles to one graph, on memory that later requests use again."""
 
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -22,6 +23,7 @@ from vlmprune import VLMPruneError, VLMPruneWarning, prune, unprune
 from vlmprune.engine.kv.workspace import _WORKSPACES
 
 pytestmark = pytest.mark.filterwarnings("ignore:lookm had to evict prompt text")
+newest = partial(pytest.param, marks=pytest.mark.newest_only)
 
 
 @pytest.fixture(autouse=True)
@@ -33,12 +35,12 @@ def fresh_compiler():
     ("variant", "plan", "rows"),
     [
         ("llava", {"method": "lookm", "budget": 20, "recent": 0.3}, 1),
-        ("idefics3", {"method": "fastv+snapkv", "k": 2, "budget": 0.6, "window": 3}, 2),
-        ("qwen3-vl", {"method": "h2o", "budget": 0.6, "pooling": "avg"}, 2),
-        ("llava", {"method": "window", "budget": 12, "schedule": "pyramid"}, 1),
+        newest("idefics3", {"method": "fastv+snapkv", "k": 2, "budget": 0.6, "window": 3}, 2),
+        newest("qwen3-vl", {"method": "h2o", "budget": 0.6, "pooling": "avg"}, 2),
+        newest("llava", {"method": "window", "budget": 12, "schedule": "pyramid"}, 1),
         ("gemma3", {"method": "grid+h2o", "budget": 24}, 2),
         ("qwen2-vl", {"method": "fastv", "k": 2}, 2),
-        ("llava", {"method": "snapkv", "decode": "grow", "budget": 20, "schedule": "pyramid"}, 1),
+        newest("llava", {"method": "snapkv", "decode": "grow", "budget": 20, "schedule": "pyramid"}, 1),
     ],
 )
 def test_one_graph_serves_every_step_and_request_and_changes_nothing(variant, plan, rows):
