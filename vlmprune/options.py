@@ -6,6 +6,8 @@ from numbers import Integral, Real
 
 from vlmprune.errors import OptionError
 
+NO_METHOD = "none"  # in place of a method's name: the stock model
+
 Amount = int | float | str
 """A count (`128`), a fraction (`0.25`) or a percentage (`"25%"`)."""
 

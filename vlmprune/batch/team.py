@@ -7,6 +7,7 @@ from typing import Any
 
 import torch.distributed as dist
 
+from vlmprune.batch.answers_file import NOT_COMPARED
 from vlmprune.errors import VLMPruneError, first_line
 from vlmprune.io.loading.processes import PATIENCE
 
@@ -29,7 +30,9 @@ class Team:
         with _naming_a_lost_peer():
             dist.scatter_object_list(received, parts if self.rank == 0 else None, src=0, group=self._group)
         own, agreed = received[0]
-        if differing := [name for name in agreed if name != "model" and agreed[name] != settings[name]]:
+        if differing := [
+            name for name in agreed if name not in NOT_COMPARED and agreed[name] != settings[name]
+        ]:
             raise VLMPruneError(f"process {self.rank} differs from the first in its {', '.join(differing)}")
         return list(own)
 

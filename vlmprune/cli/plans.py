@@ -9,12 +9,11 @@ from typing import TYPE_CHECKING
 from vlmprune.cli.arguments import options_from
 from vlmprune.cli.output import quiet_libraries, say
 from vlmprune.errors import OptionError
+from vlmprune.options import NO_METHOD
 from vlmprune.saved_plan import find_saved_plan
 
 if TYPE_CHECKING:
     from vlmprune.plan import Plan
-
-NO_METHOD = "none"
 
 
 def plan_from(arguments: argparse.Namespace, default: str | None = None) -> Plan | None:

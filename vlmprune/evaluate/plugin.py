@@ -21,11 +21,9 @@ from vlmprune.io.load_options import LOAD_OPTIONS, LoadOptions
 from vlmprune.io.loading import Checkpoint
 from vlmprune.io.loading.processes import join_processes
 from vlmprune.io.video import DEFAULT_FRAMES, frame_count
-from vlmprune.options import whole_number
+from vlmprune.options import NO_METHOD, whole_number
 from vlmprune.plan import make_plan
 from vlmprune.saved_plan import find_saved_plan
-
-NO_METHOD = "none"
 
 
 class _Pair(tuple[float, bool], GenerationResult):

@@ -26,9 +26,8 @@ class TaskEntry:
     data: str | None = None  # local rows in an lmms-eval task's own schema
     encoding: str | None = None
     dpi: int | None = None
-    prompt: str | None = (
-        None  # asked of each page of `files`, or else of the image, document or folder `task`
-    )
+    # Asked of each page of `files`, or else of the image, document or folder `task`.
+    prompt: str | None = None
     files: tuple[str, ...] | None = None
     pages: str | None = None
 
