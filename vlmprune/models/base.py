@@ -34,7 +34,7 @@ class Family(ABC):
     decoder_path: ClassVar[str] = "model.language_model"
     tower_path: ClassVar[str] = "model.vision_tower"
     projector_path: ClassVar[str] = "model.multi_modal_projector"
-    decoders: ClassVar[tuple[str, ...]] = ("llama", "mistral", "qwen2", "qwen3")
+    decoders: ClassVar[tuple[str, ...]] = ()  # if given, the only `model_type`s that it takes
     # Inputs with one entry for each of `pictures` or `videos`, the pixels first.
     image_inputs: ClassVar[tuple[str, ...]] = ("pixel_values",)
     video_inputs: ClassVar[tuple[str, ...]] = ()
@@ -47,6 +47,7 @@ class Family(ABC):
     chat_template: ClassVar[str | None] = None  # for checkpoints that ship without one
     is_measured: ClassVar[bool] = False  # whether `auto` follows measurements on its real weights
     overflows_float16: ClassVar[bool] = False
+    two_way_layers: ClassVar[str] = "all"  # or "sliding": those in which `images_are_bidirectional` holds
 
     def __init_subclass__(cls) -> None:
         if "name" not in vars(cls):
@@ -56,7 +57,7 @@ class Family(ABC):
         self.model, self.config = model, model.config
         self.token_ids = self._token_ids()
         decoder = self.config.get_text_config().model_type
-        if decoder not in self.decoders:
+        if self.decoders and decoder not in self.decoders:
             raise UnsupportedError(
                 f"{type(model).__name__} with a {decoder} decoder is not supported; "
                 f"the decoder must be one of {', '.join(self.decoders)}"
