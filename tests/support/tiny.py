@@ -25,10 +25,10 @@ from support.zoo import (
     VOCABULARY,
     WRAP,
     ZOO,
-    has_mrope,
     has_video_tokens,
     is_tiled,
     tiny_config,
+    token_types_name,
 )
 from vlmprune import last_report
 
@@ -47,8 +47,11 @@ def _build(variant, *shape):
         for name, parameter in model.named_parameters():
             if "image_newline" in name:
                 torch.nn.init.normal_(parameter)
+            if name.endswith("A_log"):  # as it starts, a recurrent state forgets within a token or two
+                torch.nn.init.constant_(parameter, -3)
             if parameter.ndim > 1:
-                torch.nn.init.normal_(parameter, std=1.3 / parameter[0].numel() ** 0.5)
+                inputs = parameter.shape[-1] if ".experts." in name else parameter[0].numel()
+                torch.nn.init.normal_(parameter, std=1.3 / inputs**0.5)
     model.generation_config.pad_token_id = PAD
     model.generation_config.suppress_tokens = list(range(FIRST_WORD))
     return model
@@ -104,7 +107,11 @@ _processor = cache(tiny_processor)
 def _processed(variant, part, generator):
     """The ids and the pixel inputs of one image or video of noise, from the real processor."""
     rows, columns = (1, 2) if part == "video" else (1, 1) if part == "image" else part
-    shape = (FRAMES, rows * TILE_PIXELS - 3, columns * TILE_PIXELS, 3)
+    # Gemma 4 would enlarge every image to about 70 tokens.
+    settings = {"do_resize": False} if variant.startswith("gemma4") else {}
+    if settings and part == "video":
+        columns = 1
+    shape = (FRAMES, rows * TILE_PIXELS - (0 if settings else 3), columns * TILE_PIXELS, 3)
     noise = torch.randint(256, shape, generator=generator).numpy().astype(np.uint8)
     visual = {"text": marks(variant)[0], "images": [Image.fromarray(noise[0])]}
     if part == "video":
@@ -115,7 +122,7 @@ def _processed(variant, part, generator):
             "video_metadata": [timing],
             "do_sample_frames": False,
         }
-    inputs = dict(_processor(variant)(**visual, return_tensors="pt"))
+    inputs = dict(_processor(variant)(**visual, **settings, return_tensors="pt"))
     ids = inputs.pop("input_ids")[0].tolist()
     return ids, {
         k: v for k, v in inputs.items() if k not in ("attention_mask", "video_metadata", *TOKEN_TYPES)
@@ -176,9 +183,9 @@ def batch(*prompts, side="left", extra_padding=0):
             values = [torch.as_tensor(pixels[name]) for pixels in tiles if name in pixels]
             is_ragged = name == "pixel_values" and values[0].ndim == 5
             inputs[name] = pad_sequence([x[0] for x in values], True) if is_ragged else torch.cat(values)
-    if has_mrope(prompts[0].variant) or prompts[0].variant == "gemma3":
+    if name := token_types_name(prompts[0].variant):
         ids = inputs["input_ids"]
-        inputs[TOKEN_TYPES[prompts[0].variant == "gemma3"]] = (ids == IMAGE) + 2 * (ids == VIDEO)
+        inputs[name] = (ids == IMAGE) + 2 * (ids == VIDEO)
     return inputs
 
 

@@ -4,7 +4,7 @@ import transformers
 
 from vlmprune import models
 
-PAD, IMAGE, WRAP, NEWLINE, GLOBAL, ROW_COL, _, VIDEO, OPEN, CLOSE = range(10)
+PAD, IMAGE, WRAP, NEWLINE, GLOBAL, ROW_COL, AUDIO, VIDEO, OPEN, CLOSE = range(10)
 FIRST_WORD, VOCABULARY = 10, 96
 LAYERS, TILE_PIXELS, SLIDING_WINDOW = 4, 32, 22
 PINPOINTS = [[32, 64], [64, 32], [64, 64], [32, 96], [96, 32]]
@@ -25,8 +25,14 @@ ZOO = {
     "qwen2-vl": ("Qwen2VL", None),
     "qwen2.5-vl": ("Qwen2_5_VL", None),
     "qwen3-vl": ("Qwen3VL", None),
+    "qwen3-vl-moe": ("Qwen3VLMoe", None),
+    "qwen3.5": ("Qwen3_5", None),
+    "qwen3.5-moe": ("Qwen3_5Moe", None),
     "internvl": ("InternVL", "qwen2"),
     "gemma3": ("Gemma3", None),
+    "gemma4": ("Gemma4", None),
+    "gemma4-moe": ("Gemma4", None),
+    "gemma4-unified": ("Gemma4Unified", None),
 }
 ORIGINAL_LLAVAS = ("LlavaLlamaForCausalLM", "LlavaMistralForCausalLM")  # test_original_llava.py builds these
 
@@ -50,7 +56,62 @@ def has_mrope(variant):
 
 
 def has_video_tokens(variant):
-    return has_mrope(variant) or variant in ("next-video", "onevision", "video-llava")
+    return variant.startswith(("qwen", "gemma4")) or variant in ("next-video", "onevision", "video-llava")
+
+
+def token_types_name(variant):
+    """The input that tells text from images, if the model takes one."""
+    if has_mrope(variant) or variant.startswith("gemma4"):
+        return "mm_token_type_ids"
+    return "token_type_ids" if variant == "gemma3" else None
+
+
+def _alternating(kind, layers):
+    """Layers of this kind and of full attention in turn. The last is always full."""
+    return [kind if i % 2 == 0 and i < layers - 1 else "full_attention" for i in range(layers)]
+
+
+def _qwen(variant, text, patch):
+    width = text["hidden_size"]
+    text["rope_parameters"] = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 1, 1]}
+    if variant.endswith("-moe"):
+        text.update(num_experts=4, num_experts_per_tok=2, moe_intermediate_size=width // 2)
+    if variant.startswith("qwen3.5"):
+        text["rope_parameters"].update(partial_rotary_factor=0.75, mrope_section=[1, 1, 1])
+        text["layer_types"] = _alternating("linear_attention", text["num_hidden_layers"])
+        text.update(linear_num_key_heads=2, linear_num_value_heads=4)
+        text.update(linear_key_head_dim=8, linear_value_head_dim=6)
+    if variant == "qwen3.5-moe":
+        text["shared_expert_intermediate_size"] = text.pop("intermediate_size") // 2
+    wide = dict(out_hidden_size=width, intermediate_size=16)
+    return (
+        dict(depth=2, num_heads=2, patch_size=patch // 2, hidden_size=16)
+        | {
+            "qwen2-vl": dict(embed_dim=16, hidden_size=width),
+            "qwen2.5-vl": dict(**wide, fullatt_block_indexes=[1], window_size=16, tokens_per_second=2),
+            "qwen3-vl": dict(**wide, depth=3, deepstack_visual_indexes=[0, 1, 2], num_position_embeddings=16),
+            "qwen3.5": dict(**wide, num_position_embeddings=16),
+        }[variant.removesuffix("-moe")]
+    )
+
+
+def _gemma4(variant, text, vision):
+    layers, width = text["num_hidden_layers"], text["hidden_size"]
+    text.update(sliding_window=SLIDING_WINDOW, layer_types=_alternating("sliding_attention", layers))
+    text.update(global_head_dim=2 * text["head_dim"], tie_word_embeddings=False)
+    sizes = dict(patch_size=vision["patch_size"] // 2, pooling_kernel_size=2)
+    if variant == "gemma4":
+        text.update(hidden_size_per_layer_input=8, vocab_size_per_layer_input=VOCABULARY)
+        text.update(num_kv_shared_layers=2 if layers >= 4 else 0, use_double_wide_mlp=True)
+    else:
+        text.update(attention_k_eq_v=True, num_global_key_value_heads=1, use_bidirectional_attention="vision")
+    if variant == "gemma4-moe":
+        text.update(enable_moe_block=True, num_experts=4, top_k_experts=2, moe_intermediate_size=width // 2)
+        text["hidden_size_per_layer_input"] = 0
+    if variant == "gemma4-unified":
+        return dict(**sizes, mm_embed_dim=16, output_proj_dims=16, mm_posemb_size=128)
+    del vision["image_size"]
+    return vision | dict(**sizes, num_key_value_heads=2, head_dim=8, position_embedding_size=256)
 
 
 def tiny_config(variant, heads, kv_heads, layers, patch, width, encoder_layers=2):
@@ -76,16 +137,14 @@ def tiny_config(variant, heads, kv_heads, layers, patch, width, encoder_layers=2
     if is_tiled(variant):
         vision["patch_size"] = patch // 2
         settings.update(scale_factor=2, pad_token_id=PAD)
-    elif has_mrope(variant):
-        text["rope_parameters"] = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 1, 1]}
-        vision = dict(depth=2, num_heads=2, patch_size=patch // 2, hidden_size=16)
-        wide = dict(out_hidden_size=width, intermediate_size=16)
-        vision |= {
-            "qwen2-vl": dict(embed_dim=16, hidden_size=width),
-            "qwen2.5-vl": dict(**wide, fullatt_block_indexes=[1], window_size=16, tokens_per_second=2),
-            "qwen3-vl": dict(**wide, depth=3, deepstack_visual_indexes=[0, 1, 2], num_position_embeddings=16),
-        }[variant]
+    elif variant.startswith("qwen"):
+        vision = _qwen(variant, text, patch)
         settings.update(vision_start_token_id=OPEN, vision_end_token_id=CLOSE)
+    elif variant.startswith("gemma4"):
+        vision = _gemma4(variant, text, vision)
+        settings.update(
+            boi_token_id=OPEN, eoi_token_id=CLOSE, audio_token_id=AUDIO, tie_word_embeddings=False
+        )
     elif variant == "internvl":
         vision.update(patch_size=patch // 2, layer_scale_init_value=1.0)
         settings.update(image_seq_length=16, tie_word_embeddings=False)

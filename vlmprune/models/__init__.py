@@ -8,12 +8,14 @@ from typing import TypeVar
 from vlmprune.errors import OptionError, UnsupportedError
 from vlmprune.models.base import Family
 from vlmprune.models.gemma3 import Gemma3
+from vlmprune.models.gemma4 import Gemma4, Gemma4Unified
 from vlmprune.models.idefics3 import Idefics3
 from vlmprune.models.internvl import InternVL
 from vlmprune.models.llava import Llava
 from vlmprune.models.llava_next import LlavaNext, LlavaNextVideo
 from vlmprune.models.llava_onevision import LlavaOnevision
 from vlmprune.models.llava_original import LlavaOriginal
+from vlmprune.models.qwen3_5 import Qwen3VLMoe, Qwen35
 from vlmprune.models.qwen_vl import QwenVL
 from vlmprune.models.video_llava import VideoLlava
 
@@ -21,9 +23,14 @@ __all__ = ["FAMILIES", "Family", "family_for", "family_of", "register_family"]
 
 ENTRY_POINTS = "vlmprune.families"
 LLAVAS = (Llava, LlavaNext, LlavaNextVideo, LlavaOnevision, VideoLlava, LlavaOriginal)
-FAMILIES: dict[str, type[Family]] = {
-    name: family for family in (*LLAVAS, Idefics3, QwenVL, InternVL, Gemma3) for name in family.model_classes
-}
+BUILT_IN: tuple[type[Family], ...] = (
+    *LLAVAS,
+    Idefics3,
+    *(QwenVL, Qwen3VLMoe, Qwen35),
+    InternVL,
+    *(Gemma3, Gemma4, Gemma4Unified),
+)
+FAMILIES: dict[str, type[Family]] = {name: family for family in BUILT_IN for name in family.model_classes}
 """By the name of a model class."""
 
 FamilyClass = TypeVar("FamilyClass", bound=type[Family])

@@ -1,0 +1,15 @@
+"""Qwen3.5 and the Qwen3-VL with experts. Their images are Qwen3-VL's, and only their decoders differ."""
+
+from vlmprune.models.qwen_vl import QwenVL
+
+
+class Qwen35(QwenVL):
+    name = "qwen3_5"
+    model_classes = ("Qwen3_5ForConditionalGeneration", "Qwen3_5MoeForConditionalGeneration")
+    decoders = ()
+
+
+class Qwen3VLMoe(QwenVL):
+    name = "qwen3_vl_moe"
+    model_classes = ("Qwen3VLMoeForConditionalGeneration",)
+    decoders = ()
