@@ -3,22 +3,66 @@
 import transformers as hf
 from tokenizers import Tokenizer, models, pre_tokenizers
 
-from support.zoo import AUDIO, GLOBAL, PINPOINTS, TILE_PIXELS, VOCABULARY, WRAP, ZOO, has_mrope, is_tiled
+from support.zoo import (
+    AUDIO,
+    CLOSE,
+    CLOSE_VIDEO,
+    GLOBAL,
+    IMAGE,
+    NEWLINE,
+    OPEN,
+    OPEN_VIDEO,
+    PINPOINTS,
+    TILE_PIXELS,
+    VIDEO,
+    VOCABULARY,
+    WRAP,
+    ZOO,
+    has_grids,
+    is_tiled,
+)
 
 SQUARE = {"height": TILE_PIXELS, "width": TILE_PIXELS}
 CROPPED = {"size": {"shortest_edge": TILE_PIXELS}, "crop_size": SQUARE}
 CLIP = {"patch_size": 8, "vision_feature_select_strategy": "default", "num_additional_image_tokens": 1}
 # The classes that have no processor of their own.
-BORROWED = dict.fromkeys(["Qwen3VLMoe", "Qwen3_5", "Qwen3_5Moe"], "Qwen3VL")
+BORROWED = dict.fromkeys(["Qwen3VLMoe", "Qwen3_5", "Qwen3_5Moe"], "Qwen3VL") | {
+    "Glm4vMoe": "Glm4v",
+    "GlmOcr": "Glm46V",
+    "LlavaOnevision15": "Exaone4_5_",
+    "Mistral3": "Pixtral",
+}
+SPECIAL = ("<pad>", "<image>", "<fake_token_around_image>", "\n", "<global-img>", "<unk>")
+SPECIAL += ("<end_of_utterance>", "<video>", "<open>", "<close>")
+# By the start of a variant's name: the tokens that its processor spells for itself.
+SPELLED = {
+    "gemma4": {VIDEO: "<|video|>"},
+    "glm": {
+        OPEN: "<|begin_of_image|>",
+        CLOSE: "<|end_of_image|>",
+        OPEN_VIDEO: "<|begin_of_video|>",
+        CLOSE_VIDEO: "<|end_of_video|>",
+    },
+}
+
+
+def _special(variant):
+    own = next((tokens for start, tokens in SPELLED.items() if variant.startswith(start)), {})
+    return [own.get(i, token) for i, token in enumerate(SPECIAL)]
 
 
 def marks(variant):
     """What stands for an image and for a video in a prompt's text."""
-    if has_mrope(variant):
-        return "<open><image><close>", "<open><video><close>"
-    if variant.startswith("gemma4"):
-        return "<image>", "<|video|>"
-    return "<open>" if variant == "gemma3" else "<image>", "<video>"
+    special = _special(variant)
+
+    def joined(*ids):
+        return "".join(special[i] for i in ids)
+
+    if variant.startswith("glm"):
+        return joined(OPEN, IMAGE, CLOSE), joined(OPEN_VIDEO, VIDEO, CLOSE_VIDEO)
+    if has_grids(variant):
+        return joined(OPEN, IMAGE, CLOSE), joined(OPEN, VIDEO, CLOSE)
+    return special[OPEN if variant == "gemma3" else IMAGE], special[VIDEO]
 
 
 def _template(variant):
@@ -31,20 +75,20 @@ def _template(variant):
 
 
 def _tokenizer(variant):
-    video = "<|video|>" if variant.startswith("gemma4") else "<video>"
-    special = ["<pad>", "<image>", "<fake_token_around_image>", "\n", "<global-img>", "<unk>"]
-    special += ["<end_of_utterance>", video, "<open>", "<close>"]
+    special = _special(variant)
     markers = [f"<row_{row}_col_{column}>" for row in range(1, 5) for column in range(1, 5)]
     words = ["user", "assistant", "yes", "no", *(f"w{i}" for i in range(VOCABULARY))]
     vocabulary = {token: i for i, token in enumerate([*special, *markers, *words][:VOCABULARY])}
     core = Tokenizer(models.WordLevel(vocabulary, unk_token="<unk>"))
     core.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     core.add_special_tokens([*special, *markers])
-    named = {"image_token": "<image>", "context_image_token": "<image>", "video_token": video}
-    named |= dict.fromkeys(["vision_start_token", "start_image_token", "boi_token"], "<open>")
-    named |= dict.fromkeys(["vision_end_token", "end_image_token", "eoi_token"], "<close>")
+    named = {"image_token": "<image>", "context_image_token": "<image>", "video_token": special[VIDEO]}
+    named |= dict.fromkeys(["vision_start_token", "start_image_token", "boi_token"], special[OPEN])
+    named |= dict.fromkeys(["vision_end_token", "end_image_token", "eoi_token"], special[CLOSE])
     if variant.startswith("gemma4"):
         named |= {"audio_token": special[AUDIO], "boa_token": special[WRAP], "eoa_token": special[GLOBAL]}
+    if variant == "lighton-ocr":
+        named |= {"image_break_token": special[NEWLINE], "image_end_token": special[CLOSE]}
     return hf.PreTrainedTokenizerFast(
         tokenizer_object=core,
         pad_token="<pad>",
@@ -68,8 +112,21 @@ def _parts(variant, own):
     if is_tiled(variant):
         sizes = {"size": {"longest_edge": 3 * TILE_PIXELS}, "max_image_size": {"longest_edge": TILE_PIXELS}}
         return {**(both if name == "SmolVLM" else images)(name, **sizes), "image_seq_len": 16}
-    if has_mrope(variant):
+    if name == "GraniteDocling":
+        return {**images(name, size=SQUARE, max_patches=6), "image_seq_len": 16}
+    if name in ("Mistral3", "LightOnOcr"):
+        parts = images("Pixtral", size={"longest_edge": 2 * TILE_PIXELS}, patch_size=4)
+        tokens = {"image_token": "<image>", "image_break_token": "\n", "image_end_token": "<close>"}
+        return {**parts, "patch_size": 4, "spatial_merge_size": 2, **(tokens if name == "Mistral3" else {})}
+    if name.startswith("Glm"):  # its bounds count an image twice, and a video's frames together
+        size = {"shortest_edge": 2 * 16**2, "longest_edge": 2 * 48**2}
+        return both(BORROWED.get(name, name), patch_size=4, size=size)
+    if has_grids(variant):
         sizes = {"patch_size": 4, "size": {"shortest_edge": 16**2, "longest_edge": 48**2}}
+        if name == "PaddleOCRVL":
+            return images(name, **sizes)
+        if name == "LlavaOnevision15":
+            sizes["temporal_patch_size"] = 1
         return both("Qwen2VL", "Qwen3VL" if name.startswith("Qwen3") else None, **sizes)
     if name.startswith("Gemma4"):
         parts = both(name, patch_size=4, pooling_kernel_size=2, max_soft_tokens=70)

@@ -9,15 +9,18 @@ import numpy as np
 import torch
 import transformers
 from PIL import Image
+from torch.nn.functional import pad
 from torch.nn.utils.rnn import pad_sequence
 
 from support.processors import marks, tiny_processor
 from support.zoo import (
+    CLOSE_VIDEO,
     FIRST_WORD,
     GLOBAL,
     IMAGE,
     LAYERS,
     NEWLINE,
+    OPEN_VIDEO,
     PAD,
     ROW_COL,
     TILE_PIXELS,
@@ -106,11 +109,14 @@ _processor = cache(tiny_processor)
 
 def _processed(variant, part, generator):
     """The ids and the pixel inputs of one image or video of noise, from the real processor."""
+    part = "video" if part == "frames" else part
     rows, columns = (1, 2) if part == "video" else (1, 1) if part == "image" else part
     # Gemma 4 would enlarge every image to about 70 tokens.
     settings = {"do_resize": False} if variant.startswith("gemma4") else {}
-    if settings and part == "video":
+    if part == "video" and (settings or variant == "rice"):  # these do not pair their frames
         columns = 1
+    if variant == "granite-docling":  # it would choose the mosaic by the shape alone
+        settings = {"min_patches": rows * columns, "max_patches": rows * columns}
     shape = (FRAMES, rows * TILE_PIXELS - (0 if settings else 3), columns * TILE_PIXELS, 3)
     noise = torch.randint(256, shape, generator=generator).numpy().astype(np.uint8)
     visual = {"text": marks(variant)[0], "images": [Image.fromarray(noise[0])]}
@@ -165,7 +171,7 @@ def batch(*prompts, side="left", extra_padding=0):
 
     def padded(rows):
         tensor = pad_sequence([torch.tensor(row, dtype=torch.long) for row in rows], True, padding_side=side)
-        return torch.nn.functional.pad(tensor, (extra_padding, 0) if side == "left" else (0, extra_padding))
+        return pad(tensor, (extra_padding, 0) if side == "left" else (0, extra_padding))
 
     inputs = {
         "input_ids": padded([p.ids for p in prompts]),
@@ -176,17 +182,29 @@ def batch(*prompts, side="left", extra_padding=0):
         inputs["pixel_values"] = pad_sequence(
             [torch.stack(p.tiles) if p.tiles else none for p in prompts], True
         )
+    elif any(p.tiles for p in prompts) and prompts[0].variant == "granite-docling":
+        first = next(p.tiles[0] for p in prompts if p.tiles)
+        for name, like in first.items():
+            rows = [torch.cat([like[0, :0], *(x[name][0] for x in p.tiles)]) for p in prompts]
+            inputs[name] = pad_sequence(rows, True)
     elif (tiles := [tile for p in prompts for tile in p.tiles]) and isinstance(tiles[0], torch.Tensor):
         inputs["pixel_values"] = torch.stack(tiles)
     else:
         for name in {name for pixels in tiles for name in pixels}:
             values = [torch.as_tensor(pixels[name]) for pixels in tiles if name in pixels]
+            if name == "pixel_values" and prompts[0].variant in ("mistral3", "lighton-ocr"):
+                height, width = (max(x.shape[axis] for x in values) for axis in (2, 3))
+                values = [pad(x, (0, width - x.shape[3], 0, height - x.shape[2])) for x in values]
             is_ragged = name == "pixel_values" and values[0].ndim == 5
             inputs[name] = pad_sequence([x[0] for x in values], True) if is_ragged else torch.cat(values)
     if name := token_types_name(prompts[0].variant):
-        ids = inputs["input_ids"]
-        inputs[name] = (ids == IMAGE) + 2 * (ids == VIDEO)
+        inputs[name] = _token_types(inputs["input_ids"])
     return inputs
+
+
+def _token_types(ids):
+    in_video = (ids == OPEN_VIDEO).cumsum(dim=1) > (ids == CLOSE_VIDEO).cumsum(dim=1)
+    return (ids == IMAGE) * (1 + in_video) + 2 * (ids == VIDEO)
 
 
 def generate(model, inputs, tokens=5, cache=None, **settings):
@@ -204,11 +222,11 @@ def forward(model, inputs, cache=None, **settings):
 def next_turn(output, inputs, *prompts):
     """The inputs for a second turn: the conversation so far, then left-padded new text and its images."""
     new, answered = batch(*prompts), output.sequences.shape[1] - inputs["input_ids"].shape[1]
-    mask = torch.nn.functional.pad(inputs["attention_mask"], (0, answered), value=1)
+    mask = pad(inputs["attention_mask"], (0, answered), value=1)
     ids = torch.cat([output.sequences, new["input_ids"]], dim=1)
     return {
         **new,
-        **{name: (ids == IMAGE) + 2 * (ids == VIDEO) for name in TOKEN_TYPES if name in new},
+        **{name: _token_types(ids) for name in TOKEN_TYPES if name in new},
         "input_ids": ids,
         "attention_mask": torch.cat([mask, new["attention_mask"]], dim=1),
     }

@@ -5,6 +5,7 @@ import transformers
 from vlmprune import models
 
 PAD, IMAGE, WRAP, NEWLINE, GLOBAL, ROW_COL, AUDIO, VIDEO, OPEN, CLOSE = range(10)
+OPEN_VIDEO, CLOSE_VIDEO = WRAP, GLOBAL  # no family has both pairs
 FIRST_WORD, VOCABULARY = 10, 96
 LAYERS, TILE_PIXELS, SLIDING_WINDOW = 4, 32, 22
 PINPOINTS = [[32, 64], [64, 32], [64, 64], [32, 96], [96, 32]]
@@ -33,6 +34,15 @@ ZOO = {
     "gemma4": ("Gemma4", None),
     "gemma4-moe": ("Gemma4", None),
     "gemma4-unified": ("Gemma4Unified", None),
+    "glm4v": ("Glm4v", None),
+    "glm4v-moe": ("Glm4vMoe", None),
+    "glm46v": ("Glm46V", "glm4v_text"),
+    "glm-ocr": ("GlmOcr", None),
+    "paddleocr": ("PaddleOCRVL", None),
+    "rice": ("LlavaOnevision15", "qwen3"),  # LLaVA-OneVision-1.5, by the name of its encoder
+    "mistral3": ("Mistral3", "ministral3"),
+    "lighton-ocr": ("LightOnOcr", "qwen3"),
+    "granite-docling": ("GraniteDocling", None),
 }
 ORIGINAL_LLAVAS = ("LlavaLlamaForCausalLM", "LlavaMistralForCausalLM")  # test_original_llava.py builds these
 
@@ -40,7 +50,7 @@ ORIGINAL_LLAVAS = ("LlavaLlamaForCausalLM", "LlavaMistralForCausalLM")  # test_o
 def _variants_of(model_class):
     variants = [x for x, (name, _) in ZOO.items() if f"{name}ForConditionalGeneration" == model_class]
     assert variants or model_class in ORIGINAL_LLAVAS, f"{model_class} is registered, so add it to ZOO"
-    return variants
+    return variants if model_class in dir(transformers) else []
 
 
 VARIANTS = [variant for model_class in models.FAMILIES for variant in _variants_of(model_class)]
@@ -52,11 +62,21 @@ def is_tiled(variant):
 
 
 def has_mrope(variant):
-    return variant.startswith("qwen")
+    return variant.startswith(("qwen", "glm", "paddleocr"))
+
+
+def has_grids(variant):
+    """Whether its patches come flattened, with an `image_grid_thw`."""
+    return has_mrope(variant) or variant == "rice"
 
 
 def has_video_tokens(variant):
-    return variant.startswith(("qwen", "gemma4")) or variant in ("next-video", "onevision", "video-llava")
+    return variant.startswith(("qwen", "gemma4", "next-video", "onevision", "video-llava", "rice"))
+
+
+def has_frames_with_image_ids(variant):
+    """These take images or videos in one call, so `prompt` gives them a real video only as "frames"."""
+    return variant.startswith("glm")
 
 
 def token_types_name(variant):
@@ -93,6 +113,17 @@ def _qwen(variant, text, patch):
             "qwen3.5": dict(**wide, num_position_embeddings=16),
         }[variant.removesuffix("-moe")]
     )
+
+
+def _glm(variant, text, patch):
+    rope = text["rope_parameters"] = {"rope_type": "default", "rope_theta": 100.0}
+    turned = {"partial_rotary_factor": 0.75, "mrope_section": [1, 1, 1]}
+    rope.update({"mrope_section": [2, 1, 1]} if variant == "glm-ocr" else turned)
+    width = text["hidden_size"]
+    if variant == "glm4v-moe":
+        text.update(n_routed_experts=4, num_experts_per_tok=2, moe_intermediate_size=width // 2)
+    sizes = dict(hidden_size=16, intermediate_size=16, out_hidden_size=width)
+    return dict(**sizes, depth=2, num_heads=2, patch_size=patch // 2, image_size=TILE_PIXELS)
 
 
 def _gemma4(variant, text, vision):
@@ -145,6 +176,37 @@ def tiny_config(variant, heads, kv_heads, layers, patch, width, encoder_layers=2
         settings.update(
             boi_token_id=OPEN, eoi_token_id=CLOSE, audio_token_id=AUDIO, tie_word_embeddings=False
         )
+    elif variant.startswith("glm"):
+        vision = _glm(variant, text, patch)
+        settings.update(image_start_token_id=OPEN, image_end_token_id=CLOSE, video_token_id=VIDEO)
+        settings.update(video_start_token_id=OPEN_VIDEO, video_end_token_id=CLOSE_VIDEO)
+    elif variant in ("paddleocr", "rice"):
+        vision["patch_size"] = patch // 2
+        if variant == "rice":
+            vision = dict(depth=2, num_heads=2, patch_size=patch // 2, hidden_size=16, intermediate_size=16)
+            vision["out_hidden_size"] = width
+        else:
+            text["rope_parameters"] = {
+                "rope_type": "default",
+                "rope_theta": 100.0,
+                "mrope_section": [2, 1, 1],
+            }
+        text["tie_word_embeddings"] = False
+        settings.update(vision_start_token_id=OPEN, vision_end_token_id=CLOSE, tie_word_embeddings=False)
+    elif variant in ("mistral3", "lighton-ocr"):
+        vision.update(model_type="pixtral", patch_size=patch // 2, head_dim=8, image_size=4 * TILE_PIXELS)
+        settings.update(tie_word_embeddings=False)
+        if variant == "mistral3":  # its queries grow with every 8 positions, not every 16,384
+            scaling = {"llama_4_scaling_beta": 0.3, "original_max_position_embeddings": 8}
+            text["rope_parameters"] = {"rope_type": "yarn", "rope_theta": 100.0, "factor": 512.0, **scaling}
+            text["rope_parameters"].update(mscale=1.0, mscale_all_dim=1.0)
+            text["max_position_embeddings"] = 8 * 512
+    elif variant == "granite-docling":
+        vision.update(patch_size=patch // 2, scale_factor=2, out_hidden_size=width)
+        vision["deepstack_visual_indexes"] = [0, 1]
+        text.update(attention_multiplier=0.3, embedding_multiplier=2.0, residual_multiplier=0.7)
+        text.update(logits_scaling=1.5, tie_word_embeddings=False)
+        settings.update(pad_token_id=PAD, tie_word_embeddings=False)
     elif variant == "internvl":
         vision.update(patch_size=patch // 2, layer_scale_init_value=1.0)
         settings.update(image_seq_length=16, tie_word_embeddings=False)

@@ -14,6 +14,7 @@ from vlmprune.errors import InputError, VLMPruneWarning
 from vlmprune.io.video import Video
 
 MOST_OVERRUN = 8  # times the context, for a benchmark item that a stock run would answer anyway
+THINKING = "enable_thinking"  # the variable by which chat templates turn it off
 
 Part = str | Image.Image | Video
 
@@ -58,7 +59,7 @@ def chat_inputs(processor: Any, config: Any, chats: Sequence[Chat], may_overrun:
     check_text(processor, chats)
     if not takes_video(processor) or _would_lose_images(processor, chats):
         chats = [_as_images(chat) for chat in chats]
-    texts = [processor.apply_chat_template(_messages(chat), add_generation_prompt=True) for chat in chats]
+    texts = [_prompt(processor, chat) for chat in chats]
     bos = processor.tokenizer.bos_token
     try:
         inputs = processor(
@@ -81,6 +82,12 @@ def chat_inputs(processor: Any, config: Any, chats: Sequence[Chat], may_overrun:
     return inputs
 
 
+def _prompt(processor: Any, chat: Chat) -> str:
+    # A model that thinks first would spend a short answer's tokens before it began.
+    switches = {THINKING: False} if THINKING in str(processor.chat_template) else {}
+    return processor.apply_chat_template(_messages(chat), add_generation_prompt=True, **switches)
+
+
 def placed(inputs: Any, device: torch.device, dtype: torch.dtype) -> Any:
     """Only pixels take the model's dtype: a video's timing would be rounded."""
     inputs.update({name: x.to(dtype) for name, x in inputs.items() if name.startswith("pixel_values")})
@@ -94,9 +101,10 @@ def _context_length(config: Any) -> int:
 
 
 def _would_lose_images(processor: Any, chats: Sequence[Chat]) -> bool:
-    """Some processors return frames under the same name as images, in place of them."""
+    """Some processors return frames under the name of images, in place of them, or give both one token."""
     has_images = any(isinstance(x, Image.Image) for chat in chats for turn in chat for x in turn.parts)
-    return has_images and "pixel_values" in processor.video_processor.model_input_names
+    shares_a_token = hasattr(processor, "video_start_id")  # only a marker sets its frames apart
+    return has_images and (shares_a_token or "pixel_values" in processor.video_processor.model_input_names)
 
 
 def check_text(processor: Any, chats: Sequence[Chat]) -> None:

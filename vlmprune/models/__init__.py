@@ -9,12 +9,17 @@ from vlmprune.errors import OptionError, UnsupportedError
 from vlmprune.models.base import Family
 from vlmprune.models.gemma3 import Gemma3
 from vlmprune.models.gemma4 import Gemma4, Gemma4Unified
+from vlmprune.models.glm4v import Glm4v
+from vlmprune.models.granite_docling import GraniteDocling
 from vlmprune.models.idefics3 import Idefics3
 from vlmprune.models.internvl import InternVL
 from vlmprune.models.llava import Llava
 from vlmprune.models.llava_next import LlavaNext, LlavaNextVideo
 from vlmprune.models.llava_onevision import LlavaOnevision
+from vlmprune.models.llava_onevision1_5 import LlavaOnevision15
 from vlmprune.models.llava_original import LlavaOriginal
+from vlmprune.models.mistral3 import LightOnOcr, Mistral3
+from vlmprune.models.paddleocr_vl import PaddleOcrVL
 from vlmprune.models.qwen3_5 import Qwen3VLMoe, Qwen35
 from vlmprune.models.qwen_vl import QwenVL
 from vlmprune.models.video_llava import VideoLlava
@@ -25,8 +30,9 @@ ENTRY_POINTS = "vlmprune.families"
 LLAVAS = (Llava, LlavaNext, LlavaNextVideo, LlavaOnevision, VideoLlava, LlavaOriginal)
 BUILT_IN: tuple[type[Family], ...] = (
     *LLAVAS,
-    Idefics3,
-    *(QwenVL, Qwen3VLMoe, Qwen35),
+    *(Idefics3, GraniteDocling),
+    *(QwenVL, Qwen3VLMoe, Qwen35, Glm4v, PaddleOcrVL, LlavaOnevision15),
+    *(Mistral3, LightOnOcr),
     InternVL,
     *(Gemma3, Gemma4, Gemma4Unified),
 )
@@ -57,8 +63,16 @@ def family_for(class_names: Sequence[str]) -> type[Family]:
             return FAMILIES[name]
     raise UnsupportedError(
         f"{class_names[0]} is not supported. Add it with vlmprune.register_family (see docs/models.md), "
-        f"or use one of {', '.join(FAMILIES)}"
+        f"or use one of {', '.join(_available())}"
     )
+
+
+def _available() -> list[str]:
+    """The model classes, less those of our own families that the installed transformers lacks."""
+    import transformers
+
+    present = {*dir(transformers), *LlavaOriginal.model_classes}
+    return [name for name, family in FAMILIES.items() if name in present or family not in BUILT_IN]
 
 
 def family_of(model: object) -> type[Family]:

@@ -42,6 +42,8 @@ class Family(ABC):
     resizable: ClassVar[bool] = False  # whether `longest_edge` applies
     tiled: ClassVar[bool] = False  # whether an image can be tiles and a thumbnail
     encodes_tiles: ClassVar[bool] = True  # whether the encoder takes a batch of equal square tiles
+    has_encoder: ClassVar[bool] = True  # False if patches are projected straight into the decoder
+    auto_plan: ClassVar[str] = "divprune"  # or "pixelprune+divprune" or "ink"; see methods/auto.py
     spatial_positions: ClassVar[bool] = False  # whether a position has three axes (M-RoPE)
     takes_whole_conversation: ClassVar[bool] = False  # whether a later turn must bring the seen images again
     chat_template: ClassVar[str | None] = None  # for checkpoints that ship without one
@@ -96,6 +98,10 @@ class Family(ABC):
     def _token_ids(self) -> dict[str, int]:
         video = {VIDEO: self.config.video_token_id} if self.video_inputs else {}
         return {IMAGE: self.config.image_token_id, **video}
+
+    def is_token_of(self, modality: str, ids: Tensor) -> Tensor:
+        """Which of these ids stand for an image, or for a video's frame."""
+        return ids == self.token_ids[modality]
 
     def _check_processor(self, processor: Any) -> None:
         owners = (processor, getattr(processor, "tokenizer", None))
@@ -278,7 +284,9 @@ class Family(ABC):
 
     def rotation(self, decoder: Any, layer: int, like: Tensor, position_ids: Tensor) -> tuple[Tensor, ...]:
         """The cosines and sines that a layer uses for these positions."""
-        return tuple(decoder.rotary_emb(like, position_ids))
+        by_kind = isinstance(getattr(decoder.rotary_emb, "rope_type", None), dict)
+        kind = [decoder.config.layer_types[layer]] if by_kind else []
+        return tuple(decoder.rotary_emb(like, position_ids, *kind))
 
     def images_are_bidirectional(self, inputs: Inputs) -> bool:
         """Whether an image's tokens attend to one another in both directions."""

@@ -27,7 +27,7 @@ def identify_tokens(family: Family, inputs: Mapping[str, Any]) -> dict[str, Any]
 
     if ids is not None and ids.shape == embeds.shape[:2]:
         # Where the ids mark an image and the embeddings are not the marker's, features have been written in.
-        marked = {x: (ids == token).to(embeds.device) for x, token in markers.items() if x not in shown}
+        marked = {x: family.is_token_of(x, ids).to(embeds.device) for x in markers if x not in shown}
         return {
             **inputs,
             MERGED: [x for x, at in marked.items() if at.any() and not is_token(markers[x])[at].all()],

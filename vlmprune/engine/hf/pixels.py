@@ -21,7 +21,7 @@ def skip_seen_images(
 ) -> None:
     """A processor given the whole conversation returns every image, though the cache holds some."""
     for modality in family.modalities(identified):
-        is_image = identified["input_ids"] == family.token_ids[modality]
+        is_image = family.is_token_of(modality, identified["input_ids"])
         if not is_image[:, :seen].any():
             continue
         has_new, names = bool(is_image[:, seen:].any()), family.input_names(modality, inputs)
@@ -69,7 +69,7 @@ def repeat_by_row(
     family: Family, inputs: dict[str, Any], given: Mapping[str, Any], ids: Tensor, repeats: int
 ) -> None:
     """For beams, transformers 5.17 repeats each image in place, which mixes up those of one row."""
-    for modality, token in family.token_ids.items():
+    for modality in family.token_ids:
         fed, own = family.pixels(modality, inputs), family.pixels(modality, given)
         if (
             not isinstance(fed, Tensor)
@@ -77,7 +77,7 @@ def repeat_by_row(
             or not torch.equal(fed, own.repeat_interleave(repeats, dim=0))
         ):
             continue
-        rows = _entries_by_row(family.entry_tokens(modality, given), ids == token, 0)
+        rows = _entries_by_row(family.entry_tokens(modality, given), family.is_token_of(modality, ids), 0)
         if rows is not None and any(len(row) > 1 for row in rows):
             inputs.update(family.select(modality, given, [row for row in rows for _ in range(repeats)]))
 
