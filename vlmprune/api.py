@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
+from vlmprune.cuts import place_cuts
 from vlmprune.engine.compat import CACHE_KEYWORD
 from vlmprune.engine.decoder.masks import mask_format
 from vlmprune.engine.hf.attach import clear_plan, current_plan, set_plan
@@ -19,7 +20,8 @@ from vlmprune.engine.kv.workspace import Workspace
 from vlmprune.engine.reporting.log import report_log
 from vlmprune.errors import InputError, UnsupportedError, VLMPruneError
 from vlmprune.models import Family, family_of
-from vlmprune.models.layers import check_decoder
+from vlmprune.models.decoders import check_decoder
+from vlmprune.models.layers import describe_layers
 from vlmprune.plan import ConfigPath, MethodSpec, Plan, make_plan
 from vlmprune.report import Report
 
@@ -47,6 +49,7 @@ def prune(
     decoder = family.decoder
     check_decoder(decoder)
     plan = plan.fitted(type(family), len(decoder.layers))
+    place_cuts(plan.tokens, describe_layers(decoder))
     mask_format(decoder.config._attn_implementation)
     _set(model, plan, family)
     return model

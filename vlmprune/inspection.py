@@ -32,11 +32,11 @@ STRONG_ATTENTION = 0.01
 class Inspection:
     """docs/demo.md defines each figure. Tuples are by layer."""
 
-    image_share: tuple[float, ...]
+    image_share: tuple[float | None, ...]
     image_token_share: float
     hit_rate: tuple[float | None, ...]
     budget: int
-    _attention: Tensor = field(repr=False)  # [layers, prompt tokens]
+    _attention: dict[int, Tensor] = field(repr=False)  # by layer that has any: [prompt tokens]
     _images: tuple[ImageReport, ...] = field(repr=False)
 
     def to_dict(self) -> dict[str, Any]:
@@ -47,8 +47,11 @@ class Inspection:
         self, pictures: Image.Image | Sequence[Image.Image], processor: Any, layer: int
     ) -> Image.Image:
         """The images, coloured by what the prompt's last token gave each place in this layer."""
-        if whole_number("layer", layer) >= len(self._attention):
-            raise OptionError(f"layer must be from 0 to {len(self._attention) - 1}, not {layer}")
+        if whole_number("layer", layer) >= len(self.image_share):
+            raise OptionError(f"layer must be from 0 to {len(self.image_share) - 1}, not {layer}")
+        if layer not in self._attention:
+            choices = ", ".join(map(str, self._attention))
+            raise OptionError(f"layer {layer} is recurrent, and has no attention: choose from {choices}")
         return heat_map(pictures, self._images, processor, self._attention[layer])
 
     def plot_image_share(self) -> Figure:
@@ -60,6 +63,10 @@ class Inspection:
         from vlmprune.viz.plots import hit_rate_plot
 
         return hit_rate_plot(self.hit_rate, self.budget)
+
+
+def nearest_with_attention(found: Inspection, layer: int) -> int:
+    return min((i for i, x in enumerate(found.image_share) if x is not None), key=lambda i: abs(i - layer))
 
 
 def inspect(model: Any, *, budget: Amount = 0.2, max_new_tokens: int = 32, **inputs: Any) -> Inspection:
@@ -81,7 +88,7 @@ def inspect(model: Any, *, budget: Amount = 0.2, max_new_tokens: int = 32, **inp
     (row,), length = selected.report.rows, selected.state.lengths[0]
     if not row.images:
         raise InputError("this prompt holds no image to inspect")
-    masses = []  # by forward and then layer: [kv_heads, prompt tokens]
+    masses = []  # by forward and then layer with attention: [kv_heads, prompt tokens]
 
     def observe(attention: Attention) -> None:
         new = attention.queries.shape[2]
@@ -95,15 +102,22 @@ def inspect(model: Any, *, budget: Amount = 0.2, max_new_tokens: int = 32, **inp
 
     with setting(OBSERVER, observe):
         run(SnapKV(budget=1.0), max_new_tokens=tokens, min_new_tokens=2, prefill_chunk_size=None)
-    attention = torch.stack(masses).unflatten(0, (-1, len(selected.layers)))
+    layers = selected.state.layers
+    attending = [x.index for x in layers if not x.is_recurrent]
+    attention = {layer: torch.stack(masses[i :: len(attending)]) for i, layer in enumerate(attending)}
     is_image = torch.zeros(length, dtype=torch.bool)
     is_image[[position for image in row.images for position in image.kept_positions]] = True
-    of_prompt = attention[0].mean(dim=1)
+    of_prompt = {layer: own[0].mean(dim=0) for layer, own in attention.items()}
     return Inspection(
-        image_share=tuple(of_prompt[:, is_image].sum(dim=1).tolist()),
+        image_share=tuple(
+            None if x.is_recurrent else float(of_prompt[x.index][is_image].sum()) for x in layers
+        ),
         image_token_share=float(is_image.float().mean()),
         hit_rate=tuple(
-            _hit_rate(attention[1:, i], x.positions[0].cpu()) for i, x in enumerate(selected.layers)
+            None
+            if x.is_recurrent
+            else _hit_rate(attention[x.index][1:], selected.layers[x.source].positions[0].cpu())
+            for x in layers
         ),
         budget=row.budget,
         _attention=of_prompt,

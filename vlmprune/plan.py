@@ -11,6 +11,7 @@ from typing import Any
 from vlmprune.config import CONFIG_VERSION, read_config
 from vlmprune.errors import OptionError, suggestion
 from vlmprune.methods import ALIASES, METHODS, Auto, CacheMethod, Method, TokenMethod, VisionMethod
+from vlmprune.methods.auto import late_cut
 from vlmprune.models import Family
 from vlmprune.saved_plan import config_file
 
@@ -61,15 +62,17 @@ class Plan:
         return EncoderPlan(self.vision, records) if self.vision is not None or records else None
 
     def cuts(self, layers: int) -> tuple[int, ...]:
-        """The decoder's layers before which tokens go. Those of unencoded tiles go before the first."""
+        """The decoder's layers before which tokens go. Those that were not encoded go before the first."""
         own = () if self.tokens is None else self.tokens.cuts(layers)
         return tuple(sorted({*own, *([0] if self.vision else [])}))
 
     def fitted(self, family: type[Family], layers: int) -> Plan:
         """The plan with `auto` resolved. One that this model cannot follow is refused."""
         if self.auto is not None:
-            choice: Any = self.auto.choice_for(family.is_measured)
-            return replace(self, auto=None, **{choice.stage: choice}).fitted(family, layers)
+            cut = 0 if family.has_encoder else late_cut(layers)
+            methods = self.auto.methods_for(family.auto_plan, family.is_measured, cut)
+            chosen: dict[str, Any] = {method.stage: method for method in methods}
+            return replace(self, auto=None, **chosen).fitted(family, layers)
         if family.spatial_positions and self.renumbers:
             raise OptionError(
                 "positions=compact does not apply to a model whose positions have three axes (M-RoPE): "
@@ -85,11 +88,18 @@ class Plan:
         return self
 
     def misfit(self, family: type[Family]) -> str | None:
-        """Why the family's encoder cannot take the vision method."""
-        if self.vision is not None and not family.encodes_tiles:
+        """Why the family's encoder cannot do what the plan asks of it."""
+        if self.encoder is not None and not family.has_encoder:
+            method = self.vision or self.tokens
+            assert method is not None
             return (
-                f"{self.vision.name} does not apply to {family.name} models, whose encoder takes each "
-                "image whole, at any size: make the images smaller with longest_edge instead"
+                f"{method.name} {'acts in' if self.vision else 'reads'} the image encoder, and {family.name} "
+                "models have none: use a token method that reads only the decoder, such as divprune or fastv"
+            )
+        if self.vision is not None and not family.encodes_tiles and not self.vision.drops_in_whole_images:
+            return (
+                f"{self.vision.name} does not apply to {family.name} models, whose encoder takes each image "
+                "whole, at any size: use pixelprune or ink, or shrink the images with longest_edge instead"
             )
         if self.vision is not None and self.vision.needs_tiles and not family.tiled:
             return f"{family.name} models make no tiles to leave out: use ink or tome"

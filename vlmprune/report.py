@@ -128,12 +128,19 @@ class Report:
             lines.append(("budget", ", ".join(budgets)))
         if self.stock_cache_bytes:
             share = self.cache_bytes / self.stock_cache_bytes
-            lines.append(("cache entries", _by_layer(self.cache_entries)))
+            lines.append(("cache entries", _entries(self.cache_entries)))
             lines.append(("cache memory", f"{self.cache_bytes / 2**20:.2f} MiB, {share:.0%} of stock"))
         if self.reason:
             lines.append(("nothing removed", self.reason))
         lines += [("note", note) for note in self.notes]
         return "\n".join(f"{label:<18}{value}" for label, value in lines)
+
+
+def _entries(counts: tuple[int, ...]) -> str:
+    if 0 not in counts or not (held := [count for count in counts if count]):
+        return _by_layer(counts)
+    spread = f"{min(held)} to {max(held)}" if len(set(held)) > 1 else held[0]
+    return f"{spread} in each of the {len(held)} of {len(counts)} layers that hold keys"
 
 
 def _by_layer(counts: tuple[int, ...]) -> str:

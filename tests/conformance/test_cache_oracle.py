@@ -14,13 +14,14 @@ from support.tiny import (
     batch,
     generate,
     held_positions,
+    keyed_layers,
     next_turn,
     prompt,
     step_logits,
     tiny_model,
     window_of,
 )
-from support.zoo import FAMILIES, IMAGE, VARIANTS, has_mrope
+from support.zoo import FAMILIES, IMAGE, VARIANTS, VIDEO, has_mrope, has_two_way_images, meets
 
 from vlmprune import last_report, prune
 
@@ -55,7 +56,8 @@ def assert_turn_matches(oracle, fed, output, row=0, chunks=None):
 
 
 def assert_cache_matches(oracle, cache, row=0):
-    for number, layer in enumerate(cache.layers):
+    assert list(keyed_layers(cache)) == [i for i, heads in enumerate(oracle.entries) if heads]
+    for number, layer in keyed_layers(cache).items():
         assert held_positions(layer, row) == oracle.positions(number)
         for head, entries in enumerate(oracle.entries[number]):
             slots = layer.positions[row, head].argsort()[-len(entries) :]
@@ -209,10 +211,13 @@ def chunk_sizes(mask, size, whole_images=None):
 
 @pytest.mark.parametrize(
     ("variant", "method", "cut", "backend"),
-    [
-        pytest.param(*case, marks=() if case[1] == "lookm" else pytest.mark.newest_only)
-        for case in pairwise(VARIANTS, CACHE_METHODS, [None, 2], ["eager", "sdpa"])
-    ],
+    pairwise(
+        VARIANTS,
+        CACHE_METHODS,
+        [None, 2],
+        ["eager", "sdpa"],
+        allowed=lambda variant, method, *_: meets(variant, method, CACHE_METHODS, 3),
+    ),
 )
 def test_every_family_in_a_padded_batch_over_two_turns(variant, method, cut, backend):
     plan = {"method": f"fastv+{method}", "k": cut} if cut else {"method": method}
@@ -233,7 +238,9 @@ def run_two_turns(model, oracles, turns, extra_padding=0, chunk=None):
         )
         cache, seen = (output[CACHE], output[CACHE].get_seq_length()) if turn else (None, 0)
         output = generate(model, inputs, 4, cache=cache, prefill_chunk_size=chunk)
-        whole_images = inputs["input_ids"][:, seen:] == IMAGE if variant == "gemma3" else None
+        whole_images = None
+        if has_two_way_images(variant):
+            whole_images = torch.isin(inputs["input_ids"][:, seen:], torch.tensor([IMAGE, VIDEO]))
         for row, oracle in enumerate(oracles):
             fed = unfed[row] + requests[row]
             kept = {
@@ -243,7 +250,7 @@ def run_two_turns(model, oracles, turns, extra_padding=0, chunk=None):
             chunks = chunk_sizes(inputs["attention_mask"][row, seen:], chunk, whole_images)
             unfed[row] = assert_turn_matches(oracle, fed, output, row, chunks)
             assert_cache_matches(oracle, output[CACHE], row)
-        for number, layer in enumerate(output[CACHE].layers):
+        for number, layer in keyed_layers(output[CACHE]).items():
             assert layer.keys.shape[2] == max(len(oracle.positions(number)[0]) for oracle in oracles)
             assert layer.keys.shape[2] <= oracle.budgets[number] + 3 * (
                 oracle.options.get("decode") == "grow"
@@ -251,7 +258,9 @@ def run_two_turns(model, oracles, turns, extra_padding=0, chunk=None):
 
 
 @given(
-    variant=st.sampled_from([*FAMILIES, "gemma3", "next-mistral", "qwen3-vl"]),
+    variant=st.sampled_from(
+        [*FAMILIES, "gemma3", "next-mistral", "qwen3-vl", "qwen3.5", "gemma4", "gemma4-moe"]
+    ),
     backend=st.sampled_from(["eager", "sdpa"]),
     setting=st.sampled_from(SETTINGS),
     turns=st.lists(st.tuples(LAYOUTS, LAYOUTS), min_size=1, max_size=3),

@@ -16,7 +16,7 @@ from support.tiny import (
     prompt,
     tiny_model,
 )
-from support.zoo import VARIANTS, has_mrope
+from support.zoo import VARIANTS, has_deepstack, has_mrope
 from transformers import LlavaForConditionalGeneration
 
 from vlmprune import VLMPruneError, image_prefix, last_report, prune
@@ -61,8 +61,8 @@ def logits(output):
     return torch.stack(output.logits)
 
 
-# Qwen3-VL's deepstack features cannot travel in the embeddings.
-@pytest.mark.parametrize("variant", [x for x in VARIANTS if x != "qwen3-vl"])
+# Deepstack features cannot travel in the embeddings.
+@pytest.mark.parametrize("variant", [x for x in VARIANTS if not has_deepstack(x)])
 def test_ids_with_embeddings_that_hold_the_image(variant):
     model, inputs = prune(tiny_model(variant), **PLAN), ragged(variant)
     expected, kept = logits(generate(model, inputs)), kept_positions(model)

@@ -68,7 +68,7 @@ def test_beams_and_samples_score_as_their_own_solo_runs(variant, plan, search):
         assert_close(scores[row], replay(model, questions[row // 3], sequence[-6:]))
 
 
-@pytest.mark.parametrize("variant", [*FAMILIES, "qwen3-vl", "gemma3"])
+@pytest.mark.parametrize("variant", [*FAMILIES, "qwen3-vl", "gemma3", "qwen3.5", "gemma4"])
 @pytest.mark.parametrize("query", ["last", "all", "text"])
 def test_labels_end_the_prompt_and_no_answer_token_chooses(variant, query):
     model = prune(tiny_model(variant), "fastv", k=2, keep=0.25, query=query)
@@ -128,7 +128,7 @@ def test_a_cache_continues_under_any_autograd_mode(plan):
     assert_close(run(modes), run([torch.no_grad] * len(modes)))
 
 
-@pytest.mark.parametrize("variant", [*FAMILIES, "next-vicuna", "qwen3-vl", "gemma3"])
+@pytest.mark.parametrize("variant", [*FAMILIES, "next-vicuna", "qwen3-vl", "gemma3", "qwen3.5", "gemma4"])
 @pytest.mark.parametrize("plan", [PLANS["fastv"], PLANS["random"]])
 def test_greedy_decoding_without_a_cache_gives_the_same_tokens(variant, plan):
     model, inputs = (
@@ -331,7 +331,8 @@ def test_the_chunk_size_is_read_from_wherever_generate_takes_it(where):
 
 
 @pytest.mark.parametrize(
-    "variant", ["next-vicuna", "onevision", "qwen2.5-vl", "qwen3-vl", "internvl", "gemma3"]
+    "variant",
+    ["next-vicuna", "onevision", "qwen2.5-vl", "qwen3-vl", "internvl", "gemma3", "qwen3.5", "gemma4"],
 )
 def test_beams_in_other_families(variant):
     model = prune(tiny_model(variant), "fastv+h2o", k=1, budget=14)

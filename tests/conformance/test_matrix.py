@@ -1,4 +1,4 @@
-"""Every registered family with every registered method, and each of them in every batch shape."""
+"""Every registered family in every batch shape, and each build of family with every registered method."""
 
 import pytest
 import torch
@@ -11,10 +11,11 @@ from support.tiny import (
     generate,
     held_positions,
     kept_positions,
+    keyed_layers,
     prompt,
     tiny_model,
 )
-from support.zoo import VARIANTS
+from support.zoo import VARIANTS, meets
 
 from vlmprune import last_report, prune
 from vlmprune.methods import METHODS
@@ -34,7 +35,12 @@ SHAPES = {
 @pytest.mark.newest_only
 @pytest.mark.parametrize(
     ("variant", "method", "shape"),
-    pairwise(VARIANTS, METHODS, SHAPES, allowed=lambda variant, method, _: fits(variant, method)),
+    pairwise(
+        VARIANTS,
+        METHODS,
+        SHAPES,
+        allowed=lambda variant, method, _: fits(variant, method) and meets(variant, method, METHODS),
+    ),
 )
 def test_a_row_is_pruned_as_it_is_alone(variant, method, shape):
     model, request = prune(tiny_model(variant), **removing(method)), prompt(variant, *REQUEST)
@@ -47,5 +53,5 @@ def test_a_row_is_pruned_as_it_is_alone(variant, method, shape):
     output = generate(model, inputs, 3, do_sample=True, top_k=1, num_return_sequences=samples)
     assert kept_positions(model, -1) == kept
     assert_close(torch.stack(output.logits)[:, -1], torch.stack(alone.logits)[:, 0])
-    for layer, expected in zip(output[CACHE].layers, alone[CACHE].layers, strict=True):
-        assert held_positions(layer, -1) == held_positions(expected)
+    for number, expected in keyed_layers(alone[CACHE]).items():
+        assert held_positions(output[CACHE].layers[number], -1) == held_positions(expected)

@@ -59,8 +59,12 @@ def best(positions, scores, count):
 
 
 def pyramiddrop(oracle, conversation, left, report):
-    total = len(left)
-    for layer, share in [(1, 0.5), (2, 0.25), (3, 0.125)]:
+    total, cuts = len(left), [(1, 0.5), (2, 0.25), (3, 0.125)]
+    if conversation.variant.startswith("qwen3.5"):  # of the layers before the last, only 1 has attention
+        cuts = [(2, 0.125)]
+    if conversation.variant == "gemma4":  # only its first two layers have keys
+        cuts = [(1, 0.125)]
+    for layer, share in cuts:
         scores = oracle.last_attention(conversation, layer - 1)[left]
         kept = best(left, scores, round(total * share))
         oracle.drop(set(left) - set(kept), layer)
@@ -74,7 +78,10 @@ def feather(oracle, conversation, left, report):
     ]
     shows = [bool(box[2] > box[0]) for image in report.images for box in image._span.boxes()]
     grid = [i for i, (x, y), shown in zip(left, cells, shows, strict=True) if shown and x % 3 == y % 3 == 0]
-    for layer, share, also in [(1, 0.3, grid), (2, 0.09, [])]:
+    cuts, at_once = [(1, 0.3, grid), (2, 0.09, [])], (0.3 + 0.7 / 9) * 0.09
+    if conversation.variant.startswith("qwen3.5") or conversation.variant == "gemma4":
+        cuts = [(1 if conversation.variant == "gemma4" else 2, at_once, [])]
+    for layer, share, also in cuts:
         scores = oracle.last_attention_without_rope(conversation, layer - 1, left)
         kept = sorted({*best(left, scores, max(1, round(len(left) * share))), *also})
         oracle.drop(set(left) - set(kept), layer)

@@ -14,24 +14,28 @@ from support.tiny import (
     generate,
     held_positions,
     kept_positions,
+    keyed_layers,
     next_turn,
     prompt,
     tiny_model,
     window_of,
 )
-from support.zoo import FAMILIES, LAYERS, VARIANTS
+from support.zoo import FAMILIES, LAYERS, VARIANTS, meets
 
 from vlmprune import last_report, prune, unprune
 from vlmprune.methods import METHODS
 
 BACKENDS = ["eager", "sdpa"]
 WITH_POSITIONS = [(x, "original") for x in VARIANTS] + [
-    (x, "compact") for x in [*FAMILIES, "onevision", "gemma3"]
+    (x, "compact") for x in [*FAMILIES, "onevision", "gemma3", "gemma4-moe", "mistral3"]
 ]
+DEPTHS = [1, 2, LAYERS - 1]
 
 
 @pytest.mark.parametrize(
-    ("kind", "backend", "k"), pairwise(WITH_POSITIONS, BACKENDS, [1, 2, LAYERS - 1]), ids=str
+    ("kind", "backend", "k"),
+    pairwise(WITH_POSITIONS, BACKENDS, DEPTHS, allowed=lambda kind, _, k: meets(kind[0], k, DEPTHS, 3)),
+    ids=str,
 )
 def test_fastv_through_decoding_and_a_second_turn(kind, backend, k):
     variant, positions = kind
@@ -51,12 +55,15 @@ def test_fastv_through_decoding_and_a_second_turn(kind, backend, k):
     cache = output[CACHE]
     fed = list(range(len(whole) - 1))
     assert cache.get_seq_length() == len(fed)
-    for number, layer in enumerate(cache.layers):
-        expected = [i for i in fed if number < k or i not in oracle.dropped]
+    stock = keyed_layers(oracle.model(**batch(first))[CACHE])
+    assert keyed_layers(cache).keys() == stock.keys()
+    for number, layer in keyed_layers(cache).items():
+        _, heads, _, size = stock[number].keys.shape
+        expected = [i for i in fed if number < oracle.k or i not in oracle.dropped]
         if window := window_of(model, number):
             expected = expected[1 - window :]
-        assert held_positions(layer) == [expected, expected]
-        assert layer.keys.shape == layer.values.shape == (1, 2, len(expected), 8)
+        assert held_positions(layer) == [expected] * heads
+        assert layer.keys.shape == layer.values.shape == (1, heads, len(expected), size)
 
 
 @pytest.mark.parametrize("variant", FAMILIES)
@@ -89,7 +96,7 @@ ONE_CUT = [name for name in TOKEN_METHODS if len(METHODS[name]().cuts(LAYERS)) =
 
 @pytest.mark.parametrize(
     ("variant", "method", "backend", "k"),
-    pairwise(["idefics3", "onevision", "qwen3-vl", "gemma3"], ONE_CUT, BACKENDS, [0, 2]),
+    pairwise(["idefics3", "onevision", "qwen3-vl", "gemma3", "qwen3.5", "gemma4"], ONE_CUT, BACKENDS, [0, 2]),
 )
 @pytest.mark.newest_only
 def test_a_ranking_method_masks_just_what_it_reports(variant, backend, method, k):
@@ -105,7 +112,11 @@ def test_a_ranking_method_masks_just_what_it_reports(variant, backend, method, k
 
 @pytest.mark.parametrize(
     ("variant", "backend", "plan"),
-    pairwise(VARIANTS, BACKENDS, [{"method": "fastv", "keep": 1.0}, {"method": "lookm", "budget": 1.0}]),
+    pairwise(
+        VARIANTS,
+        BACKENDS,
+        [{"method": "fastv", "keep": 1.0}, {"method": "lookm", "budget": 1.0}],
+    ),
 )
 def test_keeping_everything_is_bit_identical_to_stock(variant, backend, plan):
     model = tiny_model(variant, backend)
@@ -127,8 +138,10 @@ def test_keeping_everything_is_bit_identical_to_stock(variant, backend, plan):
         assert all(map(torch.equal, run(), stock))
 
 
-@pytest.mark.parametrize(("variant", "positions"), WITH_POSITIONS)
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize(
+    ("variant", "positions", "backend"),
+    [(*kind, x) for kind in WITH_POSITIONS for x in BACKENDS if meets(kind[0], x, BACKENDS, 2)],
+)
 def test_rows_with_none_one_and_two_images_over_two_turns(variant, backend, positions):
     model = prune(tiny_model(variant, backend), "fastv", k=2, positions=positions)
     firsts = [
@@ -150,7 +163,7 @@ def test_rows_with_none_one_and_two_images_over_two_turns(variant, backend, posi
         so_far = assert_turn_matches(oracle, first, one, row)
         assert kept_positions(model, row) == oracle.fastv(so_far + second, 0.5, start=len(so_far))
         assert_turn_matches(oracle, so_far + second, two, row)
-    for layer in two[CACHE].layers:
+    for layer in keyed_layers(two[CACHE]).values():
         assert layer.keys.shape[2] == max(len(held_positions(layer, row)[0]) for row in range(3))
 
 

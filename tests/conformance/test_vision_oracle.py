@@ -3,26 +3,22 @@
 import math
 from dataclasses import dataclass, field
 
+import numpy as np
 import pytest
 import torch
+from support.dropping_oracle import shown
 from support.encoder_oracle import Sources, averaging, stacks_of, token_merging
 from support.masking_oracle import MaskingOracle, assert_turn_matches
+from support.registry import fits
+from support.scenes import squares_of
 from support.tiny import CACHE, assert_close, batch, generate, kept_positions, next_turn, prompt, tiny_model
-from support.zoo import FAMILIES, VARIANTS, has_mrope
+from support.zoo import FAMILIES, VARIANTS, is_tiled
 
 from vlmprune import Ink, VLMPruneError, image_prefix, last_report, prune, unprune
 
-SQUARED = [x for x in VARIANTS if not has_mrope(x)]
+SQUARED = [x for x in VARIANTS if fits(x, "tome")]
 TILED = ["idefics3", "smolvlm", "next-vicuna", "next-mistral", "next-video", "onevision", "internvl"]
-
-
-def squares_of(request):
-    """Views of the pixels, in the encoder's order."""
-    pixels = [
-        x if torch.is_tensor(x) else x.get("pixel_values", x.get("pixel_values_images"))
-        for x in request.tiles
-    ]
-    return [square for x in pixels for square in x.view(-1, *x.shape[-3:])]
+TILED += [x for x in VARIANTS if x == "granite-docling"]
 
 
 def printed(variant, *parts, blank=None, seed=0):
@@ -43,7 +39,7 @@ def test_tome(variant, backend):
     model, oracle = (tiny_model(variant, x, encoder_layers=4) for x in (backend, "eager"))
     request = prompt(variant, 3, (1, 2), 2, "video", 3)
     output = generate(prune(model, "tome", patches=13 / 16), batch(request), 3)
-    patches = 64 if variant in ("idefics3", "smolvlm", "internvl", "gemma3") else 16
+    patches = 64 if variant in ("idefics3", "smolvlm", "internvl", "gemma3", "granite-docling") else 16
     masking = MaskingOracle(variant, 0, encoder_layers=4)
     with averaging(masking.model, token_merging(patches // 8)):
         assert_turn_matches(masking, request, output)
@@ -186,15 +182,19 @@ def test_forward_beams_chunks_and_a_prefix_agree(variant):
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_auto_follows_its_dial_and_leaves_no_trace(variant):
     model = tiny_model(variant)
-    inputs = batch(prompt(variant, 3, (1, 2), 4) if has_mrope(variant) else printed(variant, 3, (1, 2), 4))
-    stock, work = model(**inputs).logits, []
+    page = np.random.default_rng(0).integers(250, 256, (48, 48, 3), dtype=np.uint8)
+    page[:4, :4] = 0
+    inputs = batch(printed(variant, 3, (1, 2), 4) if variant in SQUARED else shown(variant, 3, page, 4))
+    stock, work, noted = model(**inputs).logits, [], []
     for effort in (0.25, 0.5, 0.75, 1.0):
         logits, report = prune(model, "auto", effort=effort)(**inputs).logits, last_report(model)
         encoder, tokens = report.encoder, report.image_tokens_out / report.image_tokens_in
         work.append(tokens * (encoder.patches_layer_average / encoder.patches_in if encoder else 1))
+        noted.append("we have not measured it" in str(report))
     assert work == sorted(set(work))
     assert torch.equal(logits, stock) and report.reason
-    prune(model, "mmtok")(**inputs)
+    assert noted == [not is_tiled(variant)] * 3 + [False]
+    prune(model, "mmtok" if fits(variant, "mmtok") else "novel")(**inputs)
     assert torch.equal(unprune(model)(**inputs).logits, stock)
     assert not any("forward" in vars(x) or x._forward_pre_hooks for x in model.modules())
 
@@ -203,6 +203,7 @@ def test_auto_follows_its_dial_and_leaves_no_trace(variant):
     ("variant", "plan", "message"),
     [
         ("qwen2-vl", "tome", "longest_edge instead"),
+        ("qwen3-vl", "tiles", "use pixelprune or ink"),
         ("llava", "tiles", "make no tiles"),
         ("idefics3", "ink+tome", "same stage"),
         ("idefics3", "auto+fastv", "only by a cache method"),

@@ -1,12 +1,15 @@
 """The cache stage, done slowly: one row, one head and one entry at a time, with attention written out.
 
-It shares no code with the package, and replaces each layer's attention. From a stock pass over the whole
-conversation it takes the embeddings, the rotations, the masks and what is added between layers.
+It shares no code with the package, and replaces the function that each layer attends with. From a stock pass
+over the whole conversation it takes the embeddings, the rotations, the masks and what is added between
+layers. A recurrent layer runs afresh on all the tokens that it was ever given.
 """
 
+import sys
 from collections import Counter
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from unittest.mock import patch
 
 import torch
@@ -48,7 +51,10 @@ class CacheOracle:
         config = self.decoder.config
         self.method, self.options, self.cut, self.dropped = method, options, cut, set(dropped)
         self.budgets = budget if isinstance(budget, list) else [budget] * config.num_hidden_layers
-        self.entries = [[[] for _ in range(config.num_key_value_heads)] for _ in self.budgets]
+        self.entries = [[] for _ in self.budgets]  # by layer and head; no heads if it has no keys of its own
+        self.recurred = [[] for _ in self.budgets]
+        self.shared = {}  # by kind of layer: the entries that the last with keys of its own attended to
+        self.votes = 0, {}
         self.seen, self.conversation = 0, Prompt(variant, [], [])
         self.windows = [window_of(self.model, number) for number in range(len(self.budgets))]
 
@@ -56,11 +62,11 @@ class CacheOracle:
         return [[entry.position for entry in head] for head in self.entries[layer]]
 
     def _stock_pass(self):
-        """By layer: its input, its keywords and its output."""
+        """By layer: its input, its keywords, its output and its other arguments."""
         found = []
 
         def note(layer, args, kwargs, output):
-            found.append((args[0][0], kwargs, output[0].clone()))
+            found.append((args[0][0], kwargs, output[0].clone(), args[1:]))
 
         with ExitStack() as hooks:
             for layer in self.decoder.layers:
@@ -84,7 +90,7 @@ class CacheOracle:
         return logits
 
     def _call(self, hidden, kinds):
-        present = list(range(len(kinds)))
+        present, self.votes = list(range(len(kinds))), (0, {})
         for number, layer in enumerate(self.decoder.layers):
             if number == self.cut:
                 present = [i for i in present if self.seen + i not in self.dropped]
@@ -94,14 +100,40 @@ class CacheOracle:
             if number:
                 added = self.stock[number][0] - self.stock[number - 1][2]
                 hidden = hidden + added[[self.seen + i for i in present]]
-
-            def attend(hidden_states, number=number, layer=layer, present=present, **_):
-                return self._attend(number, layer.self_attn, hidden_states[0], present, kinds)[None], None
-
-            with patch.object(layer.self_attn, "forward", attend):
-                hidden = layer(hidden[None], position_embeddings=None)[0]
+            hidden = self._layer(number, layer, hidden, present, kinds)
         self.seen += len(kinds)
-        return dict(zip(present, self.model.lm_head(self.decoder.norm(hidden)), strict=True))
+        logits = self.model.lm_head(self.decoder.norm(hidden))
+        return dict(zip(present, logits / getattr(self.decoder.config, "logits_scaling", 1), strict=True))
+
+    def _layer(self, number, layer, hidden, present, kinds):
+        positions, (_, keywords, _, arguments) = [self.seen + i for i in present], self.stock[number]
+
+        def own(x):
+            return None if x is None else x[:, positions]
+
+        cos, sin = map(own, keywords["position_embeddings"])
+        if self.options.get("positions") == "compact":
+            cos, sin = torch.ones_like(cos), torch.zeros_like(sin)
+        keywords = {**keywords, "position_embeddings": (cos, sin), "attention_mask": None}
+        if keywords.get("position_ids") is not None:
+            keywords["position_ids"] = keywords["position_ids"][..., positions]
+        if hasattr(layer, "linear_attn"):
+            mixing = patch.object(
+                layer.linear_attn, "forward", partial(self._recur, number, layer.linear_attn)
+            )
+        else:
+            attend = partial(self._attend, number, present, kinds)
+            mixing = patch.object(
+                sys.modules[type(layer.self_attn).__module__], "eager_attention_forward", attend
+            )
+        with mixing:
+            return layer(hidden[None], *map(own, arguments), **keywords)[0]
+
+    def _recur(self, number, module, hidden_states, **_):
+        self.recurred[number].append(hidden_states)
+        return type(module).forward(module, torch.cat(self.recurred[number], dim=1))[
+            :, -hidden_states.shape[1] :
+        ]
 
     def _rotate(self, number, vectors, positions):
         half = vectors.shape[1] // 2
@@ -109,48 +141,49 @@ class CacheOracle:
         turned = torch.complex(vectors[:, :half], vectors[:, half:]) * torch.complex(cos, sin)
         return torch.cat([turned.real, turned.imag], dim=1)
 
-    def _attend(self, number, attention, hidden, present, kinds):
-        new, dim = len(present), attention.head_dim
-        queries, keys, values = (
-            p(hidden).view(new, -1, dim) for p in (attention.q_proj, attention.k_proj, attention.v_proj)
-        )
-        if hasattr(attention, "q_norm"):
-            queries, keys = attention.q_norm(queries), attention.k_norm(keys)
-        positions = [self.seen + i for i in present]
+    def _attend(self, number, present, kinds, attention, queries, keys, values, *_, scaling, **__):
+        queries, keys, values = (x[0].transpose(0, 1) for x in (queries, keys, values))
+        new, positions = len(present), [self.seen + i for i in present]
         gone = self.dropped if self.cut is not None and number >= self.cut else ()
         compact = self.options.get("positions") == "compact"
-        group = queries.shape[1] // keys.shape[1]
-        output, by_head = torch.zeros_like(queries), []
-        for head, entries in enumerate(self.entries[number]):
-            stored = len(entries)
-            new_keys = keys[:, head] if compact else self._rotate(number, keys[:, head], positions)
-            entries += [
-                Entry(p, p - sum(d < p for d in gone), kinds[i], k, v)
-                for p, i, k, v in zip(positions, present, new_keys, values[:, head], strict=True)
-            ]
+        kind = getattr(attention, "layer_type", None)
+        if shares := getattr(attention, "is_kv_shared_layer", False):
+            heads = [[x for x in entries if x.position not in gone] for entries in self.shared[kind]]
+        else:
+            heads = self.entries[number] = self.entries[number] or [[] for _ in range(keys.shape[1])]
+            for head, entries in enumerate(heads):
+                entries += [
+                    Entry(p, p - sum(d < p for d in gone), kinds[i], k, v)
+                    for p, i, k, v in zip(positions, present, keys[:, head], values[:, head], strict=True)
+                ]
+            self.shared[kind] = [[replace(x) for x in entries] for entries in heads]
+        group, output, by_head = queries.shape[1] // len(heads), torch.zeros_like(queries), []
+        for head, entries in enumerate(heads):
             all_keys, all_values = (
                 torch.stack([e.key for e in entries]),
                 torch.stack([e.value for e in entries]),
             )
-            if compact:
-                all_keys = self._rotate(number, all_keys, list(range(len(entries))))
             weights = torch.zeros(new, len(entries))
             query_heads = slice(head * group, (head + 1) * group)
-            places = list(range(stored, stored + new)) if compact else positions
-            rotated = torch.stack(
-                [self._rotate(number, x, places) for x in queries[:, query_heads].unbind(1)], dim=1
-            )
+            rotated = queries[:, query_heads]
+            if compact:
+                places = list(range(len(entries)))
+                all_keys = self._rotate(number, all_keys, places)
+                rotated = torch.stack(
+                    [self._rotate(number, x, places[-new:]) for x in rotated.unbind(1)], dim=1
+                )
             allowed = self.stock[number][1]["attention_mask"][0, 0, positions] == 0
             for i, seen in enumerate(allowed[:, [entry.position for entry in entries]]):
-                rows = (rotated[i] @ all_keys[seen].T * attention.scaling).softmax(dim=1)
+                rows = (rotated[i] @ all_keys[seen].T * scaling).softmax(dim=1)
                 output[i, query_heads] = rows @ all_values[seen]
                 weights[i, seen] = rows.mean(dim=0)
             by_head.append(weights)
-        if self.method == "focus" and kinds[0] != "answer":
-            self._vote(number, by_head)
-        for entries, weights in zip(self.entries[number], by_head, strict=True):
-            self._evict(number, entries, weights, kinds)
-        return attention.o_proj(output.reshape(new, -1))
+        if not shares:
+            if self.method == "focus" and kinds[0] != "answer":
+                self._vote(number, by_head)
+            for entries, weights in zip(heads, by_head, strict=True):
+                self._evict(number, entries, weights, kinds)
+        return output[None], None
 
     def _evict(self, number, entries, weights, kinds):
         is_answer, window, budget = kinds[0] == "answer", self.windows[number], self.budgets[number]
@@ -200,7 +233,7 @@ class CacheOracle:
 
     def _vote(self, number, by_head):
         given, heads = self.entries[number][0][-1].place + 1, []
-        earlier_given, earlier = self.votes if number else (0, {})
+        earlier_given, earlier = self.votes
         votes = Counter({place: 0.8 * vote for place, vote in earlier.items() if earlier_given == given})
         for entries, weights in zip(self.entries[number], by_head, strict=True):
             for entry, score in zip(entries, (weights[-32:].sum(0) + 32 * weights[-1]).tolist(), strict=True):

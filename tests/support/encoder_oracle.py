@@ -3,7 +3,8 @@
 from contextlib import ExitStack, contextmanager
 
 import torch
-from transformers import AttentionInterface
+from transformers import AttentionInterface, AttentionMaskInterface
+from transformers.masking_utils import eager_mask
 
 from support.tiny import batch, decoder_of, tiny_model
 
@@ -11,18 +12,22 @@ CALLS = []  # of the encoder's attention: the module, its keys and its weights
 
 
 def _recorded(module, query, key, value, attention_mask, scaling, **_):
-    weights = (query @ key.mT * scaling).softmax(dim=-1)
-    CALLS.append((module, key, weights))
+    mask = torch.zeros(1, 1) if attention_mask is None else attention_mask
+    weights = (query @ key.mT * scaling + mask).softmax(dim=-1)
+    is_real = mask.diagonal(dim1=-2, dim2=-1)[..., None] == 0  # padding is hidden even from itself
+    CALLS.append((module, key, weights * is_real))
     return (weights @ value).transpose(1, 2).contiguous(), None
 
 
 AttentionInterface.register("recorded", _recorded)
+AttentionMaskInterface.register("recorded", eager_mask)
 
 
 def stacks_of(model):
     """The layers of each vision transformer."""
     lists = [(name, x) for name, x in model.named_modules() if isinstance(x, torch.nn.ModuleList)]
-    return [x for name, x in lists if name.endswith(("encoder.layers", "encoder.layer", "blocks"))]
+    endings = ("encoder.layers", "encoder.layer", "transformer.layers", "blocks")
+    return [x for name, x in lists if name.endswith(endings)]
 
 
 def record_attention(model):
@@ -35,6 +40,9 @@ def record_attention(model):
 
 def _projector(model):
     endings = ("multi_modal_projector", "modality_projection", "merger.mlp", "merger.linear_fc1")
+    endings += ("merger.proj", "model.projector.linear_1", "embed_vision", "connector.ln_in")
+    if hasattr(model.config, "spatial_merge_size"):  # its projector first merges the patches of a token
+        endings = ("multi_modal_projector.linear_1", "vision_projection.linear_1")
     return next(module for name, module in model.named_modules() if name.endswith(endings))
 
 
@@ -43,6 +51,11 @@ class Sources:
 
     def __init__(self, request):
         model, outputs, found = tiny_model(request.variant, "eager").requires_grad_(False), {}, {}
+        decoder_of(model).layers[0].register_forward_pre_hook(lambda _, args: found.update(embeds=args[0][0]))
+        if not stacks_of(model):
+            model(**batch(request))
+            self.embeds, self.features, self.saliency = found["embeds"], None, None
+            return
         record_attention(model)
 
         def keep_output(layer, args, output):
@@ -51,8 +64,9 @@ class Sources:
 
         for layer in (x for stack in stacks_of(model) for x in stack):
             layer.register_forward_hook(keep_output, prepend=True)
-        decoder_of(model).layers[0].register_forward_pre_hook(lambda _, args: found.update(embeds=args[0][0]))
-        _projector(model).register_forward_pre_hook(lambda _, args: found.update(features=args[0]))
+        _projector(model).register_forward_pre_hook(
+            lambda _, args, named: found.update(features=(*args, *named.values())[0]), with_kwargs=True
+        )
         with torch.enable_grad():
             model(**batch(request))
             self.embeds, features = found["embeds"].detach(), found["features"]

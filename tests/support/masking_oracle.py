@@ -1,7 +1,11 @@
 """The token stage, done slowly: a stock eager model on one whole conversation, with keys masked.
 
-It shares no code with the package.
+A mask hides nothing from a recurrent layer, so there the tokens are taken out. It shares no code with the
+package.
 """
+
+from contextlib import ExitStack
+from functools import partial
 
 import torch
 
@@ -11,37 +15,47 @@ from support.tiny import assert_close, batch, decoder_of, step_logits, tiny_mode
 class MaskingOracle:
     def __init__(self, variant, k, compact=False, **shape):
         self.model = tiny_model(variant, "eager", **shape)
-        self.k, self.compact = k, compact
+        self.k, self.compact, self.scoring_layer = k, compact, None
         self.dropped = set()
         self.later = {}  # by position: the layer before which it goes, if that is not k
 
-    def _run(self, conversation):
-        length, decoder = len(conversation), decoder_of(self.model)
+    def _gone(self, layer):
+        return [i for i in self.dropped if self.later.get(i, self.k) <= layer]
 
-        def hide(layer, args, kwargs):
-            dropped = [i for i in self.dropped if self.later.get(i, self.k) <= layer.self_attn.layer_idx]
+    def _run(self, conversation):
+        length, decoder, weights = len(conversation), decoder_of(self.model), {}
+
+        def hide(number, layer, args, kwargs):
+            dropped = self._gone(number)
             gone = torch.zeros(length, length, dtype=torch.bool)
             gone[:, dropped] = True
             gone.fill_diagonal_(False)
             kwargs["attention_mask"] = kwargs["attention_mask"].masked_fill(gone, -torch.inf)
             if self.compact:
                 places = torch.tensor([[i - sum(d < i for d in dropped) for i in range(length)]])
-                kind = [layer.self_attn.layer_type] if conversation.variant == "gemma3" else []
+                kind = [layer.self_attn.layer_type] if conversation.variant.startswith("gemma") else []
                 kwargs["position_embeddings"] = decoder.rotary_emb(args[0], places, *kind)
+                kwargs["position_ids"] = places
             return args, kwargs
 
-        weights = []
-        hooks = [
-            layer.register_forward_pre_hook(hide, with_kwargs=True) for layer in decoder.layers[self.k :]
-        ]
-        for layer in decoder.layers:
-            hooks.append(
-                layer.self_attn.register_forward_hook(lambda m, a, output: weights.append(output[1][0]))
-            )
-        logits = self.model(**batch(conversation), use_cache=False).logits[0]
-        for hook in hooks:
-            hook.remove()
-        return logits, weights
+        def recur(number, module, args, kwargs, output):
+            kept = sorted(set(range(length)) - set(self._gone(number)))
+            output = torch.zeros_like(output)
+            output[:, kept] = module.forward(kwargs["hidden_states"][:, kept])
+            return output
+
+        def note(number, module, args, output):
+            weights[number] = output[1][0]
+
+        with ExitStack() as hooks:
+            for number, layer in enumerate(decoder.layers):
+                if hasattr(layer, "linear_attn"):
+                    hook = layer.linear_attn.register_forward_hook(partial(recur, number), with_kwargs=True)
+                    hooks.enter_context(hook)
+                    continue
+                hooks.enter_context(layer.register_forward_pre_hook(partial(hide, number), with_kwargs=True))
+                hooks.enter_context(layer.self_attn.register_forward_hook(partial(note, number)))
+            return self.model(**batch(conversation), use_cache=False).logits[0], weights
 
     def logits(self, conversation):
         return self._run(conversation)[0]
@@ -55,23 +69,29 @@ class MaskingOracle:
 
     def last_attention_without_rope(self, conversation, layer, positions):
         """Over these positions alone."""
-        attention, inputs = decoder_of(self.model).layers[layer].self_attn, []
-        with attention.q_proj.register_forward_pre_hook(lambda module, args: inputs.append(args[0][0])):
-            self._run(conversation)
-        query = attention.q_proj(inputs[0][-1]).view(-1, attention.head_dim)
-        keys = attention.k_proj(inputs[0][positions]).view(len(positions), -1, attention.head_dim)
-        if hasattr(attention, "q_norm"):
-            query, keys = attention.q_norm(query), attention.k_norm(keys)
-        group = len(query) // keys.shape[1]
-        heads = [(keys[:, i // group] @ q * attention.scaling).softmax(dim=0) for i, q in enumerate(query)]
-        return sum(heads) / len(heads)
+
+        def unrotate(module, args, kwargs):
+            cos, sin = kwargs["position_embeddings"]
+            mask = torch.full((1, 1, len(conversation), len(conversation)), -torch.inf)
+            mask[..., positions] = 0
+            unturned = torch.ones_like(cos), torch.zeros_like(sin)
+            return args, {**kwargs, "position_embeddings": unturned, "attention_mask": mask}
+
+        attention = decoder_of(self.model).layers[layer].self_attn
+        with attention.register_forward_pre_hook(unrotate, with_kwargs=True):
+            return self.last_attention(conversation, layer)[positions]
 
     def fastv(self, conversation, keep, query="last", start=0):
         """Drop what FastV would of the turn that begins at `start`, and return the positions kept."""
         images = [i for i in conversation.image_positions if i >= start]
         if not images:
             return []
-        attention = self._run(conversation)[1][self.k - 1].mean(dim=0)
+        weights = self._run(conversation)[1]
+        if self.scoring_layer is None:  # the nearest with attention that a cut can follow
+            before_last = [i for i in weights if i < len(decoder_of(self.model).layers) - 1]
+            self.scoring_layer = min(before_last, key=lambda i: abs(i - (self.k - 1)))
+            self.k = max(self.k, self.scoring_layer + 1)
+        attention = weights[self.scoring_layer].mean(dim=0)
         first = {"last": len(conversation) - 1, "all": start, "text": images[-1] + 1}[query]
         scores = attention[min(first, len(conversation) - 1) :].mean(dim=0).tolist()
         if images[-1] == len(conversation) - 1:

@@ -1,6 +1,6 @@
 """The methods to test, from the package's own registry, so that a new one cannot be missed."""
 
-from support.zoo import ZOO
+from support.zoo import VARIANTS, ZOO
 from vlmprune.methods import METHODS
 from vlmprune.models import FAMILIES
 
@@ -15,8 +15,17 @@ VISION_METHODS, TOKEN_METHODS, CACHE_METHODS = map(_of_stage, ("vision", "tokens
 def fits(variant, method):
     """Whether the family's encoder can take these methods, joined by +."""
     family = FAMILIES[f"{ZOO[variant][0]}ForConditionalGeneration"]
-    vision = [METHODS[name] for name in method.split("+") if name in VISION_METHODS]
-    return all(family.encodes_tiles and (family.tiled or not x.needs_tiles) for x in vision)
+    methods = [METHODS[name]() for name in method.split("+")]
+    vision = [x for x in methods if x.stage == "vision"]
+    if not family.has_encoder:
+        return not vision and not any(x.reads_encoder for x in methods if x.stage == "tokens")
+    if not family.encodes_tiles:
+        return all(x.drops_in_whole_images for x in vision)
+    return all(family.tiled or not x.needs_tiles for x in vision)
+
+
+PACKED = [x for x in VARIANTS if fits(x, "pixelprune") and not fits(x, "tome")]
+"""The variants whose encoder takes whole images."""
 
 
 def removing(method):

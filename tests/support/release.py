@@ -23,8 +23,9 @@ def run_in_release(folder, *arguments):
         files.extractall(source, filter="data")
     paths = [source, ROOT / "tests", *filter(None, [os.environ.get("PYTHONPATH")])]
     settings = {"cwd": folder, "env": {**os.environ, "PYTHONPATH": os.pathsep.join(map(str, paths))}}
-    found = subprocess.check_output(
-        [sys.executable, "-c", "import vlmprune as x; print(x.__file__)"], **settings
+    where = (
+        "from importlib.util import find_spec; print(find_spec('vlmprune').origin)"  # without importing it
     )
+    found = subprocess.check_output([sys.executable, "-c", where], **settings)
     assert found.decode().startswith(str(source))
     return subprocess.check_output([sys.executable, *map(str, arguments)], text=True, **settings)

@@ -88,3 +88,12 @@ def scene_inputs(variant, rows, side=24):
         return {**inputs, "pixel_values": torch.cat(images)}
     pixels = pad_sequence([x.roll(1, dims=0) for x in images], True)
     return {**inputs, "pixel_values": pixels, "image_sizes": torch.tensor(sizes)}
+
+
+def squares_of(request):
+    """Views of the pixels, in the encoder's order."""
+    pixels = [
+        x if torch.is_tensor(x) else x.get("pixel_values", x.get("pixel_values_images"))
+        for x in request.tiles
+    ]
+    return [square for x in pixels for square in x.view(-1, *x.shape[-3:])]

@@ -240,6 +240,11 @@ def kept_positions(model, row=0):
     return [position for image in last_report(model).rows[row].images for position in image.kept_positions]
 
 
+def keyed_layers(cache):
+    """By number, the layers that hold keys of their own."""
+    return {i: layer for i, layer in enumerate(cache.layers) if getattr(layer, "keys", None) is not None}
+
+
 def held_positions(layer, row=0):
     """By KV head, in order, without filler."""
     return [sorted(position for position in head if position >= 0) for head in layer.positions[row].tolist()]

@@ -1,5 +1,7 @@
 """A tiny config for each family's real transformers class."""
 
+import os
+
 import transformers
 
 from vlmprune import models
@@ -55,6 +57,16 @@ def _variants_of(model_class):
 
 VARIANTS = [variant for model_class in models.FAMILIES for variant in _variants_of(model_class)]
 FAMILIES = ["llava", "idefics3"]  # for tests of what no family does differently
+# One of each build. The others differ from one of these in ways that no method can tell apart.
+BUILDS = ["llava", "idefics3", "next-mistral", "onevision", "qwen2.5-vl", "qwen3-vl", "qwen3.5"]
+BUILDS += ["internvl", "gemma3", "gemma4", "mistral3"]
+
+
+def meets(variant, value, values, turns=4):
+    """A build meets all these values, and the other variants take turns. EVERY_PAIR=1 leaves none out."""
+    if variant in BUILDS or os.environ.get("EVERY_PAIR"):
+        return True
+    return (list(ZOO).index(variant) + list(values).index(value)) % turns == 0
 
 
 def is_tiled(variant):
@@ -77,6 +89,14 @@ def has_video_tokens(variant):
 def has_frames_with_image_ids(variant):
     """These take images or videos in one call, so `prompt` gives them a real video only as "frames"."""
     return variant.startswith("glm")
+
+
+def has_two_way_images(variant):
+    return variant in ("gemma3", "gemma4-moe", "gemma4-unified")
+
+
+def has_deepstack(variant):
+    return variant.startswith(("qwen3-vl", "granite-docling"))
 
 
 def token_types_name(variant):

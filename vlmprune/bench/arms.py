@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch.nn.functional import pad
 
+from vlmprune.bench.flops import counting_encoder
+from vlmprune.models.layers import layers_with_keys
 from vlmprune.plan import Plan
 from vlmprune.runner.runner import Result, Runner
 
@@ -39,6 +41,11 @@ class Arm:
         stages = {name: getattr(result.timing, name) for name in ("encoder", "prefill", "first_token")}
         return {**stages, "selection": result.selection_seconds}
 
+    def encoder_flops(self) -> int:
+        with counting_encoder(self.runner.model) as counter:
+            self.prefill()
+        return counter.flops
+
     def decode(self, tokens: int) -> float:
         """Seconds a token. The first step, which lays the cache out for decoding, is not timed."""
         mask = pad(self.request["attention_mask"], (0, 1), value=1)
@@ -49,7 +56,7 @@ class Arm:
 
     def as_short(self) -> Arm:
         """The stock model on text that fills as much cache, row by row: the most that decoding could gain."""
-        layers, last_word = self.start.cache.layers, int(self.request["input_ids"][0, -1])
+        layers, last_word = layers_with_keys(self.start.cache), int(self.request["input_ids"][0, -1])
         held = torch.stack([(layer.positions[:, 0] >= 0).sum(dim=1).cpu() for layer in layers])
         lengths = held.float().mean(dim=0).round()
         mask = (

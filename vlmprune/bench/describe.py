@@ -49,6 +49,9 @@ def tables(results: Results) -> Iterator[list[list[str]]]:
         limits = _ratio(arm["decoding_of_limit"]), _ratio(arm["growing_of_limit"])
         rows.append([arm["name"], *prompt, f"{arm['flop_ratio']:.2f}", decoding, *limits])
     yield [rows[0], *rows[2:]]
+    rows = [["first token, encoder included", "FLOP ratio", "share of it reached"]]
+    rows += [[x["name"], f"{x['total_flop_ratio']:.2f}", _ratio(x["of_total_flop_ratio"])] for x in arms[2:]]
+    yield rows
     rows = [["memory against stock", "peak", "cache", "keys and values alone"]]
     for arm in arms:
         shares = [_memory(arm[x], stock[x]) for x in ("peak_bytes", "cache_bytes", "key_value_bytes")]

@@ -12,6 +12,7 @@ from vlmprune.bench.arms import Arm
 from vlmprune.bench.measure import interleaved, paired_ratio, peak_bytes, spread
 from vlmprune.models import family_of
 from vlmprune.plan import Plan
+from vlmprune.report import Report
 from vlmprune.runner.runner import Runner
 
 BENCH_VERSION = 1
@@ -56,12 +57,16 @@ def run_bench(
         prefills = interleaved({name: arm.prefill for name, arm in arms.items()}, rounds, progress.update)
     decodes, limits = _time_decoding(arms, growing, decode_rounds)
 
+    stock_encoder = arms[STOCK].encoder_flops()
+
     def stage(name: str, which: str) -> list[float]:
         return [run[which] for run in prefills[name]]
 
     results = []
     for name, arm in arms.items():
         limit = decodes[limits[name]] if name in limits else None
+        encoder = arm.encoder_flops() if arm.plan and arm.plan.vision else stock_encoder
+        total = total_flop_ratio(arm.start.report, stock_encoder, encoder)
         results.append(
             {
                 "name": name,
@@ -76,6 +81,11 @@ def run_bench(
                     "per_token": paired_ratio(decodes[STOCK], decodes[name]),
                 },
                 "flop_ratio": arm.start.report.flop_ratio if arm.start.report else 1.0,
+                "encoder_flops": encoder,
+                "total_flop_ratio": total,
+                "of_total_flop_ratio": paired_ratio(
+                    stage(STOCK, "first_token"), [total * x for x in stage(name, "first_token")]
+                ),
                 "decoding_of_limit": limit and paired_ratio(limit, decodes[name]),
                 "growing_of_limit": paired_ratio(limit, decodes[f"{name} grow"])
                 if limit and name in growing
@@ -90,8 +100,14 @@ def run_bench(
     described = {
         "tokens": request["attention_mask"].sum(dim=1).tolist(),
         "image_tokens": reports[0].image_tokens_in,
+        "encoder_share": stock_encoder / (stock_encoder + reports[0].stock_flops),
     }
     return {"version": BENCH_VERSION, "request": described, "rounds": rounds, "arms": results, "notes": notes}
+
+
+def total_flop_ratio(report: Report | None, stock_encoder: int, encoder: int) -> float:
+    """Of all the work before the first token: a report counts only the decoder's."""
+    return 1.0 if report is None else (stock_encoder + report.stock_flops) / (encoder + report.flops)
 
 
 def _time_decoding(

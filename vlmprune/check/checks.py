@@ -9,10 +9,12 @@ import torch
 from torch import Tensor
 
 from vlmprune.check.reference import forced, logits_of, reference
+from vlmprune.cuts import place_cuts
 from vlmprune.errors import first_line
 from vlmprune.io.chat import Part, Turn, chat_inputs, placed
-from vlmprune.methods import METHODS
+from vlmprune.methods import METHODS, FastV
 from vlmprune.models import family_of
+from vlmprune.models.layers import describe_layers, layers_with_keys
 from vlmprune.plan import Plan, make_plan
 from vlmprune.runner.encoder_cache import EncoderCache
 from vlmprune.runner.runner import Result, Runner, cache_of
@@ -78,7 +80,9 @@ def _distance(logits: Tensor, expected: Tensor) -> float:
 class Checks:
     def __init__(self, runner: Runner, inputs: Any) -> None:
         self.runner, self.inputs = runner, inputs
-        self.length, self.k = inputs["input_ids"].shape[1], min(3, len(runner.decoder.layers) - 1)
+        self.length, self.layers = inputs["input_ids"].shape[1], describe_layers(runner.decoder)
+        (cut,) = place_cuts(FastV(k=min(3, len(self.layers) - 1)), self.layers)
+        self.k, self.scoring_layer = cut.layer, cut.reads or 0
         self.answer = inputs["input_ids"][0, -STEPS:].tolist()  # any words will do
         self.stock = logits_of(forced(runner, inputs, self.answer))
         eager, self.attention = reference(runner, inputs, self.answer)
@@ -118,18 +122,18 @@ class Checks:
 
     def keeps_the_attended(self) -> tuple[bool, str]:
         _, every, kept = self._fastv()
-        attention = self.attention[self.k - 1]
+        attention = self.attention[self.scoring_layer]
         best, held = float(attention[every].topk(len(kept)).values.sum()), float(attention[kept].sum())
         share = held / best if best else 1
         detail = f"{len(kept)} of {len(every)} tokens, with {share:.2%} of the most attention possible"
         return len(kept) == round(len(every) / 4) and held >= 0.99 * best, detail
 
     def _watched(self, method: str, budget: int) -> tuple[Result, list[list[Tensor]]]:
-        """The result, and the positions that each layer held after each call."""
+        """The result, and the positions that each layer with keys held after each call."""
         held: list[list[Tensor]] = []
 
         def note(module: Any, args: Any, output: Any) -> None:
-            held.append([layer.positions[0].cpu() for layer in cache_of(output).layers])
+            held.append([layer.positions[0].cpu() for layer in layers_with_keys(cache_of(output))])
 
         with self.runner.model.register_forward_hook(note):
             return self._run(method, budget=budget), held
@@ -138,9 +142,9 @@ class Checks:
         result, held = self._watched("h2o", max(BUDGET, self.length // 4))
 
         def hidden(layer: int, keys: int) -> Tensor | None:
-            if keys == self.length:
+            if keys == self.length or (source := self.layers[layer].source) is None:
                 return None
-            positions = held[keys - self.length - 1][layer]
+            positions = held[keys - self.length - 1][self.layers[source].rank]
             return torch.ones(len(positions), keys, dtype=torch.bool).scatter_(1, positions, False)
 
         expected, _ = reference(self.runner, self.inputs, self.answer, hidden)
@@ -149,7 +153,7 @@ class Checks:
     def holds_budget(self, method: str) -> tuple[bool, str]:
         result, held = self._watched(method, BUDGET)
         most = max(positions.shape[1] for call in held for positions in call)
-        tensors = [x for layer in result.cache.layers for x in (layer.keys, layer.values)]
+        tensors = [x for layer in layers_with_keys(result.cache) for x in (layer.keys, layer.values)]
         slots = max(x.untyped_storage().nbytes() // x[:, :, 0].nbytes for x in tensors)
         detail = f"at most {most} entries of {BUDGET} after each call, in storage for {slots}"
         return most == BUDGET and slots <= BUDGET + 1, detail  # decoding keeps one slot free

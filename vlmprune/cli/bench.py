@@ -5,9 +5,10 @@ from __future__ import annotations
 import argparse
 import json
 import os
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from vlmprune.bench.shapes import SHAPES, shape_named
+from vlmprune.bench.shapes import SHAPES, PageShape, shape_named
 from vlmprune.cli.arguments import (
     DEFAULT_MODEL,
     Parser,
@@ -20,9 +21,10 @@ from vlmprune.cli.arguments import (
 )
 from vlmprune.cli.output import printable, quiet_libraries, table
 from vlmprune.cli.plans import saved_plan
-from vlmprune.cli.request import ChosenModel, check_prompt, visuals_from
+from vlmprune.cli.request import ChosenModel, check_document_flags, check_prompt, visuals_from
 from vlmprune.errors import InputError, OptionError
 from vlmprune.io.load_options import LoadOptions
+from vlmprune.io.video import Video
 
 if TYPE_CHECKING:
     from vlmprune.plan import Plan
@@ -33,6 +35,7 @@ SHAPE_FLAGS, MODEL_FLAGS = (
     ("width", "layers", "pictures"),
     ("images", "frames", "pages", "dpi", "longest_edge", "max_pixels", "min_pixels", "device_map"),
 )
+PAGE_FLAGS = ("images", "pages", "dpi", "max_pixels")  # those that a shape with a packed encoder takes
 MOST = {"batch": 1024, "rounds": 10_000, "width": 16_384, "layers": 256, "pictures": 1024}
 
 
@@ -154,9 +157,14 @@ def _check_flags(arguments: argparse.Namespace, plans: list[Plan]) -> None:
     for name, most in MOST.items():
         if (getattr(arguments, name) or 0) > most:
             raise OptionError(f"--{name} may be {most:,} at most")
-    if arguments.shape and (
-        arguments.model != DEFAULT_MODEL or any(getattr(arguments, x) for x in MODEL_FLAGS)
-    ):
+    given = {name for name in MODEL_FLAGS if getattr(arguments, name)}
+    if isinstance(SHAPES.get(arguments.shape), PageShape):
+        if arguments.model != DEFAULT_MODEL or given - set(PAGE_FLAGS):
+            raise OptionError(
+                "this --shape brings its own model: of the options for a model and its images, "
+                "it takes only IMAGE, --pages, --dpi and --max-pixels"
+            )
+    elif arguments.shape and (arguments.model != DEFAULT_MODEL or given):
         raise OptionError(
             "--shape brings its own model and images: leave out --model, IMAGE and their options"
         )
@@ -174,11 +182,23 @@ def _from_shape(arguments: argparse.Namespace, plans: list[Plan], options: LoadO
     from vlmprune.models import family_for
 
     shape = shape_named(arguments.shape, *(getattr(arguments, flag) for flag in SHAPE_FLAGS))
+    if isinstance(shape, PageShape):
+        shape, options = _with_pages(shape, arguments), replace(options, max_pixels=None)
     for plan in plans:
         plan.fitted(family_for([f"{shape.kind}ForConditionalGeneration"]), shape.layers)
     device = pick_device(arguments.device)
     model = shape.model(device, pick_dtype(arguments.dtype, device), options)
     return model, shape.request(model, arguments.batch)
+
+
+def _with_pages(shape: PageShape, arguments: argparse.Namespace) -> PageShape:
+    check_document_flags(arguments, arguments.images)
+    visuals = visuals_from(arguments) if arguments.images else []
+    pages = tuple(x for x in visuals if not isinstance(x, Video))
+    if len(pages) < len(visuals):
+        raise InputError("a --shape takes images and documents, not video")
+    pictures = arguments.pictures or len(pages) or 1
+    return replace(shape, pages=pages, pictures=pictures, area=arguments.max_pixels or shape.area)
 
 
 def _from_checkpoint(arguments: argparse.Namespace, plans: list[Plan]) -> tuple[Any, Any]:

@@ -30,7 +30,7 @@ def add_arguments(parser: Parser) -> None:
         "--layer",
         type=parse_value,
         metavar="N",
-        help=f"whose attention to draw on the image (default: {DEFAULT_LAYER})",
+        help=f"whose attention to draw on the image (default: {DEFAULT_LAYER}, or the nearest that has any)",
     )
     add("--json", action="store_true", help="print one JSON object")
     add_model_arguments(parser)
@@ -46,11 +46,11 @@ def main(arguments: argparse.Namespace) -> None:
     visuals = visuals_from(arguments)
     chosen = ChosenModel(arguments, visuals=visuals)
     last = chosen.checkpoint.config.text_config.num_hidden_layers - 1
-    layer = min(DEFAULT_LAYER, last) if arguments.layer is None else whole_number("layer", arguments.layer)
-    if layer > last:
+    layer = None if arguments.layer is None else whole_number("layer", arguments.layer)
+    if layer is not None and layer > last:
         raise OptionError(f"layer must be from 0 to {last}, not {layer}")
 
-    from vlmprune.inspection import inspect
+    from vlmprune.inspection import inspect, nearest_with_attention
     from vlmprune.runner.encoder_cache import EncoderCache
 
     inputs, model = chosen.inputs(visuals, arguments.prompt), chosen.load()
@@ -61,12 +61,15 @@ def main(arguments: argparse.Namespace) -> None:
     else:
         figures = enumerate(zip(found.image_share, found.hit_rate, strict=True))
         rows = [
-            [str(i), f"{share:.1%}", "-" if hits is None else f"{hits:.0%}"] for i, (share, hits) in figures
+            [str(i), f"{share:.1%}", "-" if hits is None else f"{hits:.0%}"]
+            for i, (share, hits) in figures
+            if share is not None
         ]
         print(table([["layer", "image attention", f"SnapKV hit rate ({found.budget} entries)"], *rows]))
         print(f"\nImages are {found.image_token_share:.0%} of the tokens. Set k where attention falls off.")
     if (folder := arguments.out) is None:
         return
+    layer = nearest_with_attention(found, DEFAULT_LAYER) if layer is None else layer
     heat = found.attention_map(chosen.seen_images(visuals), chosen.checkpoint.processor, layer)
     try:
         folder.mkdir(parents=True, exist_ok=True)

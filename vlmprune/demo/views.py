@@ -14,7 +14,7 @@ from vlmprune.demo.sheet import Sheet
 from vlmprune.demo.studio import Asked, Column, Studio
 from vlmprune.demo.uploads import Page, Uploads
 from vlmprune.errors import InputError
-from vlmprune.inspection import Inspection
+from vlmprune.inspection import Inspection, nearest_with_attention
 
 
 @dataclass(frozen=True)
@@ -84,8 +84,9 @@ class Views:
             return markup.problem(str(error))
         if found is None:
             return ""
+        layer = nearest_with_attention(found.inspection, layer)
         heat = found.inspection.attention_map(found.shown, self.studio.checkpoint.processor, layer)
-        return markup.attention_figure(heat, layer, found.inspection.image_share[layer])
+        return markup.attention_figure(heat, layer, found.inspection.image_share[layer] or 0)
 
     def _run(self, form: Form, work: Callable[[Job, Asked], None]) -> Iterator[Job]:
         def whole(job: Job) -> None:

@@ -11,6 +11,7 @@ from transformers.utils.import_utils import is_torchdynamo_exporting
 
 # Renamed from past_key_values in 5.24; callers may still use either.
 CACHE_KEYWORD = "cache" if "cache" in signature(LlamaModel.forward).parameters else "past_key_values"
+RECURRENT_CACHE_KEYWORD = "cache" if CACHE_KEYWORD == "cache" else "cache_params"
 PASS_KEYWORD = "vlmprune_pass"  # transformers hands unknown keywords down to the attention function
 
 

@@ -94,16 +94,11 @@ class Attention:
             return self._known[1]
         return self._mass(weights)
 
-    def mass_without_rope(self, weights: Tensor, places: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    def mass_without_rope(
+        self, weights: Tensor, places: Tensor, unrotated: Callable[[Tensor, Tensor], Tensor]
+    ) -> Tensor:
         """For one row: the attention over the new tokens at `places` alone, with RoPE undone."""
-        new, cos, sin = self.queries.shape[2], cos.float(), sin.float()
-
-        def unrotated(states: Tensor, at: Tensor) -> Tensor:
-            own, (c, s) = states.detach()[:, at].float(), (x.to(states.device)[at] for x in (cos, sin))
-            first, second = own.chunk(2, dim=-1)
-            return (own * c + torch.cat([second, -first], dim=-1) * s) / (c * c + s * s)
-
-        keys = unrotated(self.keys[0, :, -new:], places)
+        keys = unrotated(self.keys[0, :, -self.queries.shape[2] :], places)
         queries = unrotated(self.queries[0], weights.nonzero()[:, 0].to(keys.device, non_blocking=True))
         logits = product(queries.reshape(len(keys), -1, queries.shape[2]), keys.mT) * self.scale
         return logits.softmax(dim=-1).sum(dim=(0, 1)) / len(queries)

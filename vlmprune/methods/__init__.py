@@ -23,10 +23,11 @@ from vlmprune.methods.tokens.random import Random
 from vlmprune.methods.tokens.scope import SCOPE
 from vlmprune.methods.vision.base import VisionMethod
 from vlmprune.methods.vision.ink import Ink
+from vlmprune.methods.vision.pixelprune import PixelPrune
 from vlmprune.methods.vision.tiles import Tiles
 from vlmprune.methods.vision.tome import ToMe
 
-_VISION = (Ink, Tiles, ToMe)
+_VISION = (Ink, PixelPrune, Tiles, ToMe)
 _TOKENS = (Novel, FastV, DivPrune, SCOPE, MMTok, CDPruner, PyramidDrop, Feather, EVS, Random, Grid)
 _CACHE = (LookM, H2O, SnapKV, Window, Focus)
 METHODS: dict[str, type[Method]] = {method.name: method for method in (Auto, *_VISION, *_TOKENS, *_CACHE)}
@@ -52,6 +53,7 @@ __all__ = [
     "MMTok",
     "Method",
     "Novel",
+    "PixelPrune",
     "PyramidDrop",
     "Random",
     "SnapKV",

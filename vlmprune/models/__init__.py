@@ -9,7 +9,7 @@ from vlmprune.errors import OptionError, UnsupportedError
 from vlmprune.models.base import Family
 from vlmprune.models.gemma3 import Gemma3
 from vlmprune.models.gemma4 import Gemma4, Gemma4Unified
-from vlmprune.models.glm4v import Glm4v
+from vlmprune.models.glm4v import Glm4v, GlmOcr
 from vlmprune.models.granite_docling import GraniteDocling
 from vlmprune.models.idefics3 import Idefics3
 from vlmprune.models.internvl import InternVL
@@ -21,7 +21,7 @@ from vlmprune.models.llava_original import LlavaOriginal
 from vlmprune.models.mistral3 import LightOnOcr, Mistral3
 from vlmprune.models.paddleocr_vl import PaddleOcrVL
 from vlmprune.models.qwen3_5 import Qwen3VLMoe, Qwen35
-from vlmprune.models.qwen_vl import QwenVL
+from vlmprune.models.qwen_vl import Qwen3VL, QwenVL
 from vlmprune.models.video_llava import VideoLlava
 
 __all__ = ["FAMILIES", "Family", "family_for", "family_of", "register_family"]
@@ -31,7 +31,7 @@ LLAVAS = (Llava, LlavaNext, LlavaNextVideo, LlavaOnevision, VideoLlava, LlavaOri
 BUILT_IN: tuple[type[Family], ...] = (
     *LLAVAS,
     *(Idefics3, GraniteDocling),
-    *(QwenVL, Qwen3VLMoe, Qwen35, Glm4v, PaddleOcrVL, LlavaOnevision15),
+    *(QwenVL, Qwen3VL, Qwen3VLMoe, Qwen35, Glm4v, GlmOcr, PaddleOcrVL, LlavaOnevision15),
     *(Mistral3, LightOnOcr),
     InternVL,
     *(Gemma3, Gemma4, Gemma4Unified),

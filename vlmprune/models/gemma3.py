@@ -4,8 +4,6 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from torch import Tensor
-
 from vlmprune.errors import UnsupportedError
 from vlmprune.models.base import Family, Inputs
 from vlmprune.spans import Tile
@@ -36,6 +34,3 @@ class Gemma3(Family):
     def for_base_model(self, inputs: dict[str, Any]) -> dict[str, Any]:
         # A dict passes for masks already built, which spares it two of the whole conversation's size.
         return {**inputs, "attention_mask": {}}
-
-    def rotation(self, decoder: Any, layer: int, like: Tensor, position_ids: Tensor) -> tuple[Tensor, ...]:
-        return tuple(decoder.rotary_emb(like, position_ids, decoder.config.layer_types[layer]))

@@ -5,6 +5,7 @@ Audio tokens are no image's, so they are kept as text is.
 
 import math
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from itertools import islice
 from typing import Any, ClassVar
 
@@ -13,6 +14,8 @@ from torch import Tensor
 
 from vlmprune.errors import UnsupportedError
 from vlmprune.models.base import IMAGE, Family, Inputs
+from vlmprune.models.patch_layout import PatchLayout
+from vlmprune.models.towers import Tower
 from vlmprune.options import whole_number
 from vlmprune.spans import Tile
 
@@ -71,6 +74,11 @@ class Gemma4(Family):
         frames = {name: torch.cat([own[number] for number in chosen]) for name, own in videos.items()}
         return {**frames, FRAME_COUNTS: torch.as_tensor(inputs[FRAME_COUNTS])[chosen]}
 
+    def tower(self, modality: str) -> Tower:
+        patch, merge = self.config.vision_config.patch_size, self._places_per_token
+        layout = PatchLayout(patch=patch, merge=merge, order="raster", images="padded", pixels="interleaved")
+        return replace(super().tower(modality), layout=layout)
+
     def images_are_bidirectional(self, inputs: Inputs) -> bool:
         is_asked = self.config.text_config.use_bidirectional_attention == "vision"
         return is_asked and inputs.get("mm_token_type_ids") is not None
@@ -78,9 +86,6 @@ class Gemma4(Family):
     def for_base_model(self, inputs: dict[str, Any]) -> dict[str, Any]:
         # A dict passes for masks already built, which spares it two of the whole conversation's size.
         return {**inputs, "attention_mask": {}}
-
-    def rotation(self, decoder: Any, layer: int, like: Tensor, position_ids: Tensor) -> tuple[Tensor, ...]:
-        return tuple(decoder.rotary_emb(like, position_ids, decoder.config.layer_types[layer]))
 
     @classmethod
     def set_longest_edge(cls, processor: Any, pixels: int) -> None:
@@ -109,6 +114,7 @@ class Gemma4Unified(Gemma4):
 
     name = "gemma4_unified"
     model_classes = ("Gemma4UnifiedForConditionalGeneration",)
+    has_encoder = False
     two_way_layers = "all"
 
     @property

@@ -2,23 +2,24 @@
 
 import copy
 from collections.abc import Sequence
-from typing import Any
+from dataclasses import replace
+from typing import Any, ClassVar
 
 from torch import Tensor
 
 from vlmprune.errors import InputError
 from vlmprune.models.base import IMAGE, VIDEO, Inputs
+from vlmprune.models.patch_layout import PatchLayout
 from vlmprune.models.qwen_vl import QwenVL
 from vlmprune.spans import ImageSpan
 
 
 class Glm4v(QwenVL):
     name = "glm4v"
-    model_classes = (
+    model_classes: ClassVar[tuple[str, ...]] = (
         "Glm4vForConditionalGeneration",
         "Glm4vMoeForConditionalGeneration",
         "Glm46VForConditionalGeneration",
-        "GlmOcrForConditionalGeneration",
     )
     decoders = ()
     video_inputs = ("pixel_values_videos", "video_grid_thw")
@@ -42,6 +43,9 @@ class Glm4v(QwenVL):
             )
         return super().locate(rows, inputs)
 
+    def _layout(self, module: Any) -> PatchLayout:
+        return replace(super()._layout(module), mergers=[module.downsample, module.merger])
+
     @classmethod
     def set_pixel_bounds(cls, processor: Any, least: int | None, most: int | None) -> None:
         images, by_area = processor.image_processor, _by_area(processor)
@@ -50,6 +54,12 @@ class Glm4v(QwenVL):
 
     def longest_edge_for(self, processor: Any, sizes: Sequence[tuple[int, int]], tokens: int) -> int | None:
         return super().longest_edge_for(_by_area(processor), sizes, tokens)
+
+
+class GlmOcr(Glm4v):
+    name = "glm_ocr"
+    model_classes = ("GlmOcrForConditionalGeneration",)
+    auto_plan = "ink"
 
 
 def _by_area(processor: Any) -> Any:

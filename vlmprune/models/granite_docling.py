@@ -27,6 +27,7 @@ class GraniteDocling(Family):
     tower_path, projector_path = "model.vision_model", "model.vision_model.connector.ln_in"
     image_inputs = ("pixel_values", "pixel_attention_mask")  # the mask is by tile, not by pixel
     resizable = tiled = True
+    auto_plan = "ink"
 
     def __init__(self, model: Any, processor: Any = None) -> None:
         super().__init__(model, processor)

@@ -1,5 +1,9 @@
 """LLaVA-OneVision-1.5: Qwen's packed patches, before a decoder with one position a token."""
 
+from dataclasses import replace
+from typing import Any
+
+from vlmprune.models.patch_layout import PatchLayout
 from vlmprune.models.qwen_vl import QwenVL
 
 
@@ -8,3 +12,6 @@ class LlavaOnevision15(QwenVL):
     model_classes = ("LlavaOnevision15ForConditionalGeneration",)
     decoders = ()
     spatial_positions = False
+
+    def _layout(self, module: Any) -> PatchLayout:
+        return replace(super()._layout(module), class_tokens=1)

@@ -12,12 +12,15 @@ from typing import Any, ClassVar
 import torch
 
 from vlmprune.models.base import Family, Inputs
+from vlmprune.models.patch_layout import PatchLayout
+from vlmprune.models.towers import Tower
 from vlmprune.options import whole_number
 from vlmprune.spans import ImageSpan, Tile
 
 
 class Mistral3(Family):
     model_classes: ClassVar[tuple[str, ...]] = ("Mistral3ForConditionalGeneration",)
+    projector_path = "model.multi_modal_projector.linear_1"
     image_inputs = ("pixel_values", "image_sizes")
     resizable = True
     encodes_tiles = False
@@ -46,6 +49,11 @@ class Mistral3(Family):
             chosen["pixel_values"] = chosen["pixel_values"][..., :height, :width]
         return chosen
 
+    def tower(self, modality: str) -> Tower:
+        patch, merge = self.config.vision_config.patch_size, self.config.spatial_merge_size
+        layout = PatchLayout(patch=patch, merge=merge, order="raster", images="masked", pixels="whole")
+        return replace(super().tower(modality), layout=layout)
+
     @classmethod
     def set_longest_edge(cls, processor: Any, pixels: int) -> None:
         images = processor.image_processor
@@ -72,5 +80,6 @@ class LightOnOcr(Mistral3):
 
     name = "lighton_ocr"
     model_classes = ("LightOnOcrForConditionalGeneration",)
-    tower_path, projector_path = "model.vision_encoder", "model.vision_projection"
+    tower_path, projector_path = "model.vision_encoder", "model.vision_projection.linear_1"
     has_end_token = False
+    auto_plan = "ink"

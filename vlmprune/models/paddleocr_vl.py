@@ -1,6 +1,11 @@
 """PaddleOCR-VL: Qwen's grids and positions, with patches in raster order and no video."""
 
+from dataclasses import replace
+
+from vlmprune.models.base import Family
+from vlmprune.models.patch_layout import PatchLayout
 from vlmprune.models.qwen_vl import QwenVL
+from vlmprune.models.towers import Tower
 
 
 class PaddleOcrVL(QwenVL):
@@ -8,3 +13,10 @@ class PaddleOcrVL(QwenVL):
     model_classes = ("PaddleOCRVLForConditionalGeneration",)
     decoders = ()
     video_inputs = ()
+    projector_path = "model.projector.linear_1"
+    auto_plan = "ink"
+
+    def tower(self, modality: str) -> Tower:
+        vision = self.config.vision_config
+        layout = PatchLayout(patch=vision.patch_size, merge=vision.spatial_merge_size, order="raster")
+        return replace(Family.tower(self, modality), layout=layout)

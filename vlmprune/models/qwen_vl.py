@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
 from vlmprune.errors import OptionError, UnsupportedError
 from vlmprune.models.base import IMAGE, VIDEO, Family, Inputs
+from vlmprune.models.patch_layout import PatchLayout
 from vlmprune.models.towers import Tower
 from vlmprune.options import whole_number
 from vlmprune.spans import Tile
@@ -16,14 +17,14 @@ from vlmprune.spans import Tile
 
 class QwenVL(Family):
     name = "qwen_vl"
-    model_classes = (
+    model_classes: ClassVar[tuple[str, ...]] = (
         "Qwen2VLForConditionalGeneration",
         "Qwen2_5_VLForConditionalGeneration",
-        "Qwen3VLForConditionalGeneration",
     )
     decoders = ("qwen2_vl_text", "qwen2_5_vl_text", "qwen3_vl_text")
     image_inputs = ("pixel_values", "image_grid_thw")
     video_inputs = ("pixel_values_videos", "video_grid_thw", "second_per_grid_ts")
+    tower_path = "model.visual"
     resizable = True
     encodes_tiles = False
     spatial_positions = True
@@ -60,19 +61,25 @@ class QwenVL(Family):
         return {pixels: chosen, **super().select(modality, {**inputs, pixels: None}, by_row)}
 
     def tower(self, modality: str) -> Tower:
-        module, entry = self._part("model.visual"), (self.model.base_model, f"get_{modality}_features")
-        projector = getattr(module.merger, "mlp", None) or module.merger.linear_fc1
-        layers = list(module.blocks)
-        return Tower(
-            entry, module, layers, [x.attn for x in layers], projector, token_order=self._token_order
+        module, entry = self._part(self.tower_path), (self.model.base_model, f"get_{modality}_features")
+        merger, layers = module.merger, list(module.blocks)
+        projector = next(getattr(merger, x) for x in ("mlp", "linear_fc1", "proj") if hasattr(merger, x))
+        return Tower(entry, module, layers, [x.attn for x in layers], projector, layout=self._layout(module))
+
+    def _layout(self, module: Any) -> PatchLayout:
+        vision = self.config.vision_config
+        return PatchLayout(
+            patch=vision.patch_size,
+            merge=vision.spatial_merge_size,
+            token_order=self._window_order if hasattr(vision, "window_size") else None,
+            embedders=[module.patch_embed],
+            mergers=[module.merger, *getattr(module, "deepstack_merger_list", ())],
         )
 
-    def _token_order(self, arguments: Inputs) -> Tensor:
-        vision, grids = self.config.vision_config, arguments["grid_thw"].cpu()
-        if not hasattr(vision, "window_size"):
-            return torch.arange(int(grids.prod(dim=1).sum()) // vision.spatial_merge_size**2)
+    def _window_order(self, arguments: Inputs) -> Tensor:
         from transformers.vision_utils import get_vision_window_index
 
+        vision, grids = self.config.vision_config, arguments["grid_thw"].cpu()
         sizes = {name: getattr(vision, name) for name in ("spatial_merge_size", "window_size", "patch_size")}
         order: Tensor = get_vision_window_index(grids, **sizes)[0].argsort()
         return order
@@ -128,3 +135,11 @@ class QwenVL(Family):
 
         nearest = min([current, *range(cell, current, cell // 2)], key=miss)
         return None if nearest == current else nearest
+
+
+class Qwen3VL(QwenVL):
+    """With the encoder on which PixelPrune was published."""
+
+    name = "qwen_vl"
+    model_classes: ClassVar[tuple[str, ...]] = ("Qwen3VLForConditionalGeneration",)
+    auto_plan = "pixelprune+divprune"

@@ -1,10 +1,12 @@
 """The parts of an image encoder that the engine hooks."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
+
+from vlmprune.models.patch_layout import PatchLayout
 
 
 @dataclass(frozen=True)
@@ -15,14 +17,9 @@ class Tower:
     attentions: Sequence[Any]  # by layer
     projector: nn.Module  # takes each token's features
     feature_layers: int | Sequence[int] = -1  # counted as `hidden_states` is
-    # For an encoder of one packed sequence instead of tiles: from its arguments, each token's place in it.
-    token_order: Callable[[Mapping[str, Any]], Tensor] | None = None
+    layout: PatchLayout | None = None  # for an encoder that takes whole images of any size, and not tiles
     # Arguments of the entry that it only reads on the host, which on a device costs waits for each image.
     host_arguments: tuple[str, ...] = ()
-
-    @property
-    def is_packed(self) -> bool:
-        return self.token_order is not None
 
     def last_used(self, inputs: Mapping[str, Any]) -> int:
         used = inputs.get("vision_feature_layer")

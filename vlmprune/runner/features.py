@@ -17,7 +17,7 @@ from transformers.modeling_outputs import BaseModelOutputWithPooling
 
 from vlmprune.engine.hf.attach import encoding
 from vlmprune.engine.stopwatch import Stopwatch
-from vlmprune.engine.vision.encoder import EncoderPass
+from vlmprune.engine.vision.encoder import encoder_pass
 from vlmprune.engine.vision.outputs import OUTPUTS_ATTRIBUTE, EncoderOutput
 from vlmprune.models import Family
 from vlmprune.plan import EncoderPlan
@@ -35,6 +35,7 @@ class Visual:
     modality: str
     inputs: dict[str, Any]  # the pixels first
     images: tuple[ImageSpan, ...]  # one, or a video's frames
+    request_size: int  # the values in all its request's pixels of this modality, padding included
 
     @property
     def tokens(self) -> int:
@@ -63,20 +64,19 @@ def visuals_of(family: Family, inputs: Mapping[str, Any]) -> Iterator[Visual]:
     for modality in family.modalities(inputs):
         waiting = [x for x in images if ids[x.start] == family.token_ids[modality]]
         ends = {end: i + 1 for i, end in enumerate(accumulate(x.tokens for x in waiting))}
-        entries, before = [], 0
+        entries, before, size = [], 0, family.pixels(modality, inputs).numel()
         for number, end in enumerate(accumulate(family.entry_tokens(modality, inputs))):
             entries.append(number)
             if end in ends:
-                yield Visual(
-                    modality, family.select(modality, inputs, [entries]), tuple(waiting[before : ends[end]])
-                )
+                own = family.select(modality, inputs, [entries])
+                yield Visual(modality, own, tuple(waiting[before : ends[end]]), size)
                 entries, before = [], ends[end]
 
 
 @torch.no_grad()
 def encode(family: Family, visual: Visual, plan: EncoderPlan | None = None) -> Encoded:
     model = family.model
-    running = None if plan is None else EncoderPass(plan, family.tower(visual.modality), visual.images, {})
+    running = None if plan is None else encoder_pass(plan, family.tower(visual.modality), visual.images, {})
     with nullcontext() if running is None else encoding(family, running), Stopwatch() as selection:
         encoder = getattr(model.base_model, f"get_{visual.modality}_features")
         (_, pixels), *others = visual.inputs.items()
@@ -106,7 +106,7 @@ def replaying(model: Any, encoded: Sequence[tuple[Visual, Encoded]]) -> Iterator
 
 
 def _replay(encoder: Callable[..., Any], encoded: list[tuple[Visual, Encoded]]) -> Callable[..., Any]:
-    size = sum(next(iter(visual.inputs.values())).numel() for visual, _ in encoded)
+    size = encoded[0][0].request_size
 
     @wraps(encoder)  # generate reads its signature
     def replay(*args: Any, **kwargs: Any) -> Any:

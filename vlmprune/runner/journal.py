@@ -25,7 +25,7 @@ class Measured:
     image_tokens_layer_average: float
     answer_tokens: int
     answer_tokens_cached: int
-    cache_entries: float  # mean over layers
+    cache_entries: float  # mean over the layers with keys
     cache_bytes: int
     flops: int
     encoder_seconds: float

@@ -14,7 +14,7 @@ from vlmprune.engine.stopwatch import Stopwatch
 from vlmprune.errors import VLMPruneWarning
 from vlmprune.models import family_of
 from vlmprune.models.base import Inputs
-from vlmprune.models.layers import describe_layers
+from vlmprune.models.layers import describe_layers, layers_with_keys, recurrent_states
 from vlmprune.plan import Plan
 from vlmprune.report import Report
 from vlmprune.runner.encoder_cache import EncoderCache
@@ -37,8 +37,9 @@ class Result:
 
     @property
     def key_value_bytes(self) -> int:
-        """Without bookkeeping or free slots."""
-        return sum(layer.keys.nbytes + layer.values.nbytes for layer in self.cache.layers)
+        """With recurrent states, and without bookkeeping or free slots."""
+        held = [x for layer in layers_with_keys(self.cache) for x in (layer.keys, layer.values)]
+        return sum(x.nbytes for x in held + recurrent_states(self.cache))
 
     @property
     def cache_bytes(self) -> int:
@@ -113,7 +114,7 @@ class Runner:
             self.decoder.config._attn_implementation = own
 
     def _run(self, inputs: Inputs, plan: Plan | None, call: Callable[[], tuple[Any, Timing]]) -> Result:
-        model, layers = self.model, describe_layers(self.decoder.config)
+        model, layers = self.model, describe_layers(self.decoder)
         plan = plan and plan.fitted(family_of(model), len(layers))
         replaying: AbstractContextManager[list[Encoded]] = nullcontext([])
         if self.encoder_cache is not None:

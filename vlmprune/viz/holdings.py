@@ -5,11 +5,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from vlmprune.models.layers import layers_with_keys
+
 
 def share_held(cache: Any) -> Tensor:
     """By position: the share of layers and heads that hold the token."""
-    positions = torch.cat([layer.positions[0].flatten().cpu() for layer in cache.layers])
-    heads = sum(layer.keys.shape[1] for layer in cache.layers)
+    layers = layers_with_keys(cache)
+    positions = torch.cat([layer.positions[0].flatten().cpu() for layer in layers])
+    heads = sum(layer.keys.shape[1] for layer in layers)
     return positions[positions >= 0].bincount(minlength=cache.get_seq_length()) / heads
 
 
@@ -18,7 +21,8 @@ def cache_split(cache: Any) -> dict[str, list[float]]:
     images = torch.tensor([x for image in cache.report.rows[0].images for x in image.kept_positions])
     split: dict[str, list[float]] = {"text": [], "image": [], "recent": []}
     for layer in cache.layers:
-        positions = layer.positions[0].cpu().sort(dim=1, descending=True).values
+        held = torch.zeros(1, 0, dtype=torch.long) if layer.positions is None else layer.positions[0].cpu()
+        positions = held.sort(dim=1, descending=True).values
         recent = positions == positions[:, :1] - torch.arange(positions.shape[1])
         image = torch.isin(positions, images) & ~recent
         for kind, members in zip(split, (~image & ~recent, image, recent), strict=True):

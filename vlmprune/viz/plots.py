@@ -33,9 +33,9 @@ def _in_percent(axes: Axes, top: float | None = None) -> None:
     axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
 
 
-def image_share_plot(shares: Sequence[float], token_share: float) -> Figure:
+def image_share_plot(shares: Sequence[float | None], token_share: float) -> Figure:
     figure, axes = _chart("Attention that the image gets", "Layer")
-    axes.bar(range(len(shares)), shares, color=COLOURS[0])
+    axes.bar(range(len(shares)), [share or 0 for share in shares], color=COLOURS[0])
     axes.axhline(token_share, color="0.3", linestyle="--", linewidth=1, label="its share of the tokens")
     _in_percent(axes, 1.1)
     axes.legend(frameon=False, loc="upper right")

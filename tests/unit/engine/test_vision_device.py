@@ -14,7 +14,7 @@ from torch.profiler import ProfilerActivity, profile
 from vlmprune import Ink, last_report, prune
 from vlmprune.engine.hf.attach import encoding
 from vlmprune.engine.vision import attention
-from vlmprune.engine.vision.encoder import EncoderPass
+from vlmprune.engine.vision.encoder import encoder_pass
 from vlmprune.methods.vision import base
 from vlmprune.models.base import IMAGE
 from vlmprune.models.idefics3 import Idefics3
@@ -86,7 +86,7 @@ def test_an_encoder_on_two_devices(plan):
 def encoded(model, inputs, method):
     family = Idefics3(model)
     images = [x for row in family.locate(inputs["input_ids"].tolist(), inputs) for x in row]
-    running = EncoderPass(EncoderPlan(method, True), family.tower(IMAGE), images, {})
+    running = encoder_pass(EncoderPlan(method, True), family.tower(IMAGE), images, {})
     with encoding(family, running):
         model.model.get_image_features(inputs["pixel_values"])
     return running.outputs()

@@ -8,6 +8,8 @@ from torch.nn.functional import pad
 
 from vlmprune.engine.decoder.base import Backend, Stock
 from vlmprune.engine.decoder.masks import additive, mask_format, step_mask
+from vlmprune.engine.kv.cache import PrunedCache
+from vlmprune.engine.kv.keyless import StaticStates
 from vlmprune.engine.kv.layer import Memo, PrunedLayer
 from vlmprune.engine.kv.slots import Slots
 from vlmprune.engine.kv.workspace import Workspace, bucket
@@ -20,15 +22,18 @@ Kind = tuple[Slots, int | None]
 
 class AppendingDecode:
     def __init__(self, layers: list[PrunedLayer], backend: str, like: Tensor) -> None:
-        self.layers, self.backend, self.like, state = layers, backend, like, layers[0].state
+        self.backend, self.like, state = backend, like, layers[0].state
+        self.layers = {layer.spec.index: layer for layer in layers}
         # A request that has lost nothing stays identical to stock, rounding included.
         self.is_direct = backend == "sdpa" and state.has_lost
         self.slides = any(layer.spec.slides for layer in layers)
         # Layers share a mask if they hold the same tokens, and have the same window.
-        self.kinds = [(layer.slots, layer.spec.window) for layer in layers]
+        self.kinds = {
+            x.index: (self.layers[x.source].slots, x.window) for x in state.layers if x.source is not None
+        }
         self.present: dict[Kind, Tensor] = {}
         self.last_steps: dict[Kind, Tensor] = {}
-        for kind, layer in dict(zip(self.kinds, layers, strict=True)).items():
+        for kind, layer in {self.kinds[i]: layer for i, layer in self.layers.items()}.items():
             if layer.spec.forgets(max(state.lengths) + SLIDING_STEPS):
                 self.last_steps[kind] = _last_steps(layer)
             elif layer.slots.has_padding:
@@ -68,7 +73,7 @@ class AppendingDecode:
 
     def flush(self) -> None:
         memo: Memo = {}
-        for layer in self.layers:
+        for layer in self.layers.values():
             layer.flush(memo)
             layer.slide(layer.state.columns, memo)
 
@@ -87,8 +92,11 @@ def _last_steps(layer: PrunedLayer) -> Tensor:
 class StaticAppending:
     """The same steps with one shape, to be compiled. It stands in for the cache as well."""
 
-    def __init__(self, layers: list[PrunedLayer], decoder: Any, like: Tensor) -> None:
+    def __init__(self, cache: PrunedCache, decoder: Any, like: Tensor) -> None:
+        layers = cache.kv_layers
         self.layers, self.workspace, self.dtype = layers, Workspace.borrow(decoder, self), like.dtype
+        self.states = StaticStates(cache.layers, self.workspace)
+        self.ranks = [cache.state.rank_of_source(x.index) for x in cache.state.layers]
         self.buffers = [x.move_into(self.workspace, bucket(x.slots.width + LEAST_ROOM)) for x in layers]
         self.room = min(
             keys.shape[2] - x.slots.width for x, (keys, _) in zip(layers, self.buffers, strict=True)
@@ -96,7 +104,7 @@ class StaticAppending:
         # Layers that hold the same tokens share a mask, and the place of the next.
         self.present: list[Tensor] = []
         self.next: list[Tensor] = []
-        self.kinds: list[int] = []  # by layer
+        self.kinds: list[int] = []  # by layer with keys
         numbers: dict[object, int] = {}
         for layer, (keys, _) in zip(layers, self.buffers, strict=True):
             slots, name = layer.slots, layer.spec.index
@@ -127,10 +135,11 @@ class StaticAppending:
         return output
 
     def enter_layer(self, layer: int, hidden: Tensor, inputs: dict[str, Any]) -> Tensor:
+        self.states.hand_to(layer, inputs)
         return hidden
 
     def update(self, key: Tensor, value: Tensor, layer: int, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
-        (keys, values), place = self.buffers[layer], self.next[self.kinds[layer]]
+        (keys, values), place = self.buffers[self.ranks[layer]], self.next[self.kinds[self.ranks[layer]]]
         return keys.index_copy_(2, place, key.to(keys.dtype)), values.index_copy_(
             2, place, value.to(values.dtype)
         )
@@ -139,7 +148,7 @@ class StaticAppending:
         self, module: Any, backend: Backend, query: Tensor, key: Tensor, value: Tensor, scale: float
     ) -> Any:
         return attend_once(
-            query, key, value, self.masks[self.kinds[module.layer_idx]].to(query.dtype), scale
+            query, key, value, self.masks[self.kinds[self.ranks[module.layer_idx]]].to(query.dtype), scale
         ), None
 
     def end_step(self) -> None:
@@ -153,4 +162,5 @@ class StaticAppending:
         for layer in self.layers:
             layer.flush(memo)
             layer.move_out()
+        self.states.move_out()
         self.workspace.give_back()

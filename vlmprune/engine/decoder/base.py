@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from contextvars import ContextVar
+from dataclasses import replace
 from typing import Any, Protocol
 
 import torch
@@ -15,6 +16,7 @@ from vlmprune.engine.kv.layer import Memo
 from vlmprune.engine.kv.slots import Slots
 from vlmprune.engine.kv.tokens import ActiveTokens
 from vlmprune.engine.scores import Attention
+from vlmprune.models.layers import PER_TOKEN_INPUTS
 from vlmprune.spans import number_tokens
 
 Stock = Callable[..., Any]  # the decoder's own forward
@@ -24,7 +26,7 @@ OBSERVER: ContextVar[Callable[[Attention], None] | None] = ContextVar("observer"
 
 
 class Pass(Protocol):
-    """One run through the layers. For each, the hooks call `enter_layer`, `update` and `attend` in turn."""
+    """One run through the layers. The hooks call `enter_layer`, then `update` and `attend` if they apply."""
 
     def enter_layer(self, layer: int, hidden: Tensor, inputs: dict[str, Any]) -> Tensor: ...
 
@@ -48,13 +50,16 @@ class BasePass:
     def __init__(self, context: Context, chunk: Chunk, kept: list[Tensor]) -> None:
         """`kept` has the survivors of each cut, by the time that a layer after it runs."""
         self.context, self.chunk, self.kept, self.state = context, chunk, kept, context.state
-        self.layers = [] if context.cache is None else context.cache.layers
+        self.layers = {x.spec.index: x for x in context.cache.kv_layers} if context.cache is not None else {}
         self.end = context.past.columns + chunk.columns.stop  # the columns seen once the pass is over
         self.inputs = self._after_cuts(0)
         self._cuts_before = [self.state.cuts_before(spec.index) for spec in self.state.layers]
         self._tokens = [self.inputs]  # by the cuts passed
         self.rope, self.masks = RoPE(context, chunk, self.inputs), MaskBuilder(context, chunk, self.inputs)
         self.memo: Memo = {}
+        # Of each layer whose keys later ones share: its slots and their indices, as it attended.
+        self._shared: dict[int | None, Any] = {x.source: None for x in self.state.layers if x.shares_keys}
+        self._renumbered: dict[object, Slots] = {}
         self.observer = OBSERVER.get()
 
     def _after_cuts(self, cuts: int) -> ActiveTokens:
@@ -85,11 +90,18 @@ class BasePass:
         if context.cache is not None:
             context.cache.writer = self
         own = {"inputs_embeds": context.embeds[:, self.chunk.columns], "position_ids": self.rope.position_ids}
+        for name in PER_TOKEN_INPUTS.values():
+            if context.inputs.get(name) is not None:
+                own[name] = context.inputs[name][:, self.chunk.columns]
         return stock(**stock_inputs({**context.inputs, **own}, context.cache, self))
 
     def enter_layer(self, layer: int, hidden: Tensor, inputs: dict[str, Any]) -> Tensor:
         """The layer's hidden states. Its other `inputs` are changed in place."""
-        self.rope.enter_layer(layer, self.tokens(layer), hidden, inputs)
+        tokens = self.tokens(layer)
+        self.rope.enter_layer(layer, tokens, hidden, inputs)
+        for name in PER_TOKEN_INPUTS:
+            if inputs.get(name) is not None:
+                inputs[name] = tokens.gather(inputs[name])
         return hidden
 
     def update(self, key: Tensor, value: Tensor, layer: int) -> tuple[Tensor, Tensor]:
@@ -98,9 +110,10 @@ class BasePass:
     def attend(
         self, module: Any, backend: Backend, query: Tensor, key: Tensor, value: Tensor, scale: float
     ) -> Any:
-        layer, slots = module.layer_idx, self._slots(module.layer_idx)
+        layer, (slots, index) = module.layer_idx, self._slots(module.layer_idx)
+        if layer in self._shared:
+            self._shared[layer] = slots, index
         query, key = self.rope.rotate(module, query, key, slots)
-        index = self.layers[layer].own(slots.index) if self.layers else slots.index
         attention = Attention(
             query, key, index, slots.has_padding, scale, self.masks.range(layer, self.tokens(layer))
         )
@@ -143,8 +156,17 @@ class BasePass:
     def _backend(self, layer: int, backend: Backend, attention: Attention) -> tuple[Any, Tensor | None]:
         # FlashAttention takes no mask but padding, so SDPA stands in where more is needed.
         needs_sdpa = attention.range is not None and self.masks.form is MaskFormat.PADDING_ONLY
-        mask = self.masks.mask(layer, self.tokens(layer), self._slots(layer), attention)
+        mask = self.masks.mask(layer, self.tokens(layer), self._slots(layer)[0], attention)
         return backend("sdpa" if needs_sdpa else self.context.backend), mask
 
-    def _slots(self, layer: int) -> Slots:
-        return self.layers[layer].slots if self.layers else self.tokens(layer).slots
+    def _slots(self, layer: int) -> tuple[Slots, Tensor]:
+        """Those of the keys that the layer attends to, and the indices of its own heads."""
+        if (source := self.state.layers[layer].source) == layer:
+            slots = self.layers[layer].slots if self.layers else self.tokens(layer).slots
+            return slots, self.layers[layer].own(slots.index) if self.layers else slots.index
+        slots, index = self._shared[source]
+        if source is None or not self.masks.lacks_shared_tokens(layer):
+            return slots, index
+        if (key := (source, self._cuts_before[layer])) not in self._renumbered:
+            self._renumbered[key] = replace(slots, index=self.state.renumbered(source, layer, index))
+        return self._renumbered[key], self._renumbered[key].index

@@ -14,6 +14,7 @@ from vlmprune.engine.decoder.masks import MaskFormat, mask_format
 from vlmprune.engine.decoder.static import StaticDecode
 from vlmprune.engine.kv.state import BatchState
 from vlmprune.errors import UnsupportedError
+from vlmprune.models.layers import PER_TOKEN_INPUTS
 
 StaticLoop = StaticDecode | StaticAppending
 
@@ -25,6 +26,7 @@ def compiled_step(config: Any, state: BatchState, backend: str) -> Callable[...,
         "original positions": plan.renumbers,
         'a cache method with decode="bounded", as this model has a sliding window': slides
         and not plan.evicts_while_decoding,
+        "every cut before the layers whose keys are shared": state.cut_after_source() is not None,
         "SDPA or eager attention": mask_format(backend) is MaskFormat.PADDING_ONLY,
     }
     if needed := next((name for name, lacks in obstacles.items() if lacks), None):
@@ -37,6 +39,7 @@ def run_compiled(
 ) -> Any:
     positions = inputs["position_ids"].clone(memory_format=torch.contiguous_format)
     own = {"position_ids": positions, "inputs_embeds": inputs["inputs_embeds"]}
+    own |= {x: inputs[x] for x in PER_TOKEN_INPUTS.values() if inputs.get(x) is not None}
     if getattr(decoder.rotary_emb, "rope_type", None) in ("dynamic", "longrope"):
         angles = _GivenAngles(*decoder.rotary_emb(own["inputs_embeds"], positions))
         stock = partial(type(decoder).forward, _with_rotary(decoder, angles))

@@ -24,12 +24,12 @@ class DecodePass(BasePass):
         super().__init__(context, context.chunks[0], [context.spans.real] * len(context.state.cuts))
         bound = context.plan.bound
         self.evictor = None if bound is None else Evictor(bound, False, self.state.budgets(0)[0])
-        self.logits: list[Tensor] = []  # by layer
+        self.logits: dict[int, Tensor] = {}  # by layer
 
     def run(self, stock: Stock) -> Any:
         if self.evictor is None:
             return super().run(stock)
-        groups = [LayerGroup(members) for members in group_layers(self.layers)]
+        groups = [LayerGroup(members) for members in group_layers(list(self.layers.values()))]
         for group in groups:
             group.admit(self.tokens(group.first).slots)
         output = super().run(stock)
@@ -48,10 +48,12 @@ class DecodePass(BasePass):
 
     def attend_in(self, layer: int, backend: Backend, attention: Attention, value: Tensor) -> Any:
         output = super().attend_in(layer, backend, attention, value)
+        if layer not in self.layers:  # it shares the keys of one that is
+            return output
         if self.evictor is None:
             self.layers[layer].slide(self.end, self.memo)
         elif self.evictor.needs_attention:  # now, while the keys are in the CPU's cache
-            self.logits.append(step_logits(attention.queries, attention.keys, attention.scale))
+            self.logits[layer] = step_logits(attention.queries, attention.keys, attention.scale)
         return output
 
     def _attention_mass(self, group: LayerGroup) -> Tensor:
@@ -59,6 +61,5 @@ class DecodePass(BasePass):
         masked = slots.index[:, :1] < 0 if slots.has_padding else None
         if (limits := self.masks.range(first, self.tokens(first))) is not None:
             masked = ~limits.visible(slots.index)[:, :, 0]
-        return step_probabilities(torch.cat(self.logits[first : first + group.depth], dim=1), masked).mean(
-            dim=2
-        )
+        logits = torch.cat([self.logits[layer.spec.index] for layer in group.layers], dim=1)
+        return step_probabilities(logits, masked).mean(dim=2)

@@ -10,6 +10,7 @@ from transformers.cache_utils import DynamicCache
 from vlmprune.engine.compat import given_cache
 from vlmprune.engine.context import Chunk, Context
 from vlmprune.engine.decoder.masks import MaskFormat, mask_format
+from vlmprune.engine.decoder.shortcuts import wants_router_logits
 from vlmprune.engine.kv.cache import PrunedCache, state_of
 from vlmprune.engine.kv.state import SequenceState
 from vlmprune.engine.layout import detect_spans
@@ -28,7 +29,7 @@ def describe(request: Request, arguments: Mapping[str, Any], inputs: dict[str, A
     embeds, cache = inputs["inputs_embeds"], _cache_to_fill(plan, decoder, inputs)
     state = state_of(cache, plan, decoder)
     spans = detect_spans(request, arguments, state, embeds.shape[:2])
-    state.rows = state.rows or _first_rows(plan, spans, len(state.layers))
+    state.rows = state.rows or _first_rows(plan, spans, state.keyed)
     is_bidirectional = any(spans.images) and family.images_are_bidirectional(arguments)
     outputs, encoded = _encoder_outputs(request, spans), spans.real.clone()
     for row, own in enumerate(outputs):
@@ -135,6 +136,15 @@ def _check(context: Context, has_mask: bool) -> None:
         )
     if len(context.chunks) > 1 and context.wants_attentions:
         raise UnsupportedError("output_attentions cannot be given for a prompt that runs in several passes")
+    if context.removes_tokens and wants_router_logits(context.decoder, inputs):
+        raise UnsupportedError(
+            "output_router_logits needs every token in every layer, and this plan drops some: turn it off"
+        )
+    if inputs.get("return_shared_kv_states") or inputs.get("shared_kv_states") is not None:
+        raise UnsupportedError(
+            "shared_kv_states cannot leave or enter a pruned decoder, whose layers hold different tokens: "
+            "use an assistant_model that keeps keys of its own"
+        )
     position_ids = inputs.get("position_ids")
     if position_ids is not None and position_ids.ndim == 3:  # only a fourth axis counts tokens
         position_ids = position_ids[0] if len(position_ids) == 4 else None

@@ -38,8 +38,9 @@ def can_loop(request: Request, inputs: Mapping[str, Any]) -> bool:
         and len(embeds) == len(state.rows)
         and inputs.get("position_ids") is not None
         and not (plan.renumbers or OBSERVER.get())
+        and not (state.has_lost and state.cut_after_source())
         and allows_shortcuts(request.family.decoder, inputs)
-        and all(_can_append(layer) if layer.is_croppable else _is_full(layer) for layer in cache.layers)
+        and all(_can_append(layer) if layer.is_croppable else _is_full(layer) for layer in cache.kv_layers)
     )
 
 
@@ -58,7 +59,7 @@ def _is_full(layer: PrunedLayer) -> bool:
 def decode_in_loop(request: Request, inputs: Mapping[str, Any], stock: Stock) -> Any:
     cache, decoder = given_cache(inputs), request.family.decoder
     with cache.writing():
-        loop = cache.loop = cache.loop or _new_loop(request, cache.layers, inputs["inputs_embeds"])
+        loop = cache.loop = cache.loop or _new_loop(request, cache, inputs["inputs_embeds"])
         cache.state.columns += 1
         cache.state.unflushed += 1
         if request.compiled_step is not None and isinstance(loop, StaticLoop):
@@ -74,11 +75,11 @@ def decode_in_loop(request: Request, inputs: Mapping[str, Any], stock: Stock) ->
     return output
 
 
-def _new_loop(request: Request, layers: list[PrunedLayer], like: Any) -> AppendingDecode | StaticLoop:
+def _new_loop(request: Request, cache: PrunedCache, like: Any) -> AppendingDecode | StaticLoop:
     decoder, is_compiled = request.family.decoder, request.compiled_step is not None
-    backend = decoder.config._attn_implementation
+    backend, layers = decoder.config._attn_implementation, cache.kv_layers
     if not layers[0].is_croppable:
-        return StaticDecode(layers, backend, like, decoder if is_compiled else None)
+        return StaticDecode(cache, backend, like, decoder if is_compiled else None)
     for layer in layers:
         layer.leave_group()
-    return StaticAppending(layers, decoder, like) if is_compiled else AppendingDecode(layers, backend, like)
+    return StaticAppending(cache, decoder, like) if is_compiled else AppendingDecode(layers, backend, like)

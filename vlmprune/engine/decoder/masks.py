@@ -42,11 +42,20 @@ class MaskBuilder:
         self._ranges: dict[tuple[ActiveTokens, int | None], AttentionRange] = {}
         self._masks: dict[int | None, tuple[object, Tensor | None]] = {}  # the latest, by window
 
+    def lacks_shared_tokens(self, layer: int) -> bool:
+        """Whether it shares the keys of a layer that has other tokens."""
+        context, state = self.context, self.context.state
+        is_late = self.layers[layer].shares_keys and state.is_cut_from_source(layer)
+        return is_late and (context.removes_tokens or state.has_lost)
+
     def range(self, layer: int, tokens: ActiveTokens) -> AttentionRange | None:
         """None where each query simply sees all before it."""
         context, spec = self.context, self.layers[layer]
         slides = spec.slides and spec.forgets(self.longest)
-        if not slides and not context.is_bidirectional:
+        is_two_way = context.is_bidirectional and (
+            spec.slides or context.request.family.two_way_layers == "all"
+        )
+        if not slides and not is_two_way and not self.lacks_shared_tokens(layer):
             return None
         if (tokens, spec.window) not in self._ranges:
             newest = tokens.slots.index[:, 0].long()
@@ -54,7 +63,7 @@ class MaskBuilder:
             if slides:
                 positions = tokens.gather(context.spans.positions[:, self.columns])
                 oldest = context.state.oldest_visible(layer, positions).to(newest.device, non_blocking=True)
-            if context.is_bidirectional:
+            if is_two_way:
                 is_image = context.spans.image[:, self.columns].to(newest.device, non_blocking=True)
                 index = tokens.scatter(newest[..., None] + 1, is_image.shape[1])[..., 0] - 1
                 newest = tokens.gather(_ends_of_images(index, is_image))
@@ -68,7 +77,8 @@ class MaskBuilder:
             attention.range,
             self.layers[layer].window,
         )
-        if slots.width == tokens.slots.width:  # nothing is stored, so every head and layer holds the same
+        # With nothing stored, every head and layer holds the same.
+        if slots.width == tokens.slots.width and not self.lacks_shared_tokens(layer):
             slots, index = tokens.slots, tokens.slots.index
         if limits is not None and index.shape[1] > 1:  # each head holds tokens of its own
             return _range_mask(limits, index, self.form, query)

@@ -11,12 +11,15 @@ from torch import Tensor
 from vlmprune.engine.context import Chunk, Context
 from vlmprune.engine.decoder.base import Backend, BasePass, Stock
 from vlmprune.engine.decoder.masks import MaskFormat
+from vlmprune.engine.decoder.recurrence import without_padding
 from vlmprune.engine.decoder.selection import Selection
 from vlmprune.engine.decoder.shortcuts import allows_shortcuts, narrowed
 from vlmprune.engine.kv.evictor import Evictor
+from vlmprune.engine.kv.slots import Counts
 from vlmprune.engine.reporting.counts import Work
 from vlmprune.engine.scores import Attention, is_plain_float
 from vlmprune.engine.stopwatch import selecting
+from vlmprune.models.layers import ATTENTION, PER_TOKEN_INPUTS, RECURRENCE, depth_of_keys
 
 
 def prefill(context: Context, stock: Stock) -> tuple[Any, Work]:
@@ -31,10 +34,12 @@ def prefill(context: Context, stock: Stock) -> tuple[Any, Work]:
         running = PrefillPass(context, chunk, selection)
         if len(context.chunks) > 1 and not any(running.tokens(0).slots.counts):
             continue  # nothing but padding and dropped tokens
-        stored = {x.spec.index: x.slots.counts for x in running.layers if x.is_initialized}
+        stored: dict[int | None, Counts] = {
+            i: x.slots.counts for i, x in running.layers.items() if x.is_initialized
+        }
         part = running.run(stock)
         work += [
-            (x, running.tokens(x.index).slots.counts, stored.get(x.index, nothing))
+            (x, running.tokens(x.index).slots.counts, stored.get(x.source, nothing))
             for x in context.state.layers
         ]
         output = part if len(context.chunks) == 1 else _joined(output, part, chunk, context.embeds.shape)
@@ -49,7 +54,7 @@ class PrefillPass(BasePass):
         self.selection, self.last = selection, len(self.state.layers) - 1
         self.evictor: Evictor | None = None
         will_evict, bound, method = False, context.plan.bound, context.plan.tokens
-        for layer in self.layers:
+        for layer in self.layers.values():
             layer.leave_group()
         if (
             bound is not None
@@ -62,16 +67,33 @@ class PrefillPass(BasePass):
         self.skips_dead_compute = loses and allows_shortcuts(context.decoder, context.inputs)
         self.chooses_early = self.skips_dead_compute and method is not None and method.ignores_hidden
         self.wants_last_only = self.skips_dead_compute and context.wants_last_logits
+        self.tail = self._tail()
+        self._hooks = ExitStack()
+
+    def _tail(self) -> int:
+        """The first of the final layers that run on the last token alone, as they share keys."""
+        context, start = self.context, max((depth_of_keys(self.state.layers), *self.state.cuts))
+        if start > self.last or self.observer is not None or not context.wants_last_logits:
+            return self.last + 1
+        as_stock = "logits_to_keep" in context.inputs and allows_shortcuts(context.decoder, context.inputs)
+        return start if self.skips_dead_compute or as_stock else self.last + 1
 
     def run(self, stock: Stock) -> Any:
-        with ExitStack() as shortcuts:
+        if "logits_to_keep" in self.context.inputs:  # the decoder would leave out columns, not tokens
+            stock = partial(_keeping_all_logits, stock)
+        with self._hooks as hooks:
             layers, specs = self.context.decoder.layers, self.state.layers
             for cut in self.state.cuts[len(self.kept) :] if self.chooses_early else ():
-                narrow, widen = partial(self._narrow, cut), partial(self._widen, cut)
-                shortcuts.enter_context(narrowed(layers[cut - 1], specs[cut - 1], narrow, widen))
-            if self.wants_last_only:  # the residual broadcasts the one token back to the full length
-                shortcuts.enter_context(narrowed(layers[-1], specs[-1], lambda x: x[:, -1:], lambda x: x))
+                if cut in self.selection.reads:
+                    narrow, widen = partial(self._narrow, cut), partial(self._widen, cut)
+                    hooks.enter_context(narrowed(layers[cut - 1], specs[cut - 1], narrow, widen))
+            if self.wants_last_only and self.tail > self.last:
+                # The residual broadcasts the one token back to the full length.
+                hooks.enter_context(narrowed(layers[-1], specs[-1], lambda x: x[:, -1:], lambda x: x))
             output = super().run(stock)
+        if self.tail <= self.last:
+            width = self.tokens(self.last).slots.width
+            output.last_hidden_state = output.last_hidden_state.expand(-1, width, -1)
         output.last_hidden_state = self._in_input_columns(self.last, output.last_hidden_state)
         if output.hidden_states is not None:
             states = enumerate(output.hidden_states)
@@ -95,9 +117,31 @@ class PrefillPass(BasePass):
         if self.selection.is_next(layer):
             with selecting(hidden.device):
                 self.selection.choose(self._in_input_columns(layer - 1, hidden))
-        return super().enter_layer(
-            layer, self._narrow(layer, hidden) if layer in self.state.cuts else hidden, inputs
-        )
+        hidden = self._narrow(layer, hidden) if layer in self.state.cuts else hidden
+        hidden = super().enter_layer(layer, hidden, inputs)
+        if self.state.layers[layer].is_recurrent:
+            self._hide_padding(layer, hidden, inputs)
+        return hidden if layer < self.tail else _last_token(hidden, inputs)
+
+    def _hide_padding(self, layer: int, hidden: Tensor, inputs: dict[str, Any]) -> None:
+        context, tokens = self.context, self.tokens(layer)
+        if not tokens.slots.has_padding:
+            return
+        # A request that loses nothing pads as stock does, and so stays identical to it.
+        is_pruned = context.removes_tokens or self.state.has_lost or context.plan.bound is not None
+        own = None if context.cache is None else context.cache.layers[layer]
+        if own is not None and is_pruned and (own.has_state or not tokens.slots.in_order):
+            module = context.decoder.layers[layer].get_submodule(RECURRENCE)
+            self._hooks.enter_context(without_padding(module, own, tokens.present))
+        elif hidden.shape[1] > 1:
+            inputs["attention_mask"] = tokens.slots.present().to(hidden.device)
+
+    def attend(
+        self, module: Any, backend: Backend, query: Tensor, key: Tensor, value: Tensor, scale: float
+    ) -> Any:
+        if module.layer_idx >= self.tail:  # so that it gets the same mask as the layer whose keys it shares
+            query = query.expand(-1, -1, self.tokens(module.layer_idx).slots.width, -1)
+        return super().attend(module, backend, query, key, value, scale)
 
     def _with_deepstack_features(self, layer: int, hidden: Tensor) -> Tensor:
         """Added here, as the decoder would do it through a mask of the input's full length."""
@@ -112,30 +156,51 @@ class PrefillPass(BasePass):
     def attend_in(self, layer: int, backend: Backend, attention: Attention, value: Tensor) -> Any:
         """Attend, then score the image tokens if a cut follows, and hold the layer to its budget."""
         output, tokens = self._output(layer, backend, attention, value), self.tokens(layer)
-        if self.selection.is_next(layer + 1):
+        if self.selection.is_read(layer):
+            module = self.context.decoder.layers[layer].get_submodule(ATTENTION)
             with selecting(value.device):
-                self.selection.observe(attention, tokens, self.rope.angles)
+                self.selection.observe(attention, tokens, partial(self.rope.unrotated, module))
                 if self.chooses_early:
                     self.selection.choose(value.new_empty(*self.context.embeds.shape[:2], 0))
+        if layer not in self.layers:  # there is no cache, or it shares the keys of another
+            return output
         if self.evictor is not None:
             with selecting(value.device):
                 self.evictor.compress(self.layers[layer], tokens, self.inputs, attention, self.end)
-        elif self.layers:
+        else:
             self.layers[layer].slide(self.end, self.memo)
         return output
 
     def _output(self, layer: int, backend: Backend, attention: Attention, value: Tensor) -> Any:
         query = attention.queries
-        if self.wants_last_only and layer == self.last:
+        if layer >= self.tail or (self.wants_last_only and layer == self.last):
             attend, mask = self._backend(layer, backend, attention)
             mask = mask if mask is None or mask.ndim == 2 else mask[:, :, -1:]
             output, weights = attend(query[:, :, -1:], attention.keys, value, mask)
-            return output.expand(-1, query.shape[2], -1, -1), weights
+            return output if layer >= self.tail else output.expand(-1, query.shape[2], -1, -1), weights
         scores_all = self.skips_dead_compute and self.evictor is not None and self.evictor.scores_every_query
-        if scores_all and is_plain_float(query) and self.masks.form is MaskFormat.BOOLEAN:
+        if (
+            scores_all
+            and layer in self.layers
+            and is_plain_float(query)
+            and self.masks.form is MaskFormat.BOOLEAN
+        ):
             # The probabilities are computed anyway. On a GPU the backend's kernel is still faster.
             return attention.attend(value, self.tokens(layer).present), None
         return super().attend_in(layer, backend, attention, value)
+
+
+def _keeping_all_logits(stock: Stock, **inputs: Any) -> Any:
+    return stock(**{**inputs, "logits_to_keep": 0})
+
+
+def _last_token(hidden: Tensor, inputs: dict[str, Any]) -> Tensor:
+    """Its hidden state. The layer's other `inputs` are changed in place."""
+    inputs["position_embeddings"] = tuple(x[:, -1:] for x in inputs["position_embeddings"])
+    inputs.update({x: inputs[x][:, -1:] for x in PER_TOKEN_INPUTS if inputs.get(x) is not None})
+    if inputs.get("position_ids") is not None:
+        inputs["position_ids"] = inputs["position_ids"][..., -1:]
+    return hidden[:, -1:]
 
 
 def _joined(whole: Any, part: Any, chunk: Chunk, shape: torch.Size) -> Any:

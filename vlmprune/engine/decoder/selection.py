@@ -1,5 +1,8 @@
 """The token stage: gathering what a token method needs at each cut, and recording who survives."""
 
+from collections.abc import Callable
+from functools import partial
+
 import torch
 from torch import Tensor
 
@@ -10,12 +13,15 @@ from vlmprune.methods.selection import image_tokens, select_rows
 from vlmprune.methods.tokens.base import Cut, ImageTokens
 from vlmprune.methods.tokens.lazy import States, upload
 
+Unrotate = Callable[[int, Tensor, Tensor], Tensor]  # as `RoPE.unrotated`
+
 
 class Selection:
     def __init__(self, context: Context) -> None:
         self.context, self.spans, self.cuts = context, context.spans, context.state.cuts
         self.method = context.plan.tokens
-        self.own_cuts = () if self.method is None else self.method.cuts(len(context.state.layers))
+        self.own_cuts = [cut.layer for cut in context.state.own_cuts]
+        self.reads = {cut.layer: cut.reads for cut in context.state.own_cuts if cut.reads is not None}
         # The survivors of each cut that is decided: [batch, columns], on the CPU.
         self.kept = [] if context.removes_tokens else [self.spans.real] * len(self.cuts)
         self._attention: dict[int, Tensor] = {}
@@ -30,13 +36,17 @@ class Selection:
         """Whether the first undecided cut lies before this layer."""
         return len(self.kept) < len(self.cuts) and self.cuts[len(self.kept)] == layer
 
+    def is_read(self, layer: int) -> bool:
+        """Whether the first undecided cut goes by this layer's attention."""
+        return len(self.kept) < len(self.cuts) and self.reads.get(self.cuts[len(self.kept)]) == layer
+
     def _survivors(self) -> Tensor:
         return self.kept[-1] if self.kept else self.context.encoded
 
     def _candidates(self, row: int) -> Tensor:
         return (self.spans.prompt_images[row] & self._survivors()[row]).nonzero()[:, 0]
 
-    def observe(self, attention: Attention, tokens: ActiveTokens, angles: tuple[Tensor, Tensor]) -> None:
+    def observe(self, attention: Attention, tokens: ActiveTokens, unrotate: Unrotate) -> None:
         """Record the mean attention that each candidate receives from the queries that the method names."""
         spans, new = self.spans, attention.queries.shape[2]
         for row in self.context.pruned_rows:
@@ -51,8 +61,7 @@ class Selection:
             if self.method.rotates:
                 mass = attention.row(row).mass(asking[None])[0, :, -new:].mean(dim=0)[places]
             else:
-                cos, sin = (part.expand(len(spans.real), -1, -1)[row] for part in angles)
-                mass = attention.row(row).mass_without_rope(asking, places, cos, sin)
+                mass = attention.row(row).mass_without_rope(asking, places, partial(unrotate, row))
             self._attention[row] = mass / int(asking.sum())
 
     def choose(self, hidden: Tensor) -> None:

@@ -1,7 +1,7 @@
 """Skipping dead compute: work whose result nothing would read. Each shortcut is exact.
 
 In layer k-1, dropped tokens need no output projection or MLP. In the last layer, where only the last
-token's logits are wanted, no other token needs those or its attention.
+token's logits are wanted, no other token needs those or its attention, nor any final layers that share keys.
 """
 
 import sys
@@ -23,11 +23,15 @@ def allows_shortcuts(decoder: Any, inputs: Mapping[str, Any]) -> bool:
     outputs = (
         inputs.get(x, getattr(decoder.config, x)) for x in ("output_hidden_states", "output_attentions")
     )
-    if torch.is_grad_enabled() or decoder.training or any(outputs):
+    if torch.is_grad_enabled() or decoder.training or any(outputs) or wants_router_logits(decoder, inputs):
         return False
     embeds = inputs.get("inputs_embeds")
     is_one_step = embeds is not None and embeds.shape[1] == 1  # it has no other token to skip
     return is_one_step or not _rounds_tokens_together(decoder)
+
+
+def wants_router_logits(decoder: Any, inputs: Mapping[str, Any]) -> bool:
+    return bool(inputs.get("output_router_logits", vars(decoder.config).get("output_router_logits")))
 
 
 def _rounds_tokens_together(decoder: nn.Module) -> bool:
@@ -44,8 +48,10 @@ def narrowed(layer: nn.Module, spec: LayerSpec, narrow: Change, widen: Change) -
     def on_input(module: nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor, ...] | None:
         return (narrow(args[0]), *args[1:]) if threading.get_ident() == thread else None
 
-    def on_output(module: nn.Module, args: Any, output: Tensor) -> Tensor | None:
-        return widen(output) if threading.get_ident() == thread else None
+    def on_output(module: nn.Module, args: Any, output: Any) -> Any:
+        if threading.get_ident() != thread:
+            return None
+        return (widen(output[0]), *output[1:]) if isinstance(output, tuple) else widen(output)
 
     with ExitStack() as hooks:
         for module in map(layer.get_submodule, spec.after_attention):

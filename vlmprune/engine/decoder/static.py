@@ -10,8 +10,9 @@ from vlmprune.engine.blocks import product
 from vlmprune.engine.decoder.base import Backend, Stock
 from vlmprune.engine.decoder.masks import MaskFormat, additive, mask_format
 from vlmprune.engine.kv.bank import Bank, banks_of
+from vlmprune.engine.kv.cache import PrunedCache
 from vlmprune.engine.kv.evictor import Evictor
-from vlmprune.engine.kv.layer import PrunedLayer
+from vlmprune.engine.kv.keyless import StaticStates
 from vlmprune.engine.kv.workspace import Workspace
 from vlmprune.engine.scores import attend_once, grouped, is_plain_float, step_probabilities
 
@@ -23,17 +24,22 @@ class StaticDecode:
 
     has_capacity = True
 
-    def __init__(self, layers: list[PrunedLayer], backend: str, like: Tensor, decoder: Any = None) -> None:
+    def __init__(self, cache: PrunedCache, backend: str, like: Tensor, decoder: Any = None) -> None:
         """With a `decoder`, the cache moves into that one's workspace, to be compiled."""
-        state = layers[0].state
+        state = cache.state
         assert state.plan.bound is not None
         self.evictor, self.backend = Evictor(state.plan.bound, False, state.budgets(0)[0]), backend
         self.workspace = None if decoder is None else Workspace.borrow(decoder, self)
-        self.banks = banks_of(layers, self.workspace)
-        self.places = [(number, i) for number, bank in enumerate(self.banks) for i in range(bank.depth)]
+        self.states = None if self.workspace is None else StaticStates(cache.layers, self.workspace)
+        self.banks = banks_of(cache.kv_layers, self.workspace)
+        members = [(number, i) for number, bank in enumerate(self.banks) for i in range(bank.depth)]
+        own = {self.banks[n].layers[i].spec.index: (n, i, place) for place, (n, i) in enumerate(members)}
+        # By layer that attends: the bank of its keys, their place in it, and their place in all banks.
+        self.places = {x.index: own[x.source] for x in state.layers if x.source is not None}
+        self.has_keys = [x.has_keys for x in state.layers]
         self.form, self.dtype = mask_format(backend), like.dtype
         self.scale, self.is_reused = 1.0, False  # known once a layer has attended
-        # By layer. They follow the banks' tensors, or are made at each step if they cannot.
+        # By place. They follow the banks' tensors, or are made at each step if they cannot.
         self.free: list[Tensor] = []
         self.masks: list[Tensor | None] = []
         self.hidden: list[Tensor | None] = []  # by bank
@@ -66,17 +72,20 @@ class StaticDecode:
         return [mask[..., : keys.shape[2]] for mask, (keys, _) in zip(layers, bank.buffers, strict=True)]
 
     def enter_layer(self, layer: int, hidden: Tensor, inputs: dict[str, Any]) -> Tensor:
+        if self.states is not None:
+            self.states.hand_to(layer, inputs)
         return hidden
 
     def update(self, key: Tensor, value: Tensor, layer: int, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
-        number, member = self.places[layer]
-        return self.banks[number].write(member, self.free[layer], key, value)
+        number, member, place = self.places[layer]
+        return self.banks[number].write(member, self.free[place], key, value)
 
     def attend(
         self, module: Any, backend: Backend, query: Tensor, key: Tensor, value: Tensor, scale: float
     ) -> Any:
-        (number, member), mask = self.places[module.layer_idx], self.masks[module.layer_idx]
-        if self.evictor.needs_attention:
+        number, member, place = self.places[module.layer_idx]
+        mask = self.masks[place]
+        if self.evictor.needs_attention and self.has_keys[module.layer_idx]:
             logits, self.is_reused = product(grouped(query, key), key.mT), is_plain_float(query)
             if self.is_reused:  # on a GPU the backend's kernel is faster than using them again
                 hidden = self.hidden[number]
@@ -111,5 +120,6 @@ class StaticDecode:
     def flush(self) -> None:
         for bank in self.banks:
             bank.flush()
-        if self.workspace is not None:
+        if self.workspace is not None and self.states is not None:
+            self.states.move_out()
             self.workspace.give_back()

@@ -1,12 +1,13 @@
 """The hooks on a model's image encoder. They are attached when a plan first needs them."""
 
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
 from functools import partial
-from itertools import islice
+from itertools import accumulate, islice
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
@@ -15,14 +16,18 @@ from vlmprune.engine.hf.guards import refuse_data_parallel
 from vlmprune.engine.hf.scope import scope_of, setting
 from vlmprune.engine.hf.wrapping import Attachment, Method
 from vlmprune.engine.layout import images_to_encode
-from vlmprune.engine.request import EncodedAhead
+from vlmprune.engine.request import EncodedAhead, Request
 from vlmprune.engine.vision.attention import Backend
-from vlmprune.engine.vision.encoder import EncoderPass
+from vlmprune.engine.vision.base import EncoderPass
+from vlmprune.engine.vision.encoder import encoder_pass
 from vlmprune.engine.vision.outputs import OUTPUTS_ATTRIBUTE
+from vlmprune.engine.vision.packed import PackedPass
 from vlmprune.models.base import Family, modality_of
+from vlmprune.spans import ImageSpan
 
 RUNNING: ContextVar[EncoderPass | None] = ContextVar("encoder pass", default=None)
 ENCODER_TAP = "vlmprune_encoder"
+PACKING_ARGUMENTS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "position_ids")
 
 
 def attach_encoder(attachment: Attachment, family: Family) -> None:
@@ -32,10 +37,15 @@ def attach_encoder(attachment: Attachment, family: Family) -> None:
     for tower in {tower.module: tower for tower in towers.values()}.values():
         attachment.wrap(tower.module, "forward", _enter_tower)
         attachment.wrap(tower.module, "_replicate_for_data_parallel", refuse_data_parallel)
-        # A packed encoder is only read, and would lose FlashAttention's packing in a tapped layer.
-        for number in range(len(tower.layers) - 1 if tower.is_packed else 0, len(tower.layers)):
-            attachment.wrap(tower.layers[number], "forward", partial(_run_layer, number))
-            attachment.tap(tower.attentions[number], ENCODER_TAP)
+        for number, layer in enumerate(tower.layers):
+            attachment.wrap(layer, "forward", partial(_run_layer, number))
+        # A layer that takes cu_seqlens loses FlashAttention's packing if tapped, so only the last is read.
+        layout = tower.layout
+        for attention in tower.attentions[-1 if layout and layout.images == "cu_seqlens" else 0 :]:
+            attachment.tap(attention, ENCODER_TAP)
+        for is_merger, modules in ((False, layout.embedders), (True, layout.mergers)) if layout else ():
+            for module in modules:
+                attachment.wrap(module, "forward", partial(_run_by_token, is_merger))
     for projector in {tower.projector for tower in towers.values()}:
         attachment.hook(projector, _enter_projector)
 
@@ -50,7 +60,9 @@ def _encode(
     rows = [[x for x in row if modality_of(x) == modality] for row in images_to_encode(request, arguments)]
     tower = request.family.tower(modality)
     inputs = inputs | {x: inputs[x].cpu() for x in tower.host_arguments if isinstance(inputs.get(x), Tensor)}
-    running = EncoderPass(plan, tower, [x for row in rows for x in row], inputs)
+    running = encoder_pass(plan, tower, [x for row in rows for x in row], inputs)
+    if plan.vision is not None:
+        running.open_ended = _images_that_end_a_row(request, arguments, rows, modality)
     with setting(RUNNING, running):
         features = original(**inputs)
     outputs = iter(running.outputs() if running.arguments else getattr(features, OUTPUTS_ATTRIBUTE, []))
@@ -63,9 +75,29 @@ def _encode(
     return features
 
 
+def _images_that_end_a_row(request: Request, arguments: Any, rows: Sequence[Sequence[ImageSpan]], modality: str) -> list[int]:
+    """Their numbers. Such an image's last token begins the answer, so it must stay."""
+    vision, family = request.plan.vision, request.family
+    assert vision is not None
+    if not (vision.drops_in_tiles if family.encodes_tiles else vision.drops_in_whole_images):
+        return []
+    if all(not row or row[-1].end > row[-1].tiles[-1].start + row[-1].tiles[-1].tokens for row in rows):
+        return []  # a marker follows each, which saves a wait for the device
+    if request.prompt is not None:
+        ids, real = request.prompt.ids.cpu(), request.prompt.real
+    else:
+        decoded = family.as_decoded(arguments, generating=False)
+        ids, mask = decoded["input_ids"].cpu(), decoded.get("attention_mask")
+        real = torch.ones_like(ids) if mask is None else mask[:, -ids.shape[1] :].cpu()
+    lasts = ids.gather(1, (real != 0).cumsum(dim=1).argmax(dim=1, keepdim=True))[:, 0]
+    is_open = (lasts == family.token_ids[modality]).repeat_interleave(len(rows) // len(ids)).tolist()
+    ends = accumulate(map(len, rows))
+    return [end - 1 for row, end, found in zip(rows, ends, is_open, strict=True) if row and found]
+
+
 def _enter_tower(owner: Attachment, module: nn.Module, original: Method, inputs: dict[str, Any]) -> Any:
     if (running := RUNNING.get()) is not None:
-        running.arguments = inputs
+        running.enter(inputs)
     return original(**inputs)
 
 
@@ -76,9 +108,19 @@ def _run_layer(
     return original(**inputs) if running is None else running.run_layer(number, original, inputs)
 
 
+def _run_by_token(
+    is_merger: bool, owner: Attachment, module: nn.Module, original: Method, inputs: dict[str, Any]
+) -> Any:
+    running = RUNNING.get()
+    if not isinstance(running, PackedPass):
+        return original(**inputs)
+    (rows,) = inputs.values()
+    return running.run_by_token(original, rows, is_merger)
+
+
 def _enter_projector(module: nn.Module, args: tuple[Tensor, ...], kwargs: Any) -> None:
     if (running := RUNNING.get()) is not None and running.records:
-        running.features = args[0].detach()
+        running.record_features(next(iter(args or kwargs.values())).detach())
 
 
 def _tap(module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **kwargs: Any) -> Any:
@@ -88,6 +130,8 @@ def _tap(module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask:
     own = module.config.original._attn_implementation
     if (running := RUNNING.get()) is None:
         return named(own)(query, key, value, attention_mask)
+    if running.splits_attention:  # each call gets one image, so what tells them apart no longer holds
+        kwargs = {name: value for name, value in kwargs.items() if name not in PACKING_ARGUMENTS}
     # FlashAttention takes no bias, so SDPA stands in.
     backend = Backend(named(own), named("eager" if own == "eager" else "sdpa"), is_fused=own != "eager")
     return running.attend(backend, query, key, value, attention_mask, kwargs["scaling"])

@@ -84,7 +84,7 @@ def _prepare(request: Request, inputs: dict[str, Any]) -> None:
     if setting("assistant_early_exit"):
         raise UnsupportedError("assistant_early_exit changes the model's depth, which a plan cannot follow")
     request.has_drafts = inputs.get("assistant_model") is not None or bool(
-        setting("prompt_lookup_num_tokens")
+        setting("prompt_lookup_num_tokens") or setting("use_mtp")
     )
     if (request.has_drafts or setting("is_assistant")) and plan.evicts_while_decoding:
         raise UnsupportedError(
@@ -170,7 +170,7 @@ def _read_prompt(family: Family, state: BatchState, inputs: dict[str, Any]) -> P
     else:
         if seen and ids.shape[1] == end:
             skip_seen_images(family, inputs, decoded, seen)
-            merged = [x for x in decoded.get(MERGED, ()) if (ids[:, seen:] == family.token_ids[x]).any()]
+            merged = [x for x in decoded.get(MERGED, ()) if family.is_token_of(x, ids)[:, seen:].any()]
             decoded = {**inputs, MERGED: merged}
         images = locate_images(family, ids[:, -new:], real, decoded, state)
     if family.spatial_positions and inputs.get("position_ids") is None:

@@ -19,7 +19,8 @@ from vlmprune.engine.reporting.log import report_log
 from vlmprune.engine.request import Request
 from vlmprune.errors import UnsupportedError
 from vlmprune.models import Family
-from vlmprune.models.layers import check_decoder, describe_layers
+from vlmprune.models.decoders import check_decoder
+from vlmprune.models.layers import ATTENTION, LayerSpec, describe_layers
 from vlmprune.plan import Plan, plan_for_call
 
 ATTRIBUTE = "_vlmprune"
@@ -96,9 +97,10 @@ class Hooks(Attachment):
             model.register_forward_pre_hook(self._enter_model),
             decoder.register_forward_pre_hook(self._enter_decoder),
         ]
-        for spec, layer in zip(describe_layers(decoder.config), decoder.layers, strict=False):
-            self.hook(layer, _enter_layer, spec.index)
-            self.tap(layer.get_submodule(spec.attention), tap.TAP)
+        for spec, layer in zip(describe_layers(decoder), decoder.layers, strict=True):
+            self.hook(layer, _enter_layer, spec)
+            if not spec.is_recurrent:
+                self.tap(layer.get_submodule(ATTENTION), tap.TAP)
 
     @contextmanager
     def in_use(self, model: nn.Module) -> Iterator[Plan | None]:
@@ -209,10 +211,12 @@ class Hooks(Attachment):
             raise UnsupportedError(guards.LOST_WRAPPERS)
 
 
-def _enter_layer(number: int, layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _enter_layer(spec: LayerSpec, layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if (running := kwargs.get(PASS_KEYWORD)) is not None:
-        hidden = running.enter_layer(number, args[0], kwargs)
-        return None if hidden is args[0] else ((hidden, *args[1:]), kwargs)
+        kwargs = {**dict(zip(spec.arguments, args[1:], strict=False)), **kwargs}
+        if spec.is_recurrent:  # its kernels would get it, and no tap would take it back
+            del kwargs[PASS_KEYWORD]
+        return (running.enter_layer(spec.index, args[0], kwargs),), kwargs
     _, request, arguments = SCOPE.get(OUTSIDE)
     if request is not None and arguments is not None and layer in request.family.decoder.layers:
         raise UnsupportedError(guards.LOST_WRAPPERS)  # the decoder's wrapper did not run

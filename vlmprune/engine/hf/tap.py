@@ -52,7 +52,8 @@ def _tap(module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask:
     kwargs.pop("position_ids", None)  # FlashAttention would read their gaps as packed sequences
     if kwargs.get("softcap") is not None:
         raise UnsupportedError("attention with soft-capped logits is not supported")
-    return running.attend(module, partial(_bound, module, kwargs), query, key, value, kwargs["scaling"])
+    scale = query.shape[3] ** -0.5 if kwargs.get("scaling") is None else kwargs["scaling"]
+    return running.attend(module, partial(_bound, module, kwargs), query, key, value, scale)
 
 
 def _bound(module: Any, kwargs: dict[str, Any], name: str) -> Callable[..., Any]:

@@ -6,13 +6,13 @@ request to request, is in tensors, so that one compiled graph serves them all.
 
 import math
 from collections.abc import Callable, Sequence
-from itertools import accumulate, groupby, pairwise
+from itertools import accumulate, pairwise
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from vlmprune.engine.kv.group import EXPIRED, LayerGroup, group_layers, lowest
+from vlmprune.engine.kv.group import EXPIRED, LayerGroup, group_layers, head_layout, lowest
 from vlmprune.engine.kv.layer import PrunedLayer
 from vlmprune.engine.kv.workspace import Workspace, bucket
 from vlmprune.spans import Kind
@@ -25,7 +25,10 @@ def banks_of(layers: list[PrunedLayer], workspace: Workspace | None) -> list["Ba
     groups = [LayerGroup(members) for members in group_layers(layers)]
     if workspace is None and groups[0].slots.index.is_cpu:
         return [Bank([group], None) for group in groups]
-    return [Bank(list(run), workspace) for _, run in groupby(groups, lambda x: x.slots.index.device)]
+    alike: dict[object, list[LayerGroup]] = {}
+    for group in groups:
+        alike.setdefault(head_layout(group.layers[0]), []).append(group)
+    return [Bank(members, workspace) for members in alike.values()]
 
 
 class Bank:
@@ -90,10 +93,10 @@ class Bank:
             return own
         # One bucket for all layers, or they would outgrow theirs one at a time. Rounding may add an entry.
         shares = method.layer_budgets(
-            bucket(max(row.budget or 0 for row in self.state.rows)), len(self.state.layers)
+            bucket(max(row.budget or 0 for row in self.state.rows)), self.state.keyed
         )
         return [
-            max(x.spec.retained(shares[x.spec.index] + 1) + 1, n)
+            max(x.spec.retained(shares[x.spec.rank] + 1) + 1, n)
             for x, n in zip(self.layers, own, strict=True)
         ]
 

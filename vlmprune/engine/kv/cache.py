@@ -13,14 +13,15 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor
-from transformers.cache_utils import DynamicCache
+from transformers.cache_utils import DynamicCache, DynamicLayer, LinearAttentionLayer
 
 from vlmprune.engine.compat import tokens_to_crop
+from vlmprune.engine.kv.keyless import KeylessLayer, RecurrentLayer
 from vlmprune.engine.kv.layer import NEEDS_ITS_PLAN, Memo, PrunedLayer
 from vlmprune.engine.kv.state import BatchState
 from vlmprune.errors import UnsupportedError, VLMPruneWarning
 from vlmprune.methods.cache.base import ALL_QUERIES
-from vlmprune.models.layers import describe_layers
+from vlmprune.models.layers import LayerSpec, describe_layers, recurrent_states
 from vlmprune.plan import Plan
 from vlmprune.report import Report
 
@@ -61,13 +62,19 @@ def state_of(cache: Any, plan: Plan, decoder: Any) -> BatchState:
             "this cache was filled by an unpruned model or by prefix tuning, so its tokens are unknown: "
             "start again without it, or pass pruning=False"
         )
-    return BatchState(plan, describe_layers(decoder.config), plan.cuts(depth))
+    return BatchState.of(plan, describe_layers(decoder))
+
+
+def _layer_for(state: BatchState, spec: LayerSpec) -> Any:
+    return (PrunedLayer if spec.has_keys else RecurrentLayer if spec.is_recurrent else KeylessLayer)(
+        state, spec
+    )
 
 
 class PrunedCache(DynamicCache):
     """A transformers `Cache` whose layers may each hold different tokens."""
 
-    layers: list[PrunedLayer]
+    layers: list[Any]  # a `PrunedLayer` or a `KeylessLayer` for each of the decoder's
     state: BatchState
     writer: Writer | None = None
     loop: Loop | None = None
@@ -82,11 +89,26 @@ class PrunedCache(DynamicCache):
         """Convert an empty cache in place, as callers expect the object that they passed to be filled."""
         if not isinstance(cache, cls):
             records_past = records_past or any(getattr(layer, "record_past", False) for layer in cache.layers)
+            drafts = max((getattr(x, "recurrent_states_to_keep", 0) for x in cache.layers), default=0)
             cache.__class__, cache.state, cache.layer_class_to_replicate = cls, state, None
-            cache.layers = [PrunedLayer(state, spec) for spec in state.layers]
+            cache.layers = [_layer_for(state, spec) for spec in state.layers]
             if records_past:
-                cache.activate_past_recording()
+                cache.activate_past_recording(**({"recurrent_states_to_keep": drafts} if drafts else {}))
         return cache
+
+    @property
+    def kv_layers(self) -> list[PrunedLayer]:
+        return [layer for layer in self.layers if isinstance(layer, PrunedLayer)]
+
+    @property
+    def _recurrent_layers(self) -> list[RecurrentLayer]:
+        return [layer for layer in self.layers if isinstance(layer, RecurrentLayer)]
+
+    def get_mask_sizes(self, query_length: int, layer_idx: int) -> tuple[int, int]:
+        """Only an unpruned decoder asks. It must be stopped before it writes to a recurrent state."""
+        if self._recurrent_layers:
+            raise UnsupportedError(NEEDS_ITS_PLAN.format(plan=self.state.plan, other="an unpruned model"))
+        return self.state.columns + query_length, 0
 
     def update(
         self, key_states: Tensor, value_states: Tensor, layer_idx: int, *args: Any, **kwargs: Any
@@ -125,13 +147,14 @@ class PrunedCache(DynamicCache):
     def _relink(self, layer: Any) -> None:
         """A layer that the caller has replaced by a copy comes with a copy of the state."""
         if (
-            not isinstance(layer, PrunedLayer)
+            not isinstance(layer, PrunedLayer | KeylessLayer)
             or replace(layer.state, is_watched=self.state.is_watched) != self.state
         ):
             raise UnsupportedError(
                 "a layer of this cache was replaced by one that holds other tokens: use fork()"
             )
-        layer.leave_group()
+        if isinstance(layer, PrunedLayer):
+            layer.leave_group()
         layer.state = self.state
 
     @property
@@ -150,11 +173,11 @@ class PrunedCache(DynamicCache):
         report, (column, notes) = self.last_report, self._if_evicted
         if self.state.evicted_at > column:
             report = replace(report, reason=None, notes=notes)
-        entries, stock_bytes = [], 0
-        for layer in self.layers:
+        entries, stock_bytes = [0] * len(self.layers), sum(x.nbytes for x in recurrent_states(self))
+        for layer in self.kv_layers:
             keys, values = layer.buffers
             width = keys.shape[2]
-            entries.append(width - layer.has_free_slot)
+            entries[layer.spec.index] = width - layer.has_free_slot
             stock_bytes += (
                 (keys.nbytes + values.nbytes) // (width or 1) * layer.spec.retained(self.state.columns)
             )
@@ -163,9 +186,10 @@ class PrunedCache(DynamicCache):
         )
 
     def nbytes(self) -> int:
-        """The storage behind keys, values and bookkeeping, which is more than a view shows."""
-        tensors = [buffer for layer in self.layers for buffer in layer.buffers]
-        tensors += [x for slots in {layer.slots for layer in self.layers} for x in slots.tensors()]
+        """The storage behind keys, values, states and bookkeeping, which is more than a view shows."""
+        layers = self.kv_layers
+        tensors = [buffer for layer in layers for buffer in layer.buffers] + recurrent_states(self)
+        tensors += [x for slots in {layer.slots for layer in layers} for x in slots.tensors()]
         return sum(tensor.untyped_storage().nbytes() for tensor in tensors)
 
     def fork(self) -> PrunedCache:
@@ -183,7 +207,7 @@ class PrunedCache(DynamicCache):
 
     def trim(self, was_cropped: bool = False) -> None:
         memo: Memo = {}
-        for layer in self.layers:
+        for layer in self.kv_layers:
             layer.trim(memo, was_cropped)
 
     def crop(self, tokens_to_remove: int) -> None:
@@ -192,14 +216,16 @@ class PrunedCache(DynamicCache):
         columns = state.columns - tokens_to_crop(int(tokens_to_remove), state.columns)
         if columns == 0:
             return self.reset()
-        if columns < state.columns:
+        if removed := state.columns - columns:
             self.check_idle()
             rows = tuple(row.cropped(columns) for row in state.rows)
             self._check_crop(columns, [columns - len(row.padding) for row in rows])
             state.rows, state.columns = rows, columns
             self.trim(was_cropped=True)
-        for layer in self.layers:
+        for layer in self.kv_layers:
             layer.slide_late(memo)
+        for recurrent in self._recurrent_layers:
+            recurrent.undo(removed)
 
     def _check_crop(self, columns: int, lengths: list[int]) -> None:
         state, method, bound = self.state, self.state.plan.tokens, self.state.plan.bound
@@ -209,6 +235,8 @@ class PrunedCache(DynamicCache):
         )
         if columns < max(state.evicted_at, state.slid_at):
             cause = "entries were removed since"
+        if not all(layer.can_undo(state.columns - columns) for layer in self._recurrent_layers):
+            cause = "a recurrent state cannot forget the later ones"
         if cause:
             raise UnsupportedError(
                 f"this cache cannot be cropped to {columns} tokens, as {cause}: "
@@ -228,13 +256,18 @@ class PrunedCache(DynamicCache):
 
     def stop_recording_past(self) -> None:
         for layer in () if self._is_writing else self.layers:
+            if isinstance(layer, RecurrentLayer):
+                layer.undo(0)  # which frees what it has recorded
             layer.record_past = False
 
     def reset(self) -> None:
         """Become an empty stock cache, fit for any plan or none."""
+        recurs = [layer.spec.is_recurrent for layer in self.layers if not layer.spec.shares_keys]
         self.__dict__.clear()
         self.__class__ = DynamicCache
         DynamicCache.__init__(self)
+        if any(recurs):  # the layers that it would add as they are needed all hold keys
+            self.layers = [LinearAttentionLayer() if x else DynamicLayer() for x in recurs]
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
         self.batch_select_indices(beam_idx)
@@ -247,7 +280,7 @@ class PrunedCache(DynamicCache):
         rows = torch.arange(len(self.state.rows))[torch.as_tensor(indices).cpu()]
         rows_on = memoised(rows.to)
         self._change_rows(lambda tensor: tensor.index_select(0, rows_on(tensor.device)), rows.tolist())
-        if any(max(x.slots.counts) < x.slots.width - x.has_free_slot for x in self.layers):
+        if any(max(x.slots.counts) < x.slots.width - x.has_free_slot for x in self.kv_layers):
             self.trim()  # the fullest row has gone
 
     def _change_rows(self, change: Callable[[Tensor], Tensor], rows: list[int]) -> None:

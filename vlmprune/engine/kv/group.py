@@ -18,10 +18,16 @@ from vlmprune.engine.kv.slots import Slots
 EXPIRED = torch.finfo(torch.float32).min  # the priority of an entry that has left its sliding window
 
 
+def head_layout(layer: PrunedLayer) -> tuple[torch.device, int, int]:
+    """What layers must have in common for their heads to lie side by side."""
+    keys = layer.buffers[0]
+    return keys.device, keys.shape[1], keys.shape[3]
+
+
 def group_layers(layers: list[PrunedLayer]) -> list[list[PrunedLayer]]:
     def layout(layer: PrunedLayer) -> object:
-        state, index = layer.state, layer.spec.index
-        return state.cuts_before(index), state.budgets(index), layer.spec.window, layer.buffers[0].device
+        state, spec = layer.state, layer.spec
+        return state.cuts_before(spec.index), state.budgets(spec.index), spec.kind, head_layout(layer)
 
     is_read_only = layers[0].buffers[0].is_inference() and not torch.is_inference_mode_enabled()
     if all(layer.heads is not None for layer in layers) and not is_read_only:

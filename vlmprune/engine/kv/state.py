@@ -11,7 +11,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from vlmprune.cuts import PlacedCut, place_cuts
 from vlmprune.engine.kv.slots import Counts
+from vlmprune.errors import OptionError
 from vlmprune.models.layers import LayerSpec
 from vlmprune.plan import Plan
 from vlmprune.spans import SpanMap
@@ -32,7 +34,7 @@ class SequenceState:
     turns: tuple[Turn, ...] = ()
     rope_deltas: tuple[tuple[int, int], ...] = ()  # from each position on, how far M-RoPE runs ahead of it
     budget: int | None = None
-    layer_budgets: tuple[int, ...] = ()
+    layer_budgets: tuple[int, ...] = ()  # of the layers with keys
 
     def gone_after(self, cuts: int) -> tuple[int, ...]:
         return self.dropped[cuts - 1] if cuts and self.dropped else ()
@@ -71,6 +73,7 @@ class BatchState:
     plan: Plan
     layers: tuple[LayerSpec, ...]
     cuts: tuple[int, ...]  # the layers before which tokens are dropped
+    own_cuts: tuple[PlacedCut, ...]  # the token method's
     rows: tuple[SequenceState, ...] = ()
     columns: int = 0  # tokens seen, padding included
     evicted_at: int = 0  # `columns` when an entry was last evicted
@@ -78,6 +81,33 @@ class BatchState:
     unflushed: int = 0  # steps of the decode loop since the last flush
     is_watched: bool = False  # whether the caller reads the cache between steps
     warned: frozenset[str] = frozenset()  # what this conversation has been warned of
+
+    @classmethod
+    def of(cls, plan: Plan, layers: tuple[LayerSpec, ...]) -> BatchState:
+        own = place_cuts(plan.tokens, layers)
+        # The tokens that the vision stage leaves out go before the first layer.
+        state = cls(
+            plan, layers, tuple(sorted({x.layer for x in own} | ({0} if plan.vision else set()))), own
+        )
+        if plan.renumbers and (late := state.cut_after_source()):
+            raise OptionError(
+                f"positions=compact cannot renumber the keys that layer {late.index} shares with layer "
+                f"{late.source}, as a cut lies between them: k must be at most {late.source}"
+            )
+        return state
+
+    def cut_after_source(self) -> LayerSpec | None:
+        """Of the layers that get fewer tokens than the layer whose keys they share, that of the earliest."""
+        late = [x for x in self.layers if x.shares_keys and self.is_cut_from_source(x.index)]
+        return min(late, key=lambda x: x.source or 0, default=None)
+
+    def is_cut_from_source(self, layer: int) -> bool:
+        return self.cuts_before(layer) != self.cuts_before(self.layers[layer].source or 0)
+
+    @property
+    def keyed(self) -> int:
+        """How many layers have keys of their own, and so a budget."""
+        return sum(x.has_keys for x in self.layers)
 
     @property
     def lengths(self) -> list[int]:
@@ -146,8 +176,13 @@ class BatchState:
         """By row: the positions that never reached this layer."""
         return [row.gone_after(self.cuts_before(layer)) for row in self.rows]
 
+    def rank_of_source(self, layer: int) -> int:
+        """Where the keys that it attends to lie among the layers with keys."""
+        source = self.layers[layer].source
+        return self.layers[layer if source is None else source].rank
+
     def budgets(self, layer: int) -> list[int]:
-        return [row.layer_budgets[layer] for row in self.rows]
+        return [row.layer_budgets[self.layers[layer].rank] for row in self.rows]
 
     def tokens_seen(self, layer: int) -> Counts:
         """The real tokens that reached this layer."""
@@ -178,3 +213,14 @@ class BatchState:
                 )
                 positions[i] += torch.searchsorted(survivors_before, positions[i], right=True)
         return positions
+
+    def renumbered(self, source: int, layer: int, index: Tensor) -> Tensor:
+        """From indices in the `source` layer to those in a later one; -1 for tokens that do not reach it."""
+        positions, is_gone = self.positions(source, index), index < 0
+        for i, gone in enumerate(self._missing(layer)):
+            if gone:
+                own = torch.tensor(gone).to(index.device, non_blocking=True)
+                before = torch.searchsorted(own, positions[i])
+                is_gone[i] |= own[before.clamp(max=len(gone) - 1)] == positions[i]
+                positions[i] -= before
+        return positions.masked_fill_(is_gone, -1).to(index.dtype)

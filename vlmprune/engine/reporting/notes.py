@@ -8,6 +8,7 @@ import torch
 
 from vlmprune.engine.context import Context
 from vlmprune.errors import VLMPruneWarning
+from vlmprune.methods.auto import caveats
 from vlmprune.methods.cache.base import BUDGET_FLOOR, CacheMethod
 from vlmprune.report import Report
 from vlmprune.spans import Kind
@@ -25,14 +26,26 @@ def explain(context: Context, report: Report, evicted: bool) -> dict[str, Any]:
         idle.append(_idle_tokens(context) if report.image_tokens_in else no_image)
     if context.plan.cache is not None and not evicted:
         idle.append(_idle_cache(context, context.plan.cache))
-    idle, notes = list(dict.fromkeys(idle)), _floor_notes(context)
+    idle, notes = list(dict.fromkeys(idle)), _floor_notes(context) + caveats(context.plan.methods)
     if vision is not None and share < 1 and (shortfall := vision.shortfall(share)):
         notes.append(shortfall)
+    notes += _moved_cuts(context)
     if context.pruned_rows and (spans.image & ~spans.prompt).any():
         notes.append("images after the first label are part of the answer, and were kept whole")
     if share < 1 or context.removes_tokens or evicted:
         return {"reason": None, "notes": (*idle, *notes)}
     return {"reason": "; ".join(idle), "notes": tuple(notes)}
+
+
+def _moved_cuts(context: Context) -> list[str]:
+    if not context.pruned_rows or (method := context.plan.tokens) is None or not method.reads_attention:
+        return []
+    return [
+        f"{method.name} read the attention of layer {cut.reads}, the nearest to layer {cut.asked - 1} "
+        f"that it could, and cut before layer {cut.layer}"
+        for cut in context.state.own_cuts
+        if cut.reads not in (None, cut.asked - 1)
+    ]
 
 
 def _idle_tokens(context: Context) -> str:
@@ -99,16 +112,14 @@ def _lost_text(context: Context, method: CacheMethod) -> str | None:
     if method.text_capacity(BUDGET_FLOOR) is None or not (rows := _rows_that_lost_text(context)):
         return None
     state = context.state
-    needed = max(
-        _budget_for_text(method, state.rows[i].text, state.lengths[i], len(state.layers)) for i in rows
-    )
+    needed = max(_budget_for_text(method, state.rows[i].text, state.lengths[i], state.keyed) for i in rows)
     return f"{method.name} had to evict prompt text to stay within its budget; budget={needed} would hold it"
 
 
 def _rows_that_lost_text(context: Context) -> list[int]:
     assert context.cache is not None
     longest = max(context.state.lengths)  # a layer that slides loses text in any case
-    layers = [layer.slots for layer in context.cache.layers if not layer.spec.forgets(longest)]
+    layers = [layer.slots for layer in context.cache.kv_layers if not layer.spec.forgets(longest)]
     texts = [((slots.kinds[:, 0] == Kind.TEXT) & slots.present()).sum(dim=1) for slots in layers]
     held = torch.stack([x.to(texts[0].device) for x in texts]).tolist() if texts else []  # in one wait
     return [

@@ -11,7 +11,7 @@ OUTPUTS_ATTRIBUTE = "vlmprune_outputs"  # holds them on features that were encod
 class EncoderOutput:
     """Tensors are by image token."""
 
-    skipped: Tensor  # on the CPU: whether its tile was left out
+    skipped: Tensor  # on the CPU: whether its patches were left out
     effort: Tensor  # on the CPU: the share of stock's work that its patches got
     tiles: int = 0  # thumbnail included
     tiles_encoded: int = 0

@@ -68,13 +68,24 @@ class PackedPatches:
         if isinstance(self._work, Tensor):
             self._work = self._work.to(device)
 
+    def drop(self, dropped: Tensor) -> None:
+        """Leave out these patches, [encoded tiles, patches] on the CPU, before any layer or merge."""
+        kept, device = ~dropped, self.hidden.device
+        counts = kept.sum(dim=1)
+        self.packing = Packing(counts.tolist(), device)
+        self.hidden = self.hidden.index_select(0, kept.flatten().nonzero()[:, 0].to(device, non_blocking=True))
+        self.sizes = (torch.arange(self.packing.longest) < counts[:, None]).float().to(device, non_blocking=True)
+        self._owners = (kept.cumsum(dim=1) - 1).clamp_(min=0).to(device, non_blocking=True)
+        self._shares = kept.float().to(device, non_blocking=True)
+
     def batch(self) -> Tensor:
         """What a layer is given: a row for each tile, or one row of them all."""
         return self.hidden[None] if self.packing.is_ragged else self.packing.padded(self.hidden)
 
     def by_patch(self, values: Tensor) -> Tensor:
         """[all tiles, patches] from [encoded tiles, tokens]: each token's value, shared among its patches."""
-        return self._among_all((values.to(self.sizes.device) / self.sizes).gather(1, self._owners))
+        shared = (values.to(self.sizes.device) / self.sizes).gather(1, self._owners)
+        return self._among_all(shared * (self._shares > 0))
 
     def _among_all(self, values: Tensor) -> Tensor:
         if self._numbers is None:
@@ -82,7 +93,7 @@ class PackedPatches:
         return values.new_zeros(self.shape[:2]).index_copy_(0, self._numbers.to(values.device), values)
 
     def advance(self, output: Tensor) -> Tensor:
-        """Take a layer's output, and return it on the full grid. A skipped tile's patches mean nothing."""
+        """Take a layer's output, and return it on the full grid. Patches that were left out mean nothing."""
         self.hidden, self._work = output.flatten(0, 1), self._work + self._shares
         if self._sources is None:
             self._sources = self._among_all(self._owners + self.packing.starts).flatten()

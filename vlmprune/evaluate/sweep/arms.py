@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 from bisect import bisect_left
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from vlmprune.cuts import place_cuts
 from vlmprune.errors import OptionError
 from vlmprune.evaluate.sweep.settings import Sweep
 from vlmprune.methods import Random, TokenMethod
 from vlmprune.methods.tokens.progressive import ProgressiveMethod
+from vlmprune.models.layers import LayerSpec
 from vlmprune.plan import Plan, check_shared_options, make_plan, plan_for_call, takes_option
 from vlmprune.runner.journal import Measured
 
@@ -51,7 +53,7 @@ class Arm:
         plan = (self.matches or self).plan
         return None if plan is None else "vision" if plan.vision else "cache" if plan.cache else "tokens"
 
-    def treatment(self, measured: Mapping[str, Measured], layers: int) -> Treatment:
+    def treatment(self, measured: Mapping[str, Measured], layers: Sequence[LayerSpec]) -> Treatment:
         """Given what the earlier arms measured on this question."""
         if self.plan is not None:
             return Treatment(self._plan_for(measured[UNPRUNED], layers))
@@ -62,7 +64,7 @@ class Arm:
             tokens, k, keep = round(cost.image_tokens * cost.encoder_share), 0, None
         elif plan.cache is None:
             assert plan.tokens is not None
-            tokens, (k, *later) = round(cost.image_tokens_layer_average), plan.tokens.cuts(layers)
+            tokens, (k, *later) = round(cost.image_tokens_layer_average), _cuts(plan.tokens, layers)
             k, keep = (0, _keep(tokens)) if later else (k, plan.tokens.keep)
         else:  # as many image tokens as fill the same cache, beside all the text and as long an answer
             others = cost.prompt_tokens - cost.image_tokens + cost.answer_tokens_cached
@@ -72,7 +74,7 @@ class Arm:
             return Treatment(image_tokens=max(1, tokens), share=tokens / max(1, cost.image_tokens))
         return Treatment(Plan(tokens=Random(k=k, keep=keep)))
 
-    def _plan_for(self, unpruned: Measured, layers: int) -> Plan:
+    def _plan_for(self, unpruned: Measured, layers: Sequence[LayerSpec]) -> Plan:
         assert self.plan is not None
         method = self.plan.tokens
         if self.layer_average is None or method is None:
@@ -82,11 +84,15 @@ class Arm:
             return method.with_options({"keep": _keep(count)})
 
         total, target = unpruned.image_tokens, float(self.layer_average)
-        above = bisect_left(range(total), target, key=lambda n: sized(n).layer_average(total, layers))
+        depth, cuts = len(layers), _cuts(method, layers)
+        above = bisect_left(range(total), target, key=lambda n: sized(n).layer_average(total, depth, cuts))
         candidates = map(sized, (above, above - 1))
-        return replace(
-            self.plan, tokens=min(candidates, key=lambda x: abs(x.layer_average(total or 1, layers) - target))
-        )
+        nearest = min(candidates, key=lambda x: abs(x.layer_average(total or 1, depth, cuts) - target))
+        return replace(self.plan, tokens=nearest)
+
+
+def _cuts(method: TokenMethod, layers: Sequence[LayerSpec]) -> list[int]:
+    return [cut.layer for cut in place_cuts(method, layers)]
 
 
 def _keep(count: int) -> int | float:

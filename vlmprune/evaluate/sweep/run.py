@@ -27,6 +27,8 @@ from vlmprune.io.chat import images_in
 from vlmprune.io.loading import Checkpoint
 from vlmprune.io.loading.devices import describe_machine
 from vlmprune.io.loading.processes import join_processes
+from vlmprune.models import family_of
+from vlmprune.models.layers import describe_layers
 from vlmprune.runner.encoder_cache import DiskEncoderCache
 from vlmprune.runner.journal import Journal, Measured
 from vlmprune.runner.keys import digest, model_fingerprint
@@ -130,7 +132,7 @@ def _answer(bench: Bench, task: Loaded, doc_id: int, arms: Sequence[Arm], frames
         Question(request, {task.task.config.task: task.task.dataset}, frames)
         for request in task.requests[doc_id]
     ]
-    layers = bench.model.config.text_config.num_hidden_layers
+    layers = describe_layers(family_of(bench.model)(bench.model).decoder)
     try:
         images = digest([image_key(image) for image in images_in(questions[0].chat)] or doc_id)
         document = Answered(doc_id, images, {}, {})

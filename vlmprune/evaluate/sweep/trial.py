@@ -6,6 +6,7 @@ import copy
 import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from statistics import fmean
 from typing import Any
 
 import torch
@@ -22,6 +23,7 @@ from vlmprune.io.chat import (
     without_images,
 )
 from vlmprune.io.video import Video
+from vlmprune.models.layers import layers_with_keys
 from vlmprune.plan import Plan
 from vlmprune.runner.encoder_cache import EncoderCache
 from vlmprune.runner.journal import Journal, Measured
@@ -129,7 +131,7 @@ class Bench:
             image_tokens_layer_average=report.image_tokens_layer_average if report else image_tokens,
             answer_tokens=answer_tokens,
             answer_tokens_cached=cache.get_seq_length() - prompt_tokens,
-            cache_entries=sum(layer.keys.shape[2] for layer in cache.layers) / len(cache.layers),
+            cache_entries=fmean(layer.keys.shape[2] for layer in layers_with_keys(cache)),
             cache_bytes=result.cache_bytes,
             flops=result.flops,
             encoder_seconds=timing.encoder,

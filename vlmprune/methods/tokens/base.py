@@ -25,7 +25,8 @@ class ImageTokens:
     hidden: Tensor
     """[N, width] in float32."""
     attention: Tensor | None
-    """[N]: what the prompt's last token gave each in layer k-1, averaged over heads. None when k is 0."""
+    """[N]: what the prompt's last token gave each in layer k-1 (or the nearest with attention), averaged over
+    heads. None when k is 0."""
     image: Tensor
     """[N]: which of the prompt's images each belongs to, from 0."""
     thumbnail: Tensor
@@ -94,6 +95,7 @@ class TokenMethod(Method, ABC):
 
     stage, sized_by = "tokens", "keep"
     spared_share: ClassVar[float] = 0  # about how many `spared` marks
+    reads_attention: ClassVar[bool] = True  # whether a cut must wait for a layer that has attention
     rotates: ClassVar[bool] = True  # false for attention without RoPE, over the image tokens alone
 
     k: int = option(0, K_HELP)
@@ -128,9 +130,9 @@ class TokenMethod(Method, ABC):
         """The layers before which tokens go."""
         return (self.k,)
 
-    def layer_average(self, total: int, layers: int) -> float:
-        """The image tokens that a layer gets, on average, of a row's `total`."""
-        cuts, left = self.cuts(layers), float(total)
+    def layer_average(self, total: int, layers: int, cuts: Sequence[int] = ()) -> float:
+        """The image tokens that a layer gets, on average, of a row's `total`; with other `cuts`, if given."""
+        cuts, left = cuts or self.cuts(layers), float(total)
         work = left * cuts[0]
         for number, (start, end) in enumerate(pairwise([*cuts, layers])):
             cut = Cut(number, len(cuts), total, round(left))

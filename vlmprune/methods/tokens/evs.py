@@ -17,7 +17,7 @@ ABOVE_ANY_CHANGE = 4.0  # a change is at most 2, and a grid score at least -1
 class EVS(TokenMethod):
     """For video: keep the first frame, and the tokens that changed most since the frame before."""
 
-    reads_question = False
+    reads_question = reads_attention = False
 
     def score(self, tokens: ImageTokens) -> Tensor:
         is_first = tokens.previous < 0

@@ -87,6 +87,7 @@ class GreedyMethod(TokenMethod):
     """Chooses one token at a time, by how tokens compare in pairs. A subclass supplies `compare`."""
 
     loop: ClassVar[Literal["spread", "cover", "volume"]]
+    reads_attention = False
 
     group: int | None = option(
         None, "compare tokens only within runs of at most this many, such as a frame's, in linear memory"

@@ -14,7 +14,7 @@ BITS = 16  # enough for any row or column; spare ones change no order
 class Grid(TokenMethod):
     """Keep tokens evenly spaced over each image: a control that looks at nothing."""
 
-    reads_question = False
+    reads_question = reads_attention = False
 
     @ignoring_hidden
     def score(self, tokens: ImageTokens) -> Tensor:

@@ -14,7 +14,7 @@ from vlmprune.options import whole_number
 class Random(TokenMethod):
     """Keep a seeded random choice of the image tokens: the control that a method has to beat."""
 
-    reads_question = False
+    reads_question = reads_attention = False
 
     seed: int = option(0, "the same seed and token count give the same choice")
 

@@ -79,6 +79,17 @@ class VisionMethod(Method, ABC):
     stage, reads_question = "vision", False
     needs_tiles: ClassVar[bool] = False
     reads_keys: ClassVar[bool] = False
+    # Where `dropped` is asked: before a packed encoder, which takes no other method, and before a tiled one.
+    drops_in_whole_images: ClassVar[bool] = False
+    drops_in_tiles: ClassVar[bool] = False
+
+    def dropped(self, pixels: Tensor, size: int) -> Tensor:
+        """[images, tiles, rows, columns]: the blocks that neither the encoder nor the decoder gets.
+
+        `pixels` is [images, tiles, planes, height, width], and a block is one token's `size` by `size` of
+        them. A whole image is one tile. Each tile must keep a block.
+        """
+        raise NotImplementedError(f"{self.name} drops no blocks")
 
     def skipped(self, tiles: TileBatch) -> Tensor:
         """[tiles] on the CPU: the tiles not to encode. Their tokens never reach the decoder."""

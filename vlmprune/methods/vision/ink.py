@@ -10,6 +10,8 @@ from vlmprune.methods.base import option
 from vlmprune.methods.vision.base import Groups, Patches
 from vlmprune.methods.vision.content import unevenness, value_range
 from vlmprune.methods.vision.grouping import best_pairs, numbered, pooled
+from vlmprune.methods.vision.marks import marked_blocks
+from vlmprune.methods.vision.thinning import share_of, thinned
 from vlmprune.methods.vision.tiles import Tiles
 from vlmprune.options import share
 
@@ -20,15 +22,22 @@ ROUND = 0.2  # the share of tokens that merge at a time
 
 @dataclass(frozen=True, kw_only=True)
 class Ink(Tiles):
-    """As tiles, and blank patches share tokens in the encoder, so that its work goes to what is marked."""
+    """Spend the encoder on what is marked: blank tiles and patches are skipped, merged or dropped."""
 
-    sized_by, needs_tiles = "blank", False
+    sized_by, needs_tiles, drops_in_whole_images = "blank", False, True
 
     blank: float | str = option(0.35, "encoder tokens for each blank patch")
 
     def __post_init__(self) -> None:
         self._normalise(blank=share("blank", self.blank))
         super().__post_init__()
+
+    def dropped(self, pixels: Tensor, size: int) -> Tensor:
+        marked = marked_blocks(pixels.flatten(0, 1), size)
+        far = max_pool2d(marked.float(), 3, stride=1, padding=1) == 0
+        # The margins around marks always stay, and count towards the share of blank blocks that does.
+        wanted = share_of(~marked, float(self.blank)) - (~marked & ~far).sum(dim=(1, 2))
+        return thinned(far, wanted.clamp(min=0)).unflatten(0, pixels.shape[:2])
 
     def merges_before(self, layer: int) -> bool:
         return layer == 0 and self.blank != 1
@@ -54,7 +63,9 @@ class Ink(Tiles):
         return Groups(numbered(targets), (weights.shape[1] - counts + wanted).tolist())
 
     def why_idle(self) -> str:
-        return "blank=1.0 merges nothing, and every tile is needed" if self.blank == 1 else "nothing is blank"
+        if self.blank == 1:
+            return "blank=1.0 merges nothing, and every tile is needed"
+        return "nothing is blank enough to merge or drop"
 
 
 def _blank_weights(patches: Patches) -> Tensor:

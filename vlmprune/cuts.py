@@ -1,0 +1,34 @@
+"""Where a token method cuts in a given decoder, and whose attention it reads there."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from vlmprune.errors import OptionError
+from vlmprune.methods import TokenMethod
+from vlmprune.models.layers import LayerSpec, depth_of_keys
+
+
+class PlacedCut(NamedTuple):
+    layer: int  # tokens go before it
+    reads: int | None  # the layer whose attention the method gets
+    asked: int  # where it would be if every layer had attention
+
+
+def place_cuts(method: TokenMethod | None, layers: Sequence[LayerSpec]) -> tuple[PlacedCut, ...]:
+    """A cut reads the nearest layer that has attention, and moves only if that one comes after it."""
+    placed: list[PlacedCut] = []
+    for asked in () if method is None else method.cuts(depth_of_keys(layers)):
+        assert method is not None
+        # A layer's keys must be those of the tokens that the cut chooses among.
+        start, moves = placed[-1].layer if placed else 0, method.reads_attention and asked > 0
+        end = len(layers) - 1 if moves else asked
+        readable = [x.index for x in layers[start:end] if x.source is not None and x.source >= start]
+        reads = min(readable, key=lambda x: abs(x - asked + 1), default=None)
+        if reads is not None or not moves:
+            placed.append(PlacedCut(asked if reads is None else max(asked, reads + 1), reads, asked))
+        elif not placed:
+            raise OptionError(
+                f"{method.name} scores by attention, and in this decoder only the last layer has any: "
+                "use a method that needs none, such as divprune"
+            )
+    return tuple(placed)

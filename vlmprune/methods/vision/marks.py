@@ -1,0 +1,50 @@
+"""Which blocks of a whole image hold marks, as opposed to paper with its grain, dust and shading.
+
+Contrasts are shares of the image's own range, and nothing here reads a value back from its device.
+"""
+
+from math import gcd
+
+import torch
+from torch import Tensor
+from torch.nn.functional import avg_pool2d, pad
+
+from vlmprune.methods.vision.content import CONTRASTY
+
+CELL = 4  # pixels along a side that are averaged, so that grain fades
+# A mark is several cells that stand out from their block, or one that does so boldly. Dust is neither.
+FAINT, LEAST_CELLS, BOLD = 0.04, 4, 0.25
+ABOVE_GRAIN = 6  # on noisy paper a faint cell must also be this many times the typical step between cells
+FLAT = 0.002  # half a level in 255: a photograph loses only what varies less
+LEAST_RANGE = 0.01  # or the rounding in a plain image would stand out
+LEAST_ONE_SIDEDNESS = 0.65  # photographs are mostly below 0.6, and charts and pages above 0.75
+
+
+def marked_blocks(pixels: Tensor, size: int) -> Tensor:
+    """[images, rows, columns] from [images, planes, height, width], for blocks of `size` by `size` pixels."""
+    step = gcd(size, CELL)
+    # A block takes in the rim of the next, or an edge that runs between two would be in neither.
+    cells, side = pad(avg_pool2d(pixels.float(), step), (0, 1, 0, 1), mode="replicate"), size // step
+    blocks = cells.unfold(2, side + 1, side).unfold(3, side + 1, side).flatten(4)
+    widest = (cells.amax(dim=(2, 3)) - cells.amin(dim=(2, 3))).amax(dim=1).clamp(min=LEAST_RANGE)[:, None, None]
+    departures = (blocks - blocks.mean(dim=4, keepdim=True)).abs_().amax(dim=1)
+    greatest = departures.amax(dim=3)
+    faint = (ABOVE_GRAIN * _grain(cells)).clamp(FAINT * widest, BOLD / 2 * widest)
+    is_spread = (departures > faint[..., None]).sum(dim=3) >= min(LEAST_CELLS, side + 1)
+    on_paper = is_spread | (greatest > BOLD * widest)
+    return torch.where(_is_photograph(blocks.mean(dim=1), widest), greatest > FLAT * widest, on_paper)
+
+
+def _grain(cells: Tensor) -> Tensor:
+    """[images, 1, 1]. The lesser of the steps across and down is the paper's even where print is dense."""
+    own = cells[..., :-1:3, :-1:3]
+    steps = (cells[..., :-1:3, 1::3] - own).abs().minimum((cells[..., 1::3, :-1:3] - own).abs())
+    return steps.flatten(1).median(dim=1).values[:, None, None]
+
+
+def _is_photograph(blocks: Tensor, widest: Tensor) -> Tensor:
+    """[images, 1, 1]. In print, a contrasty block is mostly ground, so its median lies at one end."""
+    low, high, median = blocks.amin(dim=3), blocks.amax(dim=3), blocks.median(dim=3).values
+    one_sidedness = ((median - low) / (high - low).clamp(min=1e-6) * 2 - 1).abs()
+    margins = (one_sidedness - LEAST_ONE_SIDEDNESS) * (high - low > CONTRASTY * widest)
+    return margins.sum(dim=(1, 2), keepdim=True) < 0

@@ -1,0 +1,84 @@
+"""PixelPrune (arXiv:2604.00886)."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from vlmprune.methods.base import option
+from vlmprune.methods.vision.base import VisionMethod
+from vlmprune.methods.vision.content import value_range
+from vlmprune.methods.vision.thinning import share_of, thinned
+from vlmprune.options import fraction_below_one, share
+
+
+@dataclass(frozen=True, kw_only=True)
+class PixelPrune(VisionMethod):
+    """Before the encoder, drop each token whose pixels repeat its neighbour's (arXiv:2604.00886)."""
+
+    sized_by, drops_in_whole_images, drops_in_tiles = "repeats", True, True
+
+    tolerance: float | str = option(0.0, "the greatest error of a pixel, as a share of the image's range")
+    repeats: float | str = option(0.0, "the share of the repeating blocks to keep, evenly spaced")
+
+    def __post_init__(self) -> None:
+        self._normalise(
+            tolerance=fraction_below_one("tolerance", self.tolerance),
+            repeats=share("repeats", self.repeats, allow_zero=True),
+        )
+
+    def dropped(self, pixels: Tensor, size: int) -> Tensor:
+        # [images, tiles, rows, columns, planes, size, size]
+        blocks = pixels.unfold(3, size, size).unfold(4, size, size).movedim(2, 4)
+        if self.tolerance:
+            repeats = _near_repeats(blocks, float(self.tolerance) * value_range(pixels).float())
+        else:
+            repeats = _exact_repeats(blocks)
+        return thinned(repeats, share_of(repeats, float(self.repeats))) if self.repeats else repeats
+
+    def why_idle(self) -> str:
+        if self.repeats == 1:
+            return "repeats=1.0 keeps every block"
+        return "no token's own pixels repeat its neighbour's: for a scan or a JPEG, try ink or a tolerance"
+
+
+def _exact_repeats(blocks: Tensor) -> Tensor:
+    def same(first: Tensor, second: Tensor) -> Tensor:
+        return (first == second).all(dim=(4, 5, 6))
+
+    as_left = pad(same(blocks[:, :, :, 1:], blocks[:, :, :, :-1]), (1, 0))
+    as_above = pad(same(blocks[:, :, 1:], blocks[:, :, :-1]), (0, 0, 1, 0))
+    # The upper left equals the left block, and not the one above: an edge runs down between the columns.
+    looks_up = pad(as_above[..., :-1], (1, 0)) & ~pad(as_left[:, :, :-1], (0, 0, 1, 0))
+    looks_up[..., 0] = True
+    return torch.where(looks_up, as_above, as_left)
+
+
+def _near_repeats(blocks: Tensor, limits: Tensor) -> Tensor:
+    """A dropped block stands as its prediction from then on, so that errors cannot add up.
+
+    A block depends only on the two diagonals before its own, so a whole diagonal is decided at a time.
+    """
+    rows, columns = blocks.shape[2:4]
+    # Copied even if it is laid out so already, as it is written to.
+    seen = blocks.to(torch.float32, copy=True, memory_format=torch.contiguous_format).flatten(4).flatten(2, 3)
+    repeats = torch.zeros(seen.shape[:3], dtype=torch.bool, device=seen.device)
+
+    def near(first: Tensor, second: Tensor) -> Tensor:
+        return (first - second).abs_().amax(dim=3, keepdim=True) <= limits[:, None, None, None]
+
+    cells = torch.arange(rows * columns)
+    row, column = cells // columns, cells % columns
+    # On the top and left edges, both neighbours are the one that exists.
+    left, above = torch.where(column > 0, cells - 1, cells - columns), torch.where(row > 0, cells - columns, cells - 1)
+    corner = torch.where((row > 0) & (column > 0), cells - columns - 1, left)
+    order = (row + column).argsort(stable=True)
+    places = torch.stack([cells, left, above, corner])[:, order].to(seen.device, non_blocking=True)
+    for diagonal in places.split((row + column).bincount().tolist(), dim=1)[1:]:
+        own, beside, over, between = seen[:, :, diagonal].unbind(dim=2)
+        predicted = torch.where(near(between, beside) & ~near(between, over), over, beside)
+        is_repeat = near(own, predicted)
+        seen.index_copy_(2, diagonal[0], torch.where(is_repeat, predicted, own))
+        repeats.index_copy_(2, diagonal[0], is_repeat[..., 0])
+    return repeats.unflatten(2, (rows, columns))

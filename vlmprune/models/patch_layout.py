@@ -1,0 +1,73 @@
+"""Where the patches of each token lie in a packed encoder, which takes whole images of any size."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+
+Grid = tuple[int, int]
+"""The rows and columns of tokens in one image or frame."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class PatchLayout:
+    patch: int  # pixels along a patch's side
+    merge: int  # patches along a token's side
+    # Whether each token's patches come together, or the patches come row by row across the image.
+    order: Literal["by_token", "raster"] = "by_token"
+    # How the layers keep images apart: by `cu_seqlens`, by a mask over one row, or in a padded row each.
+    images: Literal["cu_seqlens", "masked", "padded"] = "cu_seqlens"
+    # The pixel input: patches of [planes, y, x], patches of [y, x, planes], or padded [images, planes, y, x].
+    pixels: Literal["planar", "interleaved", "whole"] = "planar"
+    class_tokens: int = 0  # before each image's patches, in the layers
+    # If the layers get the tokens in another order: from the tower's arguments, each token's place.
+    token_order: Callable[[Mapping[str, Any]], Tensor] | None = None
+    # Modules before and after the layers that map rows to rows, token by token, and can skip dropped ones.
+    embedders: Sequence[nn.Module] = ()
+    mergers: Sequence[nn.Module] = ()
+
+    def patches(self, grid: Grid) -> int:
+        return grid[0] * grid[1] * self.merge**2
+
+    def by_token(self, grid: Grid) -> Tensor:
+        """[tokens, patches of a token], numbered within the image."""
+        numbers, merge = torch.arange(self.patches(grid)), self.merge
+        if self.order == "raster":
+            numbers = numbers.view(grid[0], merge, grid[1], merge).transpose(1, 2)
+        return numbers.reshape(-1, merge**2)
+
+    def fits(self, pixels: Tensor, grids: Sequence[Grid]) -> bool:
+        """Whether the pixel input holds just these images."""
+        if self.pixels == "whole" or self.images == "padded":
+            return len(pixels) == len(grids)
+        return len(self._rows(pixels)) == sum(map(self.patches, grids))
+
+    def pixels_by_image(self, pixels: Tensor, grids: Sequence[Grid]) -> Sequence[Tensor]:
+        """Views of the pixel input, without its padding."""
+        if self.pixels == "whole":
+            size = self.patch * self.merge
+            return [x[:, : rows * size, : columns * size] for x, (rows, columns) in zip(pixels, grids, strict=True)]
+        if self.images == "padded":
+            return [x[: self.patches(grid)] for x, grid in zip(pixels, grids, strict=True)]
+        return self._rows(pixels).split([self.patches(grid) for grid in grids])
+
+    def planes(self, pixels: Tensor, grid: Grid) -> Tensor:
+        """[images, planes, height, width], from a stack of `pixels_by_image` of one size."""
+        if self.pixels == "whole":
+            return pixels
+        (rows, columns), merge, patch = grid, self.merge, self.patch
+        is_planar = self.pixels == "planar"
+        values = (-1, patch, patch) if is_planar else (patch, patch, -1)
+        if self.order == "raster":
+            parts = pixels.reshape(len(pixels), rows, merge, columns, merge, *values)
+        else:
+            parts = pixels.reshape(len(pixels), rows, columns, merge, merge, *values).transpose(2, 3)
+        parts = parts if is_planar else parts.movedim(7, 5)
+        size = merge * patch
+        return parts.permute(0, 5, 1, 2, 6, 3, 4, 7).reshape(len(pixels), -1, rows * size, columns * size)
+
+    def _rows(self, pixels: Tensor) -> Tensor:
+        """[patches, values]. Some models give the input a batch of one."""
+        return pixels.flatten(0, 1).flatten(1) if pixels.ndim == 5 else pixels.flatten(1)
