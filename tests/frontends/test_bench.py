@@ -1,9 +1,11 @@
 """`vlmprune bench`: what it counts and says. No test here compares times."""
 
 import json
+from dataclasses import replace
 
 import pytest
 import torch
+from PIL import Image
 from support.tiny import save_checkpoint
 
 from vlmprune.bench.describe import advice
@@ -37,6 +39,45 @@ def test_shapes_have_the_true_sizes(name, billions, image_tokens):
         sum(map(len, small.model.get_image_features(**pixels).pooler_output))
         == (request["input_ids"] == 1).sum()
     )
+
+
+@pytest.mark.parametrize(("name", "billions"), [("qwen3-vl-8b", 8.77), ("qwen3.5-9b", 9.41)])
+def test_shapes_with_a_packed_encoder_have_the_true_sizes(name, billions):
+    model = SHAPES[name].model(torch.device("meta"), torch.float16)
+    assert model.num_parameters() / 1e9 == pytest.approx(billions, abs=0.01)
+
+
+@pytest.mark.parametrize("name", ["qwen3-vl-cpu", "qwen3.5-cpu"])
+def test_the_flop_ratio_of_a_page_includes_its_encoder(name, capsys, tmp_path, monkeypatch):
+    monkeypatch.setitem(SHAPES, name, replace(SHAPES[name], tower=SHAPES[name].tower | {"depth": 1}))
+    page = Image.new("RGB", (128, 192), "white")
+    page.paste("black", (40, 40, 50, 50))
+    page.save(tmp_path / "page.png")
+    results, arms = bench(
+        capsys, str(tmp_path / "page.png"), "--shape", name, *SMALL, "--methods", "pixelprune"
+    )
+    assert results["request"]["image_tokens"] == 24
+
+    def encoder(tokens):
+        patches, mergers = 4 * tokens, 2 if name == "qwen3-vl-cpu" else 1
+        layer = 4 * 144**2 + 2 * 144 * 538 + 2 * patches * 144
+        return patches * (6 * 16**2 * 144 + layer) + mergers * tokens * 576 * (576 + 64)
+
+    # The first block stays, and so do the mark and the two that it would have predicted.
+    stock, pruned = arms["stock"]["encoder_flops"], arms["pixelprune"]
+    assert (stock, pruned["encoder_flops"]) == (encoder(24), encoder(4))
+    decoder = stock / results["encoder_share"] - stock
+    expected = (stock + decoder) / (encoder(4) + decoder / pruned["flop_ratio"])
+    assert pruned["total_flop_ratio"] == pytest.approx(expected)
+    reached = pruned["speed_up"]["first_token"]["median"] / expected
+    assert pruned["of_total_flop_ratio"]["median"] == pytest.approx(reached)
+
+
+def test_a_ragged_batch_of_typeset_pages():
+    shape = replace(SHAPES["qwen3-vl-cpu"].narrowed(64), layers=2, pictures=2, area=200**2)
+    request = shape.request(shape.model(torch.device("cpu"), torch.float32), 3)
+    assert (request["input_ids"] == 1).sum(dim=1).tolist() == [70, 30, 24]
+    assert len(request["pixel_values"]) == 4 * 124
 
 
 def test_counts_and_limits_on_a_ragged_batch(capsys):
@@ -119,6 +160,8 @@ def test_advice(stock, pruned, again, expected):
         (["--shape", "llava-15-cpu"], "did you mean 'llava-1.5-cpu'"),
         (["--layers", "4"], "changes a --shape"),
         (["--shape", "llava-1.5-cpu", "a.png"], "brings its own"),
+        (["--shape", "qwen3-vl-cpu", "--longest-edge", "512"], "takes only IMAGE"),
+        (["--shape", "qwen3-vl-cpu", "--pages", "2"], "--pages is for PDF"),
         (["--shape", "llava-1.5-cpu", "--width", "100"], "multiple of 64"),
         (["--methods", "fastv", "--budget", "0.5"], "belongs to lookm"),
         (["--methods", "fastv", "--compile"], "for cache methods"),

@@ -9,6 +9,7 @@ import time
 from multiprocessing.context import SpawnProcess
 
 import pytest
+import torch
 from support.gpu_machine import OLDEST, broken_part, link_packages, troubled_part
 from support.paths import ROOT
 from support.registry import CACHE_METHODS, TOKEN_METHODS
@@ -16,6 +17,7 @@ from support.registry import CACHE_METHODS, TOKEN_METHODS
 from vlmprune.bench.gpu import __main__ as command
 from vlmprune.bench.gpu.graphs import counting_graphs
 from vlmprune.bench.gpu.record import PartRecord
+from vlmprune.bench.gpu.steps import Rig
 from vlmprune.bench.gpu.summary import judge, summary
 from vlmprune.bench.gpu.supervisor import run_part
 
@@ -65,6 +67,13 @@ def test_a_rehearsal_needs_no_install_and_only_the_usual_packages(tmp_path):
     assert len(set(passes["tokens"])) == 4 and counts[0] > 0 == counts[1]
     assert "of the FLOP ratio" in printed and "say nothing of a GPU" in printed and "the aim" not in printed
     assert "decoding: 6 done" in python(*words, "decoding") and json.loads(out.read_text()) == results
+
+
+def test_a_page_is_judged_by_the_flops_of_its_encoder_too():
+    (result,) = Rig(torch.device("cpu"), is_rehearsal=True).first_token("pixelprune", "qwen3.5")
+    gains, shares = result["speed_up"], result["of_flop_ratio"]
+    whole, decoder = (gains[x]["median"] / shares[x]["median"] for x in ("first_token", "prefill"))
+    assert whole == pytest.approx(result["flop_ratio"]) and whole > decoder > 1
 
 
 def test_a_part_outlives_failures_stops_at_its_limit_and_resumes(tmp_path, monkeypatch):

@@ -6,6 +6,8 @@ from support.paths import ROOT
 
 from vlmprune import FastV, LookM, SnapKV, VLMPruneError, Window
 from vlmprune.methods import METHODS
+from vlmprune.methods.auto import caveats
+from vlmprune.models import FAMILIES
 from vlmprune.plan import Plan, make_plan
 
 PRESETS = ROOT / "configs"
@@ -106,3 +108,23 @@ def test_a_bad_config_is_named(tmp_path, text, message):
     (tmp_path / "plan.yaml").write_text(text)
     with pytest.raises(VLMPruneError, match=f"plan.yaml.*{message}"):
         plan(config=tmp_path / "plan.yaml")
+
+
+@pytest.mark.parametrize(
+    ("model_class", "expected"),
+    [
+        ("Qwen2_5_VL", "divprune"),
+        ("Qwen3VL", "pixelprune+divprune"),
+        ("Qwen3_5Moe", "pixelprune+divprune"),
+        ("GlmOcr", "ink"),
+        ("Gemma4Unified", "divprune"),
+        ("SmolVLM", "ink"),
+    ],
+)
+def test_what_auto_chooses(model_class, expected):
+    family = FAMILIES[f"{model_class}ForConditionalGeneration"]
+    fitted = plan("auto+snapkv", effort=0.3).fitted(family, 32)
+    assert fitted.name == f"{expected}+snapkv"
+    assert fitted.cuts(32) == ((8,) if model_class == "Gemma4Unified" else (0,))
+    assert bool(caveats(fitted.methods)) == (model_class != "SmolVLM")
+    assert not caveats(plan(expected).fitted(family, 32).methods)

@@ -100,9 +100,15 @@ def run_bench(
     described = {
         "tokens": request["attention_mask"].sum(dim=1).tolist(),
         "image_tokens": reports[0].image_tokens_in,
-        "encoder_share": stock_encoder / (stock_encoder + reports[0].stock_flops),
     }
-    return {"version": BENCH_VERSION, "request": described, "rounds": rounds, "arms": results, "notes": notes}
+    return {
+        "version": BENCH_VERSION,
+        "request": described,
+        "encoder_share": stock_encoder / (stock_encoder + reports[0].stock_flops),
+        "rounds": rounds,
+        "arms": results,
+        "notes": notes,
+    }
 
 
 def total_flop_ratio(report: Report | None, stock_encoder: int, encoder: int) -> float:

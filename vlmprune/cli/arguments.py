@@ -20,7 +20,7 @@ OPTION_PREFIX = "option:"
 # For --help, which must not wait for the methods to import torch. A test keeps this equal to their options.
 OPTION_NAMES = (
     "blank budget decode effort group k keep kernel merge patches photo_tiles pooling positions query r "
-    "recent relevance saliency schedule seed sinks text_temperature window"
+    "recent relevance repeats saliency schedule seed sinks text_temperature tolerance window"
 )
 
 

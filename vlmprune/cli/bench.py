@@ -131,6 +131,7 @@ def main(arguments: argparse.Namespace) -> None:
     lengths = "+".join(f"{count:,}" for count in results["request"]["tokens"])
     head = [
         f"{results['model']}; {lengths} tokens, {results['request']['image_tokens']:,} of them images",
+        f"The encoder has {results['encoder_share']:.0%} of stock's FLOPs up to the first token.",
         ", ".join(f"{name} {value}" for name, value in results["environment"].items()),
         f"Medians of {arguments.rounds} interleaved rounds ({arguments.decode_rounds} of decoding), "
         "with 95% intervals.",

@@ -28,7 +28,7 @@ class Auto(Method):
 
     def methods_for(self, plan: str, is_measured: bool, k: int) -> list[Method]:
         """From a family's `auto_plan`. Tokens are cut before layer `k`."""
-        if is_measured or self.effort == 1:
+        if is_measured or self.effort == 1:  # divprune with keep=1.0 is the stock model on any family
             return [self.choice_for(is_measured)]
         divprune = self.choice_for(is_measured).with_options({"k": k})
         plans: dict[str, list[Method]] = {

@@ -115,7 +115,7 @@ class Gemma4Unified(Gemma4):
     name = "gemma4_unified"
     model_classes = ("Gemma4UnifiedForConditionalGeneration",)
     has_encoder = False
-    two_way_layers = "all"
+    two_way_layers, images_overrule_window = "all", True
 
     @property
     def _places_per_token(self) -> int:

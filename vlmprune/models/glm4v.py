@@ -21,7 +21,6 @@ class Glm4v(QwenVL):
         "Glm4vMoeForConditionalGeneration",
         "Glm46VForConditionalGeneration",
     )
-    decoders = ()
     video_inputs = ("pixel_values_videos", "video_grid_thw")
 
     @property

@@ -10,7 +10,6 @@ from vlmprune.models.qwen_vl import QwenVL
 class LlavaOnevision15(QwenVL):
     name = "llava_onevision1_5"
     model_classes = ("LlavaOnevision15ForConditionalGeneration",)
-    decoders = ()
     spatial_positions = False
 
     def _layout(self, module: Any) -> PatchLayout:

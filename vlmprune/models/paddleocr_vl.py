@@ -11,7 +11,6 @@ from vlmprune.models.towers import Tower
 class PaddleOcrVL(QwenVL):
     name = "paddleocr_vl"
     model_classes = ("PaddleOCRVLForConditionalGeneration",)
-    decoders = ()
     video_inputs = ()
     projector_path = "model.projector.linear_1"
     auto_plan = "ink"

@@ -48,7 +48,10 @@ class PatchLayout:
         """Views of the pixel input, without its padding."""
         if self.pixels == "whole":
             size = self.patch * self.merge
-            return [x[:, : rows * size, : columns * size] for x, (rows, columns) in zip(pixels, grids, strict=True)]
+            return [
+                x[:, : rows * size, : columns * size]
+                for x, (rows, columns) in zip(pixels, grids, strict=True)
+            ]
         if self.images == "padded":
             return [x[: self.patches(grid)] for x, grid in zip(pixels, grids, strict=True)]
         return self._rows(pixels).split([self.patches(grid) for grid in grids])

@@ -6,10 +6,8 @@ from vlmprune.models.qwen_vl import Qwen3VL
 class Qwen35(Qwen3VL):
     name = "qwen3_5"
     model_classes = ("Qwen3_5ForConditionalGeneration", "Qwen3_5MoeForConditionalGeneration")
-    decoders = ()
 
 
 class Qwen3VLMoe(Qwen3VL):
     name = "qwen3_vl_moe"
     model_classes = ("Qwen3VLMoeForConditionalGeneration",)
-    decoders = ()

@@ -21,9 +21,8 @@ class QwenVL(Family):
         "Qwen2VLForConditionalGeneration",
         "Qwen2_5_VLForConditionalGeneration",
     )
-    decoders = ("qwen2_vl_text", "qwen2_5_vl_text", "qwen3_vl_text")
     image_inputs = ("pixel_values", "image_grid_thw")
-    video_inputs = ("pixel_values_videos", "video_grid_thw", "second_per_grid_ts")
+    video_inputs: ClassVar[tuple[str, ...]] = ("pixel_values_videos", "video_grid_thw", "second_per_grid_ts")
     tower_path = "model.visual"
     resizable = True
     encodes_tiles = False

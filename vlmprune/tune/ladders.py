@@ -10,6 +10,7 @@ from vlmprune.plan import Plan, make_plan
 DEFAULT_METHODS = ("ink", "tome", "novel", "divprune", "fastv", "focus")
 SIZES = {
     "ink": (0.75, 0.5, 0.25),
+    "pixelprune": (0.5, 0.0),
     "tiles": (0.5, 0.0),
     "tome": (0.85, 0.7, 0.55),
     "tokens": (0.75, 0.5, 0.25, 0.1),

@@ -3,8 +3,10 @@
 import copy
 from functools import cache
 
+import numpy as np
 import pytest
 import torch
+from support.dropping_oracle import shown
 from support.encoder_oracle import stacks_of
 from support.pretend import Pretend, put
 from support.scenes import page, photograph, scene_inputs, scene_model
@@ -66,9 +68,40 @@ def test_logits_and_reports_are_the_cpus(variant, plan, backend, folding):
     assert last_report(model).to_dict() == report.to_dict()
 
 
-@pytest.mark.parametrize("plan", ["ink", "tome"])
+@pytest.mark.parametrize(
+    ("variant", "settings"),
+    [
+        ("qwen2.5-vl", {"method": "pixelprune+scope", "keep": 99}),
+        ("qwen3-vl", {"method": "ink"}),
+        ("mistral3", {"method": "pixelprune", "tolerance": 0.1, "repeats": 0.2}),
+        ("gemma4", {"method": "pixelprune"}),
+    ],
+)
+def test_a_packed_encoder_gives_the_cpus_results_with_no_waits_for_each_image(variant, settings):
+    sheet = np.full((48, 40, 3), 255, dtype=np.uint8)
+    sheet[:4, :4] = 0
+
+    def added_waits(images):
+        model, inputs = tiny_model(variant), batch(shown(variant, 2, *images, 3), shown(variant, sheet, 2))
+        expected, report = prune(model, **settings)(**inputs).logits[:, -1], last_report(model)
+        assert report.encoder.patches_layer_average < 0.9 * report.encoder.patches_in
+        put(model), put(inputs)
+        with Pretend() as pruned:
+            logits = model(**inputs).logits[:, -1]
+        assert_close(logits, expected)
+        assert last_report(model).to_dict() == report.to_dict()
+        with Pretend() as plain:
+            prune(model, "grid")(**inputs)
+        return pruned.counts["waits"] - plain.counts["waits"]
+
+    assert added_waits([sheet, sheet[:24]] * 2) <= added_waits([sheet[:24]]) <= 6
+
+
+@pytest.mark.parametrize("plan", ["ink", "tome", "pixelprune"])
 def test_an_encoder_on_two_devices(plan):
     model, inputs = small_model("smolvlm"), scene_inputs("smolvlm", ROWS["smolvlm"][:1], SIDE)
+    if plan == "pixelprune":
+        inputs["pixel_values"].round_()
     expected = prune(copy.deepcopy(model), plan)(**inputs).logits[:, -1]
     put(model), put(inputs)
     for number, layer in enumerate(stacks_of(model)[0]):

@@ -15,6 +15,7 @@ TESTS = CHECKOUT / "tests" / "conformance" / "test_cuda.py"
 PARTS = {
     "tests": "the CUDA tests, but for those of graphs",
     "first-token": "each token method on LLaVA-NeXT-7B, against its FLOP ratio",
+    "pages": "a page on Qwen3-VL-8B and Qwen3.5-9B, against the FLOP ratio of encoder and decoder together",
     "decoding": "each cache method on a ragged batch of 8, against its limit",
     "graph-tests": "the tests of CUDA graphs",
     "compiled-snapkv": "compiled decoding over requests of four lengths, on a bounded cache",
@@ -55,6 +56,12 @@ def _steps(part: str, rig: Any) -> dict[str, Step]:
 
     if part == "first-token":
         return {name: partial(rig.first_token, name) for name in names("tokens", "auto")}
+    if part == "pages":
+        return {
+            f"{name}, {shape}": partial(rig.first_token, name, shape)
+            for shape in ("qwen3-vl", "qwen3.5")
+            for name in ("pixelprune", "ink", "auto")
+        }
     if part == "decoding":
         return {name: partial(rig.decoding, name) for name in (*names("cache"), "stock")}
     if part == "prefill":

@@ -1,5 +1,6 @@
 """The measurements. Each yields its result so far, so that a step which is stopped leaves what it had."""
 
+import re
 from collections.abc import Iterator
 from contextlib import nullcontext
 from dataclasses import replace
@@ -15,8 +16,8 @@ from vlmprune.api import pruned
 from vlmprune.bench.arms import GREEDY, Arm
 from vlmprune.bench.gpu.graphs import counting_graphs
 from vlmprune.bench.measure import Spread, paired_ratio, peak_bytes, shuffled_rounds, spread
-from vlmprune.bench.run import STAGES
-from vlmprune.bench.shapes import SHAPES, Shape
+from vlmprune.bench.run import STAGES, total_flop_ratio
+from vlmprune.bench.shapes import SHAPES, PageShape, Shape
 from vlmprune.io.loading import pick_dtype
 from vlmprune.plan import make_plan
 from vlmprune.runner.runner import Runner
@@ -40,8 +41,10 @@ class Rig:
 
     def shape(self, name: str) -> Shape:
         if not self.is_rehearsal:
-            return SHAPES[f"{name}-7b"]
+            return next(x for size, x in SHAPES.items() if re.fullmatch(rf"{name}-\d+b", size))
         small = SHAPES[f"{name}-cpu"].narrowed(64)
+        if isinstance(small, PageShape):
+            return replace(small, layers=4, tower=small.tower | {"depth": 1}, area=small.area // 4)
         return replace(small, layers=4, tower=small.tower | {"patch_size": small.tower["image_size"] // 4})
 
     def model(self, name: str) -> Any:
@@ -70,14 +73,17 @@ class Rig:
         runs = shuffled_rounds({name: arm.prefill for name, arm in arms.items()}, self.rounds)
         seconds = {name: {x: [run[x] for run in runs[name]] for x in STAGES} for name in arms}
         speed = {x: paired_ratio(seconds[STOCK][x], seconds["pruned"][x]) for x in ("first_token", "prefill")}
+        ratios = {"first_token": report.flop_ratio, "prefill": report.flop_ratio}
+        if isinstance(self.shape(shape), PageShape):
+            ratios["first_token"] = total_flop_ratio(report, *(arm.encoder_flops() for arm in arms.values()))
         yield {
             "plan": report.plan,
             "tokens": _lengths(own.request),
             "seconds": {name: {x: spread(values) for x, values in seconds[name].items()} for name in arms},
             "peak_bytes": peaks,
             "speed_up": speed,
-            "flop_ratio": report.flop_ratio,
-            "of_flop_ratio": {x: _divided(ratio, report.flop_ratio) for x, ratio in speed.items()},
+            "flop_ratio": ratios["first_token"],
+            "of_flop_ratio": {x: _divided(ratio, ratios[x]) for x, ratio in speed.items()},
         }
 
     def decoding(self, method: str) -> Results:

@@ -9,6 +9,7 @@ from vlmprune.bench.gpu.record import PartRecord
 AIM = 0.9
 AIMS = {
     "first-token": f"first token at {AIM:.0%} of the FLOP ratio",
+    "pages": f"first token at {AIM:.0%} of the FLOP ratio, the encoder's FLOPs included",
     "decoding": f"decoding at {AIM:.0%} of its limit",
     "compiled": "a second pass that replays graphs for every request, and compiles and records none",
 }
@@ -21,7 +22,7 @@ def aim_of(part: str) -> str | None:
 
 def meets_aim(part: str, result: Result) -> bool | None:
     """None where there is no aim, or too little was measured."""
-    if part == "first-token":
+    if part in ("first-token", "pages"):
         return bool(result["of_flop_ratio"]["first_token"]["median"] >= AIM)
     if part == "decoding" and result["of_limit"]:
         return bool(result["of_limit"]["median"] >= AIM)

@@ -75,7 +75,9 @@ def _encode(
     return features
 
 
-def _images_that_end_a_row(request: Request, arguments: Any, rows: Sequence[Sequence[ImageSpan]], modality: str) -> list[int]:
+def _images_that_end_a_row(
+    request: Request, arguments: Any, rows: Sequence[Sequence[ImageSpan]], modality: str
+) -> list[int]:
     """Their numbers. Such an image's last token begins the answer, so it must stay."""
     vision, family = request.plan.vision, request.family
     assert vision is not None

@@ -14,8 +14,10 @@ from vlmprune.models.patch_layout import Grid, PatchLayout
 from vlmprune.spans import ImageSpan, Tile
 
 
-def dropped_tokens(method: VisionMethod, layout: PatchLayout, pixels: Tensor, grids: Sequence[Grid]) -> Tensor:
-    """[tokens of all the grids] on the CPU, for a packed encoder. Images of one size are examined together."""
+def dropped_tokens(
+    method: VisionMethod, layout: PatchLayout, pixels: Tensor, grids: Sequence[Grid]
+) -> Tensor:
+    """[tokens of all the grids] on the CPU, for a packed encoder. Images of one size go together."""
     images, alike = layout.pixels_by_image(pixels, grids), defaultdict(list)
     for number, grid in enumerate(grids):
         alike[grid].append(number)
@@ -30,11 +32,17 @@ def dropped_tokens(method: VisionMethod, layout: PatchLayout, pixels: Tensor, gr
 
 
 def dropped_patches(
-    method: VisionMethod, batch: TileBatch, images: Sequence[ImageSpan], patches: int, open_ended: Sequence[int]
+    method: VisionMethod,
+    batch: TileBatch,
+    images: Sequence[ImageSpan],
+    patches: int,
+    open_ended: Sequence[int],
 ) -> Tensor:
     """[tiles, patches] on the CPU, for an encoder of tiles. Class tokens stay."""
     side = isqrt(patches)
-    merges = torch.tensor([_merge(x, side) for image in images for x in image.tiles for _ in range(x.squares)])
+    merges = torch.tensor(
+        [_merge(x, side) for image in images for x in image.tiles for _ in range(x.squares)]
+    )
     patch, numbers, found = batch.pixels.shape[-1] // side, [], []
     for merge in merges[merges > 0].unique().tolist():
         for own, pixels in batch.by_image(merges == merge):

@@ -11,7 +11,6 @@ from vlmprune.plan import EncoderPlan
 from vlmprune.spans import ImageSpan
 
 
-
 def encoder_pass(
     plan: EncoderPlan, tower: Tower, images: Sequence[ImageSpan], arguments: Mapping[str, Any]
 ) -> EncoderPass:

@@ -132,7 +132,9 @@ class PackedPass(EncoderPass):
 
     def _outputs(self) -> Iterator[EncoderOutput]:
         features, saliency = self._recorded()
-        for number, (image, dropped) in enumerate(zip(self.images, self._dropped.split(self._cells), strict=True)):
+        for number, (image, dropped) in enumerate(
+            zip(self.images, self._dropped.split(self._cells), strict=True)
+        ):
             area = self.layout.merge**2
             yield EncoderOutput(
                 skipped=_among_tokens(image, dropped),

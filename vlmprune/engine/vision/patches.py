@@ -73,8 +73,12 @@ class PackedPatches:
         kept, device = ~dropped, self.hidden.device
         counts = kept.sum(dim=1)
         self.packing = Packing(counts.tolist(), device)
-        self.hidden = self.hidden.index_select(0, kept.flatten().nonzero()[:, 0].to(device, non_blocking=True))
-        self.sizes = (torch.arange(self.packing.longest) < counts[:, None]).float().to(device, non_blocking=True)
+        self.hidden = self.hidden.index_select(
+            0, kept.flatten().nonzero()[:, 0].to(device, non_blocking=True)
+        )
+        self.sizes = (
+            (torch.arange(self.packing.longest) < counts[:, None]).float().to(device, non_blocking=True)
+        )
         self._owners = (kept.cumsum(dim=1) - 1).clamp_(min=0).to(device, non_blocking=True)
         self._shares = kept.float().to(device, non_blocking=True)
 

@@ -26,7 +26,9 @@ def marked_blocks(pixels: Tensor, size: int) -> Tensor:
     # A block takes in the rim of the next, or an edge that runs between two would be in neither.
     cells, side = pad(avg_pool2d(pixels.float(), step), (0, 1, 0, 1), mode="replicate"), size // step
     blocks = cells.unfold(2, side + 1, side).unfold(3, side + 1, side).flatten(4)
-    widest = (cells.amax(dim=(2, 3)) - cells.amin(dim=(2, 3))).amax(dim=1).clamp(min=LEAST_RANGE)[:, None, None]
+    widest = (
+        (cells.amax(dim=(2, 3)) - cells.amin(dim=(2, 3))).amax(dim=1).clamp(min=LEAST_RANGE)[:, None, None]
+    )
     departures = (blocks - blocks.mean(dim=4, keepdim=True)).abs_().amax(dim=1)
     greatest = departures.amax(dim=3)
     faint = (ABOVE_GRAIN * _grain(cells)).clamp(FAINT * widest, BOLD / 2 * widest)

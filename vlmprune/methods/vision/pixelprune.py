@@ -29,8 +29,8 @@ class PixelPrune(VisionMethod):
         )
 
     def dropped(self, pixels: Tensor, size: int) -> Tensor:
-        # [images, tiles, rows, columns, planes, size, size]
-        blocks = pixels.unfold(3, size, size).unfold(4, size, size).movedim(2, 4)
+        # [images, tiles, rows, columns, values]
+        blocks = pixels.unfold(3, size, size).unfold(4, size, size).movedim(2, 4).flatten(4)
         if self.tolerance:
             repeats = _near_repeats(blocks, float(self.tolerance) * value_range(pixels).float())
         else:
@@ -45,7 +45,7 @@ class PixelPrune(VisionMethod):
 
 def _exact_repeats(blocks: Tensor) -> Tensor:
     def same(first: Tensor, second: Tensor) -> Tensor:
-        return (first == second).all(dim=(4, 5, 6))
+        return (first - second).abs_().amax(dim=4) == 0  # twice as fast on a CPU as `all`
 
     as_left = pad(same(blocks[:, :, :, 1:], blocks[:, :, :, :-1]), (1, 0))
     as_above = pad(same(blocks[:, :, 1:], blocks[:, :, :-1]), (0, 0, 1, 0))
@@ -62,7 +62,7 @@ def _near_repeats(blocks: Tensor, limits: Tensor) -> Tensor:
     """
     rows, columns = blocks.shape[2:4]
     # Copied even if it is laid out so already, as it is written to.
-    seen = blocks.to(torch.float32, copy=True, memory_format=torch.contiguous_format).flatten(4).flatten(2, 3)
+    seen = blocks.to(torch.float32, copy=True, memory_format=torch.contiguous_format).flatten(2, 3)
     repeats = torch.zeros(seen.shape[:3], dtype=torch.bool, device=seen.device)
 
     def near(first: Tensor, second: Tensor) -> Tensor:
@@ -71,7 +71,10 @@ def _near_repeats(blocks: Tensor, limits: Tensor) -> Tensor:
     cells = torch.arange(rows * columns)
     row, column = cells // columns, cells % columns
     # On the top and left edges, both neighbours are the one that exists.
-    left, above = torch.where(column > 0, cells - 1, cells - columns), torch.where(row > 0, cells - columns, cells - 1)
+    left, above = (
+        torch.where(column > 0, cells - 1, cells - columns),
+        torch.where(row > 0, cells - columns, cells - 1),
+    )
     corner = torch.where((row > 0) & (column > 0), cells - columns - 1, left)
     order = (row + column).argsort(stable=True)
     places = torch.stack([cells, left, above, corner])[:, order].to(seen.device, non_blocking=True)
