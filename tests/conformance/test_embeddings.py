@@ -4,6 +4,7 @@ from inspect import signature
 
 import pytest
 import torch
+from support.registry import fits
 from support.tiny import (
     CACHE,
     assert_close,
@@ -36,14 +37,22 @@ def without(inputs, *starts):
     return {name: value for name, value in inputs.items() if not name.startswith(starts)}
 
 
-def merged(variant, inputs):
-    """The request with its features written into the embeddings, and no pixels."""
+def decoder_inputs(variant, inputs, *names):
+    """Those of these that the stock decoder gets."""
     stock, seen = tiny_model(variant), {}
     decoder_of(stock).register_forward_pre_hook(
         lambda module, args, kwargs: seen.update(kwargs), with_kwargs=True
     )
     stock(**inputs)
-    return {**without(inputs, "pixel"), "inputs_embeds": seen["inputs_embeds"]}
+    return {name: seen[name] for name in names if seen.get(name) is not None}
+
+
+def merged(variant, inputs):
+    """The request with its features written into the embeddings, and no pixels."""
+    return {
+        **without(inputs, "pixel"),
+        **decoder_inputs(variant, inputs, "inputs_embeds", "per_layer_inputs"),
+    }
 
 
 def embedded(model, inputs):
@@ -75,7 +84,7 @@ def test_ids_with_embeddings_that_hold_the_image(variant):
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_embeddings_with_pixels_and_no_ids(variant):
     model, inputs = tiny_model(variant), ragged(variant)
-    given = embedded(model, inputs)
+    given = embedded(model, inputs) | decoder_inputs(variant, inputs, "per_layer_inputs")
 
     def run(inputs):
         return logits(generate(model, inputs)) if generates_from_embeddings(model) else model(**inputs).logits
@@ -84,7 +93,7 @@ def test_embeddings_with_pixels_and_no_ids(variant):
     prune(model, "fastv", keep=1.0)
     assert_close(run(given), stock)
 
-    prune(model, "mmtok+snapkv", keep=0.25, budget=24)
+    prune(model, f"{'mmtok' if fits(variant, 'mmtok') else 'fastv'}+snapkv", keep=0.25, budget=24)
     expected, report = run(inputs), last_report(model)
     actual = run(given)
     assert last_report(model) == report

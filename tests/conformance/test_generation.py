@@ -11,6 +11,7 @@ from support.masking_oracle import MaskingOracle
 from support.pairwise import pairwise
 from support.tiny import (
     CACHE,
+    TOKEN_TYPES,
     Prompt,
     assert_close,
     batch,
@@ -34,6 +35,7 @@ PLANS = {
     "h2o": {"method": "h2o", "budget": 14},
     "fastv+snapkv": {"method": "fastv+snapkv", "k": 2, "budget": 20},
 }
+BY_COLUMN = ("input_ids", "attention_mask", *TOKEN_TYPES)
 each_plan = pytest.mark.parametrize("plan", PLANS.values(), ids=PLANS)
 every_variant = pytest.mark.parametrize("variant", VARIANTS)
 each_family = pytest.mark.parametrize("variant", FAMILIES)
@@ -199,7 +201,8 @@ def test_every_way_of_calling_the_model_prunes(variant):
     ids = inputs.pop("input_ids")
     assert torch.equal(model.forward(ids, **inputs).logits, expected)
     assert torch.equal(model(ids, **inputs, return_dict=False)[0], expected)
-    assert torch.equal(model.lm_head(model.model(ids, **inputs).last_hidden_state), expected)
+    scale = getattr(decoder_of(model).config, "logits_scaling", 1)
+    assert torch.equal(model.lm_head(model.model(ids, **inputs).last_hidden_state) / scale, expected)
     assert_close(generate(model, {"inputs": ids, **inputs}, 1).logits[0], expected[:, -1])
 
 
@@ -224,7 +227,7 @@ def test_a_second_turn_may_bring_the_images_of_the_first_again(variant, new_imag
     one = generate(model, inputs)
     only_new = next_turn(one, inputs, *seconds)
     whole = batch(*map(Prompt.__add__, firsts, seconds))
-    everything = {**whole, **{k: v for k, v in only_new.items() if k.endswith(("_ids", "attention_mask"))}}
+    everything = {**whole, **{k: v for k, v in only_new.items() if k in BY_COLUMN}}
     logits = [torch.stack(generate(model, x, cache=one[CACHE].fork()).logits) for x in (only_new, everything)]
     assert torch.equal(*logits)
 

@@ -46,8 +46,12 @@ def local_model(variant):
     """With no attention in its encoder, so that each token shows its own patch alone."""
     model = tiny_model(variant)
     for name, parameter in model.named_parameters():
-        if re.search(r"(vision|visual|_tower).*(out_proj|attn\.proj|attention\.projection_layer)", name):
+        if re.search(
+            r"(vision|visual|_tower).*(out_proj|o_proj|attn\.proj|attention\.projection_layer)", name
+        ):
             parameter.zero_()
+    if variant == "gemma4-unified":  # this norm makes the faintest fringe of a mark as strong as the mark
+        model.model.embed_vision.patch_ln1 = torch.nn.Identity()
     return model
 
 

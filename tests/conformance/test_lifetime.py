@@ -99,7 +99,7 @@ def test_the_measure_sees_a_cache_that_is_held():
 
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_a_dropped_model_is_freed_though_its_cache_and_report_are_kept(variant):
-    method = "tome+mmtok+h2o" if fits(variant, "tome") else "mmtok+h2o"
+    method = next(x for x in ("tome+mmtok+h2o", "pixelprune+mmtok+h2o", "fastv+h2o") if fits(variant, x))
     model, inputs = prune(tiny_model(variant), **removing(method)), batch(prompt(variant, 3, "image", 4))
     output, report, prefix = generate(model, inputs), last_report(model), image_prefix(model, **inputs)
     inspect(model, max_new_tokens=2, **inputs)

@@ -5,7 +5,7 @@ import torch
 from support import selection_oracle
 from support.encoder_oracle import Sources
 from support.masking_oracle import MaskingOracle, assert_turn_matches
-from support.registry import TOKEN_METHODS
+from support.registry import TOKEN_METHODS, fits
 from support.tiny import CACHE, assert_close, batch, generate, kept_positions, next_turn, prompt, tiny_model
 from support.zoo import FAMILIES, VARIANTS, has_video_tokens
 
@@ -32,6 +32,8 @@ def test_greedy_methods(variant, visual):
     sources, positions = Sources(request), request.image_positions
     embeds = sources.embeds.double()
     for method, options in GREEDY + VARIATIONS * (variant in FAMILIES):
+        if not fits(variant, method):  # it reads an encoder, and there is none
+            continue
         output = generate(prune(model, method, keep=COUNT, **options), batch(request), 2)
         question = embeds[last_report(model).rows[0].images[-1]._span.end :]
         assert len(question) in (QUESTION, QUESTION + 1, QUESTION + 2)  # a closing marker may count as text

@@ -116,6 +116,8 @@ def test_a_ranking_method_masks_just_what_it_reports(variant, backend, method, k
         VARIANTS,
         BACKENDS,
         [{"method": "fastv", "keep": 1.0}, {"method": "lookm", "budget": 1.0}],
+        # Stock gives SDPA a mask that hides nothing there, and so decodes by a slower kernel than ours.
+        allowed=lambda variant, backend, _: (variant, backend) != ("gemma4-unified", "sdpa"),
     ),
 )
 def test_keeping_everything_is_bit_identical_to_stock(variant, backend, plan):

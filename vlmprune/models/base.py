@@ -50,6 +50,9 @@ class Family(ABC):
     is_measured: ClassVar[bool] = False  # whether `auto` follows measurements on its real weights
     overflows_float16: ClassVar[bool] = False
     two_way_layers: ClassVar[str] = "all"  # or "sliding": those in which `images_are_bidirectional` holds
+    images_overrule_window: ClassVar[bool] = (
+        False  # whether such an image is seen whole from within, however long
+    )
 
     def __init_subclass__(cls) -> None:
         if "name" not in vars(cls):

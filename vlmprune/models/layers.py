@@ -104,7 +104,8 @@ def _describe(layer: Any, kind: str, window: int | None, earlier: list[LayerSpec
         query_width = config.num_attention_heads * mixer.head_dim
         if getattr(mixer, "is_kv_shared_layer", False):
             source = max(x.index for x in earlier if x.has_keys and x.kind == kind)
-    after = [f"{name}.{x}" for x in OUTPUT_PROJECTIONS if hasattr(mixer, x)]
+    # A recurrent module may be run row by row, so its own projection is left alone.
+    after = [f"{name}.{x}" for x in OUTPUT_PROJECTIONS if kind != RECURRENT and hasattr(mixer, x)]
     return LayerSpec(
         index=len(earlier),
         kind=kind,

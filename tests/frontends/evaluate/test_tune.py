@@ -111,7 +111,10 @@ def test_nothing_may_be_safe_and_then_nothing_is_written(tune):
 
 @pytest.mark.parametrize(
     ("variant", "tried"),
-    [("llava", {"ink", "tome", "novel", "divprune", "fastv"}), ("qwen3-vl", {"novel", "divprune", "fastv"})],
+    [
+        ("llava", {"ink", "tome", "novel", "divprune", "fastv"}),
+        ("qwen3-vl", {"ink", "novel", "divprune", "fastv"}),
+    ],
 )
 def test_by_default_it_tries_what_fits_the_model(tune, variant, tried):
     result = tune("asked.csv", "--limit", "4", "--max-new-tokens", "2", "--json", variant=variant)

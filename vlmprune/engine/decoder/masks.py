@@ -66,7 +66,10 @@ class MaskBuilder:
             if is_two_way:
                 is_image = context.spans.image[:, self.columns].to(newest.device, non_blocking=True)
                 index = tokens.scatter(newest[..., None] + 1, is_image.shape[1])[..., 0] - 1
-                newest = tokens.gather(_ends_of_images(index, is_image))
+                newest = tokens.gather(_highest_in_images(index, is_image, index >= 0))
+                if slides and context.request.family.images_overrule_window:
+                    first = -_highest_in_images(-index, is_image, index >= 0)
+                    oldest = oldest.minimum(tokens.gather(first).clamp(min=0))
             self._ranges[tokens, spec.window] = AttentionRange(oldest, newest)
         return self._ranges[tokens, spec.window]
 
@@ -92,12 +95,13 @@ class MaskBuilder:
         return self._masks[window][1]
 
 
-def _ends_of_images(index: Tensor, is_image: Tensor) -> Tensor:
-    """`index`, with each image token's raised to the highest in its run. Absent tokens have -1."""
-    runs = (~is_image).cumsum(dim=1)
-    highest = index.new_full((len(index), index.shape[1] + 1), -1)
-    highest.scatter_reduce_(1, runs, index.masked_fill(~is_image, -1), "amax")
-    return torch.where(is_image, highest.gather(1, runs), index)
+def _highest_in_images(values: Tensor, is_image: Tensor, is_present: Tensor) -> Tensor:
+    """`values`, with each image token's raised to the highest of those present in its run."""
+    runs, counts = (~is_image).cumsum(dim=1), is_image & is_present
+    least = torch.iinfo(values.dtype).min
+    highest = values.new_full((len(values), values.shape[1] + 1), least)
+    highest.scatter_reduce_(1, runs, values.masked_fill(~counts, least), "amax")
+    return torch.where(counts, highest.gather(1, runs), values)
 
 
 def causal_mask(slots: Slots, queries: int, form: MaskFormat, like: Tensor) -> Tensor | None:

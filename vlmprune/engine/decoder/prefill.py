@@ -72,10 +72,12 @@ class PrefillPass(BasePass):
 
     def _tail(self) -> int:
         """The first of the final layers that run on the last token alone, as they share keys."""
-        context, start = self.context, max((depth_of_keys(self.state.layers), *self.state.cuts))
+        context, cuts = self.context, self.state.cuts if self.context.removes_tokens else ()
+        start = max((depth_of_keys(self.state.layers), *cuts))
         if start > self.last or self.observer is not None or not context.wants_last_logits:
             return self.last + 1
-        as_stock = "logits_to_keep" in context.inputs and allows_shortcuts(context.decoder, context.inputs)
+        stock_does = "logits_to_keep" in context.inputs and self.masks.form is not MaskFormat.PADDING_ONLY
+        as_stock = stock_does and allows_shortcuts(context.decoder, context.inputs)
         return start if self.skips_dead_compute or as_stock else self.last + 1
 
     def run(self, stock: Stock) -> Any:

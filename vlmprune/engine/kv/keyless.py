@@ -42,11 +42,11 @@ class KeylessLayer:
         """It holds nothing."""
 
 
-class RecurrentLayer(KeylessLayer, LinearAttentionLayer):  # type: ignore[misc]
+class RecurrentLayer(KeylessLayer, LinearAttentionLayer):
     """The model reads and writes its states as it does a stock layer's."""
 
     def change_rows(self, change: Callable[[Tensor], Tensor], rows: list[int], memo: Memo) -> None:
-        vars(self).update(_changed(vars(self), change))
+        self.__dict__.update(_changed(self.__dict__, change))
 
     @property
     def has_state(self) -> bool:
@@ -64,14 +64,14 @@ class RecurrentLayer(KeylessLayer, LinearAttentionLayer):  # type: ignore[misc]
     def as_stock(self, change: Callable[[Tensor], Tensor]) -> LinearAttentionLayer:
         """A layer of its own, with these states so changed."""
         twin = LinearAttentionLayer()
-        vars(twin).update(_changed(vars(self), change))
-        del twin.state, twin.spec  # type: ignore[attr-defined]
+        vars(twin).update(_changed(self.__dict__, change))
+        del twin.state, twin.spec
         return twin
 
     def write_rows(self, rows: Tensor, part: LinearAttentionLayer, batch: int) -> None:
         """Take the states of these rows from `part`. A row that has seen nothing has zeros."""
         if not self.has_state:
-            vars(self).update(_changed(vars(part), lambda x: x.new_zeros(batch, *x.shape[1:])))
+            self.__dict__.update(_changed(vars(part), lambda x: x.new_zeros(batch, *x.shape[1:])))
         for name in STATES:
             own = getattr(self, name)
             for number, states in getattr(part, name).items():
@@ -93,7 +93,7 @@ def _changed(attributes: dict[str, Any], change: Callable[[Tensor], Tensor]) -> 
 
 def stock_cache(layers: dict[int, LinearAttentionLayer]) -> Cache:
     """One that holds only these layers, each at its index."""
-    return Cache(layers=[layers.get(i, LinearAttentionLayer()) for i in range(max(layers, default=-1) + 1)])  # type: ignore[misc]
+    return Cache(layers=[layers.get(i, LinearAttentionLayer()) for i in range(max(layers, default=-1) + 1)])
 
 
 class StaticStates:
@@ -118,4 +118,4 @@ class StaticStates:
 
     def move_out(self) -> None:
         for index, layer in self.layers.items():
-            vars(layer).update(_changed(vars(self.cache.layers[index]), torch.clone))
+            layer.__dict__.update(_changed(vars(self.cache.layers[index]), torch.clone))
