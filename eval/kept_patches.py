@@ -29,11 +29,18 @@ def images_in(source: Path) -> Iterator[Image.Image]:
         yield from open_pages(path)
 
 
+def on_paper(image: Image.Image, grain: float) -> Image.Image:
+    """Greyer, and with Gaussian noise of so many levels in 255."""
+    noise = np.random.default_rng(0).normal(0, grain, (image.height, image.width, 1))
+    return Image.fromarray((0.85 * np.asarray(image) + noise).clip(0, 255).astype(np.uint8))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sources", type=Path, nargs="+", help="documents, or folders of images")
     parser.add_argument("--skip", type=int, default=0, help="the first images of each to leave out")
     parser.add_argument("--max-pixels", type=int, default=2048 * 32**2)
+    parser.add_argument("--grain", type=float, default=0, help="noise to add, in levels of 255")
     arguments = parser.parse_args()
     size = {"shortest_edge": 256**2, "longest_edge": arguments.max_pixels}
     processor = Qwen2VLImageProcessor(patch_size=16, image_mean=[0.5] * 3, image_std=[0.5] * 3, size=size)
@@ -41,7 +48,9 @@ def main() -> None:
     for source in arguments.sources:
         shares: dict[str, list[float]] = {name: [] for name in RULES}
         for image in islice(images_in(source), arguments.skip, None):
-            inputs = processor(image, return_tensors="pt")
+            inputs = processor(
+                on_paper(image, arguments.grain) if arguments.grain else image, return_tensors="pt"
+            )
             rows, columns = (inputs["image_grid_thw"][0, 1:] // LAYOUT.merge).tolist()
             pixels = LAYOUT.planes(inputs["pixel_values"][None], (rows, columns))[:, None]
             for name, rule in RULES.items():

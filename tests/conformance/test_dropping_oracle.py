@@ -20,11 +20,13 @@ from support.registry import PACKED, fits
 from support.scenes import squares_of
 from support.tiny import CACHE, assert_close, batch, generate, kept_positions, next_turn, prompt, tiny_model
 from support.zoo import VARIANTS, has_frames_with_image_ids, has_video_tokens
+from torch.nn.functional import scaled_dot_product_attention
+from transformers import AttentionInterface
 
 from vlmprune import VLMPruneError, image_prefix, last_report, prune
 from vlmprune.models import family_of
 from vlmprune.plan import make_plan
-from vlmprune.runner.encoder_cache import DiskEncoderCache
+from vlmprune.runner.encoder_cache import DiskEncoderCache, EncoderCache
 from vlmprune.runner.runner import Runner
 
 
@@ -147,6 +149,43 @@ def test_beams_chunks_a_prefix_and_stored_features_agree(variant, tmp_path):
     assert_close(beams, greedy.repeat_interleave(2, dim=0))
     assert_close(generate(model, inputs, 1, prefill_chunk_size=19).logits[0], expected)
     assert_close(generate(model, inputs, 1, cache=image_prefix(model, **inputs)).logits[0], expected)
+
+
+@pytest.mark.parametrize("variant", among("granite-docling", "gemma4-unified"))
+def test_stored_features_serve_a_model_with_an_output_class_of_its_own(variant):
+    model, inputs = tiny_model(variant), batch(prompt(variant, 3, (1, 2), 3))
+    runner = Runner(model, encoder_cache=EncoderCache(family_of(model)(model)))
+    assert_close(runner.forward(inputs).output.logits, model(**inputs).logits)
+
+
+def varlen_attention(module, query, key, value, attention_mask, scaling, **named):
+    """FlashAttention's calling convention on a CPU: one row, cut where `cu_seq_lens_q` says."""
+    bounds = named.get("cu_seq_lens_q", torch.tensor([0, query.shape[2]]))
+    assert attention_mask is None and bounds.diff().max() == named.get("max_length_q", query.shape[2])
+    runs = zip(*(x.split(bounds.diff().tolist(), dim=2) for x in (query, key, value)), strict=True)
+    return torch.cat([scaled_dot_product_attention(*x, scale=scaling) for x in runs], 2).transpose(1, 2), None
+
+
+@pytest.mark.parametrize("variant", among("qwen2.5-vl", "rice", "mistral3"))
+@pytest.mark.newest_only
+def test_flash_attention_gets_the_survivors_bounds(variant, monkeypatch):
+    model, inputs = tiny_model(variant), batch(shown(variant, 2, IMAGES[0], IMAGES[1], 2))
+    expected = prune(model, "pixelprune+scope", keep=5)(**inputs).logits
+    monkeypatch.setitem(AttentionInterface._global_mapping, "flash_attention_2", varlen_attention)
+    model.config.vision_config._attn_implementation = "flash_attention_2"
+    assert_close(model(**inputs).logits, expected)
+
+
+@pytest.mark.parametrize("variant", ["qwen3-vl", "mistral3"])
+def test_gradients_reach_the_encoder_and_no_dropped_pixel(variant):
+    model, inputs = prune(tiny_model(variant), "pixelprune"), batch(shown(variant, 2, IMAGES[0], 2))
+    with torch.enable_grad():
+        pixels = inputs["pixel_values"].requires_grad_()
+        model(**inputs).logits[:, -1].square().sum().backward()
+    assert pixels.grad.ne(0).float().mean() == pytest.approx((~repeats(IMAGES[0])).mean())
+    model.train().gradient_checkpointing_enable()
+    with torch.enable_grad(), pytest.raises(VLMPruneError, match="gradient checkpointing"):
+        model(**inputs)
 
 
 @pytest.mark.parametrize("variant", ["llava", "qwen2-vl"])

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import cached_property, wraps
 from inspect import signature
 from itertools import accumulate
-from typing import Any
+from typing import Any, get_args
 
 import torch
 from torch import Tensor
@@ -107,6 +107,9 @@ def replaying(model: Any, encoded: Sequence[tuple[Visual, Encoded]]) -> Iterator
 
 def _replay(encoder: Callable[..., Any], encoded: list[tuple[Visual, Encoded]]) -> Callable[..., Any]:
     size = encoded[0][0].request_size
+    # A model may read more fields of its own output class, which are then None.
+    kinds = [x for x in get_args(signature(encoder).return_annotation) if isinstance(x, type)]
+    kind = next((x for x in kinds if issubclass(x, BaseModelOutputWithPooling)), BaseModelOutputWithPooling)
 
     @wraps(encoder)  # generate reads its signature
     def replay(*args: Any, **kwargs: Any) -> Any:
@@ -115,7 +118,7 @@ def _replay(encoder: Callable[..., Any], encoded: list[tuple[Visual, Encoded]]) 
         repeated = [x for _, x in encoded * (pixels.numel() // size)]
         columns = zip(*(x.features for x in repeated), strict=True)
         first, *deepstack = map(_joined, columns)
-        output = BaseModelOutputWithPooling(pooler_output=first)
+        output = kind(pooler_output=first)
         vars(output)[OUTPUTS_ATTRIBUTE] = [image for x in repeated for image in x.images]
         if deepstack:
             output.deepstack_features = deepstack
