@@ -145,13 +145,24 @@ def test_a_shallow_copy_is_refused_and_the_original_goes_on(use):
     assert torch.equal(step_logits(generate(model, INPUTS)), expected(**PLAN))
 
 
-@pytest.mark.parametrize(("decoder", "missing"), [("gpt_neox", "self_attn"), ("phi", "o_proj")])
-def test_a_decoder_of_another_build_is_refused_and_left_as_it_was(decoder, missing, monkeypatch):
-    monkeypatch.setattr(FAMILIES["LlavaForConditionalGeneration"], "decoders", (decoder,))
+@pytest.mark.parametrize(
+    ("decoder", "missing"),
+    [
+        ("gpt_neox", "GPTNeoXLayer has no self_attn"),
+        ("deepseek_v2", "has no k_proj"),
+        ("stablelm", "does not pass its ..kwargs on"),
+        ("diffllama", "attends more than once"),
+        ("doge", "builds a mask of its own"),
+        ("gemma2", "soft-capped attention logits"),
+        ("gpt_oss", "learned attention sinks"),
+    ],
+)
+def test_a_decoder_of_another_build_is_refused_and_left_as_it_was(decoder, missing):
     sizes = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2, "num_key_value_heads": 2}
     text = {"model_type": decoder, "num_hidden_layers": 4, "vocab_size": 96, **sizes}
     config = transformers.LlavaConfig(text_config=text, vision_config=tiny_model().config.vision_config)
-    model = transformers.LlavaForConditionalGeneration(config)
+    with torch.device("meta"):
+        model = transformers.LlavaForConditionalGeneration(config)
     before = marks(model)
     with pytest.raises(VLMPruneError, match=f"cannot be pruned.*{missing}"):
         prune(model, "fastv")

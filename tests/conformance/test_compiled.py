@@ -12,6 +12,7 @@ from support.tiny import (
     decoder_of,
     generate,
     held_positions,
+    keyed_layers,
     next_turn,
     prompt,
     tiny_model,
@@ -40,6 +41,9 @@ def fresh_compiler():
         newest("llava", {"method": "window", "budget": 12, "schedule": "pyramid"}, 1),
         ("gemma3", {"method": "grid+h2o", "budget": 24}, 2),
         ("qwen2-vl", {"method": "fastv", "k": 2}, 2),
+        ("qwen3.5", {"method": "fastv", "k": 2}, 2),
+        newest("qwen3.5", {"method": "h2o", "budget": 24}, 1),
+        newest("gemma4", {"method": "grid+h2o", "budget": 24}, 2),
         newest("llava", {"method": "snapkv", "decode": "grow", "budget": 20, "schedule": "pyramid"}, 1),
     ],
 )
@@ -56,7 +60,7 @@ def test_one_graph_serves_every_step_and_request_and_changes_nothing(variant, pl
         inputs, turns = batch(*requests[:rows]), [prompt(variant, 5)] * rows
         outputs = [generate(model, inputs, 12, **settings) for settings in ({}, {"compile_config": config})]
         assert_close(*(torch.stack(output.logits) for output in outputs))
-        for plain, compiled in zip(*(output[CACHE].layers for output in outputs), strict=True):
+        for plain, compiled in zip(*(keyed_layers(x[CACHE]).values() for x in outputs), strict=True):
             assert held_positions(plain, rows - 1) == held_positions(compiled, rows - 1)
         reports = [output[CACHE].report for output in outputs]
         assert reports[1].cache_bytes <= reports[0].cache_bytes  # it keeps no capacity for later steps

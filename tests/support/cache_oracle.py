@@ -102,7 +102,8 @@ class CacheOracle:
                 hidden = hidden + added[[self.seen + i for i in present]]
             hidden = self._layer(number, layer, hidden, present, kinds)
         self.seen += len(kinds)
-        logits = self.model.lm_head(self.decoder.norm(hidden))
+        norm = getattr(self.decoder, "norm", None) or self.decoder.final_layernorm
+        logits = self.model.lm_head(norm(hidden))
         return dict(zip(present, logits / getattr(self.decoder.config, "logits_scaling", 1), strict=True))
 
     def _layer(self, number, layer, hidden, present, kinds):

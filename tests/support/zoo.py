@@ -46,13 +46,26 @@ ZOO = {
     "lighton-ocr": ("LightOnOcr", "qwen3"),
     "granite-docling": ("GraniteDocling", None),
 }
+# Decoders that no family names, each with something of its own. test_decoders.py runs them inside LLaVA.
+DECODERS = {
+    "phi": {},  # attention beside the MLP, and RoPE on half of each head
+    "phi3": {},  # one projection for queries, keys and values
+    "gemma": {},  # scaled embeddings
+    "granite": {"attention_multiplier": 0.3, "residual_multiplier": 0.7, "embedding_multiplier": 2.0},
+    "cohere": {},  # RoPE on adjacent channels
+    "cohere2": {"sliding_window": SLIDING_WINDOW},  # no RoPE in its full layers
+    "smollm3": {"no_rope_layer_interval": 2},
+    "olmo2": {},  # norms after attention and after the MLP
+    "mixtral": {"num_local_experts": 4},
+}
+ZOO |= {f"llava+{decoder}": ("Llava", decoder) for decoder in DECODERS}
 ORIGINAL_LLAVAS = ("LlavaLlamaForCausalLM", "LlavaMistralForCausalLM")  # test_original_llava.py builds these
 
 
 def _variants_of(model_class):
     variants = [x for x, (name, _) in ZOO.items() if f"{name}ForConditionalGeneration" == model_class]
     assert variants or model_class in ORIGINAL_LLAVAS, f"{model_class} is registered, so add it to ZOO"
-    return variants if model_class in dir(transformers) else []
+    return [x for x in variants if "+" not in x] if model_class in dir(transformers) else []
 
 
 VARIANTS = [variant for model_class in models.FAMILIES for variant in _variants_of(model_class)]
@@ -179,6 +192,7 @@ def tiny_config(variant, heads, kv_heads, layers, patch, width, encoder_layers=2
         bos_token_id=None,
         eos_token_id=None,
         **({"model_type": decoder} if decoder else {}),
+        **DECODERS.get(decoder, {}),
     )
     vision = dict(
         hidden_size=16, intermediate_size=16, num_hidden_layers=encoder_layers, num_attention_heads=2

@@ -2,7 +2,9 @@
 
 import sys
 from collections.abc import Iterator
-from inspect import Parameter, signature, unwrap
+from dis import get_instructions
+from inspect import Parameter, getargs, signature, unwrap
+from types import CodeType
 from typing import Any
 
 from torch import nn
@@ -38,6 +40,8 @@ def _faults(decoder: Any) -> Iterator[str]:
         parameters = signature(layer.forward).parameters
         if not any(x.kind is Parameter.VAR_KEYWORD for x in parameters.values()):
             yield f"{name}.forward takes no **kwargs"
+        if any(mixer in x.co_names and not _reads(x, getargs(x).varkw) for x in _forwards(layer)):
+            yield f"{name}.forward does not pass its **kwargs on to {mixer}"
         if "position_embeddings" not in parameters:
             yield f"{name}.forward takes no position_embeddings"
         for path, module in layer.named_modules():
@@ -53,13 +57,17 @@ def _faults(decoder: Any) -> Iterator[str]:
 
 
 def _attention_faults(attention: Any) -> Iterator[str]:
-    name, used = type(attention).__name__, _names_in_forward(attention)
+    name, used = type(attention).__name__, {x for code in _forwards(attention) for x in code.co_names}
     if not hasattr(attention, "qkv_proj"):
         shares = getattr(attention, "is_kv_shared_layer", False)
         yield from _lacking(attention, name, "q_proj", *([] if shares else ["k_proj"]))
     yield from _lacking(attention, name, "config", "layer_idx", "head_dim")
     if "ALL_ATTENTION_FUNCTIONS" not in used:
         yield f"{name}.forward does not go through transformers' AttentionInterface"
+    if any(_reads(code, "attention_interface") > 1 for code in _forwards(attention)):
+        yield f"{name}.forward attends more than once"
+    if any("mask" in x for x in used):
+        yield f"{name}.forward builds a mask of its own"
     if not hasattr(sys.modules[type(attention).forward.__module__], "apply_rotary_pos_emb"):
         yield f"the module that defines {name}.forward has no apply_rotary_pos_emb"
     for attribute, what in BEYOND_THE_KEYS.items():
@@ -71,6 +79,15 @@ def _lacking(module: Any, name: str, *attributes: str) -> Iterator[str]:
     return (f"{name} has no {x}" for x in attributes if not hasattr(module, x))
 
 
-def _names_in_forward(module: nn.Module) -> set[str]:
-    forwards = [unwrap(vars(cls)["forward"]) for cls in type(module).__mro__ if "forward" in vars(cls)]
-    return {name for forward in forwards for name in forward.__code__.co_names}
+def _forwards(module: nn.Module) -> list[CodeType]:
+    return [unwrap(vars(cls)["forward"]).__code__ for cls in type(module).__mro__ if "forward" in vars(cls)]
+
+
+def _reads(code: CodeType, variable: str | None) -> int:
+    """In how many places. Newer Pythons join two loads, or a store and a load, in one instruction."""
+    count = 0
+    for step in get_instructions(code):
+        if "LOAD_FAST" in step.opname or step.opname == "LOAD_DEREF":
+            names = step.argval if isinstance(step.argval, tuple) else (step.argval,)
+            count += names[step.opname.startswith("STORE") :].count(variable)
+    return count

@@ -7,7 +7,7 @@ import transformers
 from support.paths import ROOT
 from support.processors import tiny_processor
 from support.tiny import batch, prompt, tiny_model
-from support.zoo import VARIANTS, ZOO, has_video_tokens
+from support.zoo import VARIANTS, ZOO, has_frames_with_image_ids, has_video_tokens
 
 import vlmprune
 from vlmprune import Family, VLMPruneError, VLMPruneWarning, last_report, prune, register_family
@@ -30,6 +30,7 @@ def test_the_support_table_is_what_the_suite_runs():
     assert set(listed) - set(tested) == {"LlavaLlamaForCausalLM", "LlavaMistralForCausalLM"}
     for name, variant in tested.items():
         assert (listed[name][3] == "video tokens") == has_video_tokens(variant)
+        assert (listed[name][3] == "image tokens") == has_frames_with_image_ids(variant)
     run_for_real = re.findall(
         r'"(HuggingFaceTB/[^"]+)"', (ROOT / "tests" / "frontends" / "test_real_weights.py").read_text()
     )
