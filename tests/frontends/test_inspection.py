@@ -38,6 +38,19 @@ def test_shares_and_hit_rates_are_those_of_the_stock_weights(variant):
     assert last_report(model).image_tokens_out == 2
 
 
+@pytest.mark.parametrize(("variant", "without"), [("qwen3.5", [0, 2]), ("gemma4", [])])
+def test_a_recurrent_layer_has_no_share_and_one_that_shares_keys_has(variant, without, tmp_path):
+    request = prompt(variant, 3, "image", "image", 4)
+    found = inspect(tiny_model(variant), budget=14, max_new_tokens=2, **batch(request))
+    weights = tiny_model(variant, "eager")(**batch(request), output_attentions=True).attentions
+    expected = [x[0, :, -1, request.image_positions].sum(dim=1).mean() for x in weights if x is not None]
+    assert [i for i, share in enumerate(found.image_share) if share is None] == without
+    assert_close(torch.tensor([x for x in found.image_share if x is not None]), torch.stack(expected))
+    model = save_checkpoint(tmp_path / "model", variant)
+    assert main(["inspect", "--model", model, "--budget", "8", "--out", str(tmp_path / "plots")]) == 0
+    assert len(list((tmp_path / "plots").iterdir())) == 3
+
+
 def test_the_map_is_brightest_on_the_most_attended_patch():
     inputs = batch(prompt("llava", 3, "image", 4))
     weights = tiny_model("llava", "eager")(**inputs, output_attentions=True).attentions[1]

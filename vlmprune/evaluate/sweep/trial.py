@@ -130,7 +130,7 @@ class Bench:
             image_tokens=image_tokens,
             image_tokens_layer_average=report.image_tokens_layer_average if report else image_tokens,
             answer_tokens=answer_tokens,
-            answer_tokens_cached=cache.get_seq_length() - prompt_tokens,
+            answer_tokens_cached=int(cache.get_seq_length()) - prompt_tokens,
             cache_entries=fmean(layer.keys.shape[2] for layer in layers_with_keys(cache)),
             cache_bytes=result.cache_bytes,
             flops=result.flops,
