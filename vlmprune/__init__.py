@@ -11,12 +11,15 @@ if TYPE_CHECKING:
     from vlmprune.inspection import Inspection, inspect
     from vlmprune.io.documents import open_pages, open_picture
     from vlmprune.methods import (
+        DART,
         EVS,
         H2O,
         SCOPE,
         Auto,
+        CacheMethod,
         CDPruner,
         DivPrune,
+        Entries,
         FastV,
         Feather,
         Focus,
@@ -24,18 +27,24 @@ if TYPE_CHECKING:
         ImageTokens,
         Ink,
         LookM,
+        MixKV,
         MMTok,
         Novel,
         PixelPrune,
         PyramidDrop,
         Random,
         SnapKV,
+        SparseVLM,
         Tiles,
         TokenMethod,
         ToMe,
+        VidCom2,
+        VisionZip,
+        VisPruner,
         Window,
     )
     from vlmprune.models import Family, register_family
+    from vlmprune.plugins import register_method
     from vlmprune.report import Report
     from vlmprune.spans import Tile
     from vlmprune.viz.overlay import overlay
@@ -43,12 +52,15 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 __all__ = [
+    "DART",
     "EVS",
     "H2O",
     "SCOPE",
     "Auto",
     "CDPruner",
+    "CacheMethod",
     "DivPrune",
+    "Entries",
     "Family",
     "FastV",
     "Feather",
@@ -59,18 +71,23 @@ __all__ = [
     "Inspection",
     "LookM",
     "MMTok",
+    "MixKV",
     "Novel",
     "PixelPrune",
     "PyramidDrop",
     "Random",
     "Report",
     "SnapKV",
+    "SparseVLM",
     "Tile",
     "Tiles",
     "ToMe",
     "TokenMethod",
     "VLMPruneError",
     "VLMPruneWarning",
+    "VidCom2",
+    "VisPruner",
+    "VisionZip",
     "Window",
     "image_prefix",
     "inspect",
@@ -81,6 +98,7 @@ __all__ = [
     "prune",
     "pruned",
     "register_family",
+    "register_method",
     "unprune",
 ]
 
@@ -94,6 +112,7 @@ def __getattr__(name: str) -> object:
             "io.documents",
             "spans",
             "methods",
+            "plugins",
             "viz.overlay",
             "models",
             "api",

@@ -17,7 +17,7 @@ class PlacedCut(NamedTuple):
 def place_cuts(method: TokenMethod | None, layers: Sequence[LayerSpec]) -> tuple[PlacedCut, ...]:
     """A cut reads the nearest layer that has attention, and moves only if that one comes after it."""
     placed: list[PlacedCut] = []
-    for asked in () if method is None else method.cuts(depth_of_keys(layers)):
+    for asked in () if method is None else _checked_cuts(method, depth_of_keys(layers)):
         assert method is not None
         # A layer's keys must be those of the tokens that the cut chooses among.
         start, moves = placed[-1].layer if placed else 0, method.reads_attention and asked > 0
@@ -32,3 +32,12 @@ def place_cuts(method: TokenMethod | None, layers: Sequence[LayerSpec]) -> tuple
                 "use a method that needs none, such as divprune"
             )
     return tuple(placed)
+
+
+def _checked_cuts(method: TokenMethod, layers: int) -> tuple[int, ...]:
+    cuts = tuple(method.cuts(layers))
+    if not cuts or any(not isinstance(x, int) or x < 0 for x in cuts) or cuts != tuple(sorted(set(cuts))):
+        raise OptionError(f"{type(method).__name__}.cuts must return layer numbers that rise, not {cuts}")
+    if "keys" in method.needs and not cuts[0]:
+        raise OptionError(f"{method.name} reads the keys of layer k-1, so k must be 1 or more")
+    return cuts

@@ -70,6 +70,13 @@ def choice(name: str, value: object, *choices: str) -> str:
     return value
 
 
+def switch(name: str, value: object) -> bool:
+    """A command line gives text, and any text would count as true."""
+    if str(value).lower() not in ("true", "false"):
+        raise OptionError(f"{name} must be true or false, not {value!r}")
+    return str(value).lower() == "true"
+
+
 def parse_value(text: str) -> int | float | str:
     """An option's value as typed on a command line."""
     for kind in (int, float):

@@ -13,6 +13,7 @@ from vlmprune.errors import OptionError, suggestion
 from vlmprune.methods import ALIASES, METHODS, Auto, CacheMethod, Method, TokenMethod, VisionMethod
 from vlmprune.methods.auto import late_cut
 from vlmprune.models import Family
+from vlmprune.plugins import known_methods
 from vlmprune.saved_plan import config_file
 
 MethodSpec = str | Method | Sequence[str | Method]
@@ -25,6 +26,7 @@ class EncoderPlan:
 
     vision: VisionMethod | None
     records: bool  # whether a token method reads the encoder's features and attention
+    records_keys: bool = False  # whether it reads its keys or class tokens as well
 
 
 @dataclass(frozen=True)
@@ -59,7 +61,8 @@ class Plan:
     def encoder(self) -> EncoderPlan | None:
         """None if the encoder runs as stock, and nothing is read from it."""
         records = self.tokens is not None and self.tokens.reads_encoder
-        return EncoderPlan(self.vision, records) if self.vision is not None or records else None
+        keys = self.tokens is not None and not {"encoder_keys", "class_tokens"}.isdisjoint(self.tokens.needs)
+        return EncoderPlan(self.vision, records, keys) if self.vision is not None or records else None
 
     def cuts(self, layers: int) -> tuple[int, ...]:
         """The decoder's layers before which tokens go. Those that were not encoded go before the first."""
@@ -107,7 +110,7 @@ class Plan:
 
     def unnamed_methods(self) -> list[str]:
         """The classes, of a user's own, that a config has no name for."""
-        return [type(x).__name__ for x in self.methods if METHODS.get(x.name) is not type(x)]
+        return [type(x).__name__ for x in self.methods if known_methods().get(x.name) is not type(x)]
 
     def to_config(self) -> dict[str, Any]:
         """With every option written out, so that a later change of a default does not change the plan."""
@@ -178,6 +181,7 @@ def _parse_methods(spec: object) -> list[Method]:
         if isinstance(part, str):
             methods += [_method_named(name) for name in part.split("+")]
         elif isinstance(part, Auto | VisionMethod | TokenMethod | CacheMethod):
+            part.check_needs()
             methods.append(part)
         elif isinstance(part, type) and issubclass(part, Method) and not isabstract(part):
             raise OptionError(f"method takes an object, not a class: write {part.__name__}()")
@@ -203,8 +207,11 @@ def _canonical(name: str) -> str:
 
 
 def _method_named(name: str) -> Method:
-    if _canonical(name) not in METHODS:
-        raise OptionError(f"unknown method {name!r}; {suggestion(name, [*METHODS, *ALIASES])}")
+    if _canonical(name) not in known_methods():
+        hint = suggestion(name, [*METHODS, *ALIASES])
+        if not hint.endswith("?"):
+            hint += ", or load a method of your own with register_method or --plugin"
+        raise OptionError(f"unknown method {name!r}; {hint}")
     return METHODS[_canonical(name)]()
 
 

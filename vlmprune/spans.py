@@ -6,9 +6,10 @@ start of its conversation, so it is the same in a batch as alone.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from functools import cached_property
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -66,6 +67,16 @@ class Tile:
         """[tokens, 2]: row and column in the grid that the whole mosaic makes."""
         return self._grid()[0]
 
+    def square_numbers(self) -> Tensor:
+        """[tokens]: which of its `squares` each comes from. A newline goes with the token before it."""
+        if self.source is None or not self.rows * self.columns:
+            return torch.zeros(self.tokens, dtype=torch.long)
+        squares, cut = torch.tensor(self.source).view(2, 2)
+        own, side = torch.tensor([self.rows, self.columns]), (-(-cut // squares)).max()
+        cells = (self.cells() - own * torch.tensor(self.place)).minimum(own - 1)
+        down, across = ((cells * cut // own + (squares * side - cut) // 2) // side).unbind(dim=1)
+        return down * squares[1] + across
+
     def boxes(self) -> Tensor:
         """[tokens, 4], as fractions of the family's view of the image. A newline's box is empty."""
         cells, shows = self._grid()
@@ -112,6 +123,15 @@ class ImageSpan:
         return torch.cat([torch.full((tile.tokens,), tile.thumbnail) for tile in self.tiles])
 
 
+def tile_numbers(images: Sequence[ImageSpan], has_tiles: bool) -> Tensor:
+    """For each of their tokens: which of the encoder's inputs it comes from, a tile or else a whole image."""
+    if not has_tiles:
+        return torch.cat([torch.full((image.tokens,), i) for i, image in enumerate(images)])
+    tiles = [tile for image in images for tile in image.tiles]
+    firsts = accumulate((tile.squares for tile in tiles), initial=0)
+    return torch.cat([tile.square_numbers() + first for tile, first in zip(tiles, firsts, strict=False)])
+
+
 Located = tuple[tuple[ImageSpan, ...], ...]
 """Images, by row."""
 
@@ -125,21 +145,12 @@ class SpanMap:
     image: Tensor  # real, and holding image features
     positions: Tensor  # -1 for padding
     images: Located
+    labelled: Tensor | None = None  # the answers, where the caller has said which they are
 
     @cached_property
     def prompt_images(self) -> Tensor:
         """The image tokens that a method may drop: those of an answer stay."""
         return self.image & self.prompt
-
-    def question(self, row: int) -> Tensor:
-        """The columns of the prompt's text after its last image, or else of all its text."""
-        text, positions = self.prompt[row] & ~self.image[row], self.positions[row]
-        prompt_end = positions[self.prompt[row]].max()
-        images = [image for image in self.images[row] if image.start <= prompt_end]
-        for image in images:
-            text = text & ((positions < image.start) | (positions >= image.end))
-        after = text & (positions >= images[-1].end)
-        return (after if after.any() else text).nonzero()[:, 0]
 
     @cached_property
     def kinds(self) -> Tensor:

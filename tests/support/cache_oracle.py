@@ -232,6 +232,25 @@ class CacheOracle:
                 entry.score, entry.judged = score, True
         return self._with_room_for_the_answer(entries, boundary, budget)
 
+    def _mixkv(self, entries, weights, budget, is_answer):
+        self._snapkv(entries, weights, budget, is_answer)
+        older = entries[: older_than(entries, min(32, budget // 2))]
+        if older and not is_answer:
+            attention = torch.tensor([entry.score for entry in older])
+
+            def fit(x):
+                x = (x - x.min()) / (x.max() - x.min() + 1e-12)
+                return x * attention.mean() / (x.mean() + 1e-12)
+
+            keys = torch.stack([entry.key / entry.key.norm() for entry in entries])
+            cosines = keys @ keys.T
+            redundancy = cosines[~torch.eye(len(keys), dtype=torch.bool)].mean()
+            importance = attention + fit(torch.stack([entry.value.norm() for entry in older]))
+            mixed = redundancy * fit(-cosines.mean(dim=1)[: len(older)]) + (1 - redundancy) * importance
+            for entry, score in zip(older, mixed.tolist(), strict=True):
+                entry.score = score
+        return self._with_room_for_the_answer(entries, len(older), budget)
+
     def _vote(self, number, by_head):
         given, heads = self.entries[number][0][-1].place + 1, []
         earlier_given, earlier = self.votes

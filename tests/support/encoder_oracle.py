@@ -89,6 +89,11 @@ class Sources:
         has_class_token = any("class_emb" in name or "cls_token" in name for name in model.state_dict())
         received = torch.cat([(x[:, 0] if has_class_token else x.sum(dim=1)).flatten() for x in calls])
         self.saliency = self.patches.flatten(1).double() @ received.detach().double()
+        keys = torch.cat(
+            [x.mean(dim=1).flatten(0, 1) for module, x, _ in CALLS if module in list(layer.modules())]
+        )
+        self.keys = self.patches.flatten(1).double() @ keys.detach().double()
+        self.last_states, self.projector = outputs[layer].detach(), _projector(model)
 
 
 @contextmanager

@@ -4,8 +4,10 @@ A mask hides nothing from a recurrent layer, so there the tokens are taken out. 
 package.
 """
 
+import sys
 from contextlib import ExitStack
 from functools import partial
+from unittest.mock import patch
 
 import torch
 
@@ -18,6 +20,8 @@ class MaskingOracle:
         self.k, self.compact, self.scoring_layer = k, compact, None
         self.dropped = set()
         self.later = {}  # by position: the layer before which it goes, if that is not k
+        self.rewrites = {}  # by layer: a function of the hidden states that enter it, [tokens, width]
+        self.hidden, self.keys, self.angles = {}, {}, {}  # by layer, from the last run
 
     def _gone(self, layer):
         return [i for i in self.dropped if self.later.get(i, self.k) <= layer]
@@ -47,6 +51,22 @@ class MaskingOracle:
         def note(number, module, args, output):
             weights[number] = output[1][0]
 
+        def embed(decoder, args, kwargs):
+            self.embeds = kwargs["inputs_embeds"][0]
+            return args, {**kwargs, "inputs_embeds": self.rewrites.get(0, torch.clone)(self.embeds)[None]}
+
+        def enter(number, layer, args, kwargs):
+            self.hidden[number], self.angles[number] = args[0][0], kwargs["position_embeddings"]
+            if number and number in self.rewrites:
+                return (self.rewrites[number](args[0][0])[None], *args[1:]), kwargs
+
+        def attend(attention, query, key, *others, **settings):
+            if attention in set(decoder.modules()):
+                self.keys[attention.layer_idx] = key[0].transpose(0, 1)
+            return eager(attention, query, key, *others, **settings)
+
+        module = sys.modules[type(decoder.layers[-1].self_attn).__module__]
+        eager = module.eager_attention_forward
         with ExitStack() as hooks:
             for number, layer in enumerate(decoder.layers):
                 if hasattr(layer, "linear_attn"):
@@ -55,10 +75,18 @@ class MaskingOracle:
                     continue
                 hooks.enter_context(layer.register_forward_pre_hook(partial(hide, number), with_kwargs=True))
                 hooks.enter_context(layer.self_attn.register_forward_hook(partial(note, number)))
+            for number, layer in enumerate(decoder.layers):
+                hooks.enter_context(layer.register_forward_pre_hook(partial(enter, number), with_kwargs=True))
+            hooks.enter_context(decoder.register_forward_pre_hook(embed, with_kwargs=True))
+            hooks.enter_context(patch.object(module, "eager_attention_forward", attend))
             return self.model(**batch(conversation), use_cache=False).logits[0], weights
 
     def logits(self, conversation):
         return self._run(conversation)[0]
+
+    def attention(self, conversation, layer):
+        """[heads, tokens, tokens]"""
+        return self._run(conversation)[1][layer]
 
     def drop(self, positions, layer=None):
         self.dropped.update(positions)

@@ -145,6 +145,7 @@ def _plan_text(plan: Plan | None) -> str:
     parts = []
     for method in plan.methods:
         changed = method.changed_options() | ({"revision": method.revision} if method.revision > 1 else {})
+        changed |= {"source": digest(method.source_digests)[:12]} if method.source_digests else {}
         options = ", ".join(f"{name}={value}" for name, value in sorted(changed.items()))
         parts.append(f"{method.name}({options})" if options else method.name)
     return "+".join(parts)

@@ -7,11 +7,13 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any, NoReturn
 
+from vlmprune.cli.output import quiet_libraries
 from vlmprune.errors import OptionError, suggestion
 from vlmprune.io.documents import DEFAULT_DPI, page_ranges, resolution
 from vlmprune.io.load_options import LoadOptions
 from vlmprune.io.video import DEFAULT_FRAMES
 from vlmprune.options import parse_value
+from vlmprune.requirements import check_transformers
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 DEFAULT_PROMPT = "Describe this image in one sentence."
@@ -19,8 +21,9 @@ DEVICE_MAP_HELP = "auto, to spread a large model over GPUs, memory and disk"
 OPTION_PREFIX = "option:"
 # For --help, which must not wait for the methods to import torch. A test keeps this equal to their options.
 OPTION_NAMES = (
-    "blank budget decode effort group k keep kernel merge patches photo_tiles pooling positions query r "
-    "recent relevance repeats saliency schedule seed sinks text_temperature tolerance window"
+    "blank budget contextual decode effort features first group image_pivots important k keep kernel merge "
+    "patches per photo_tiles pooling positions query r recent relevance repeats saliency schedule second "
+    "seed sinks text_pivots text_temperature tolerance variant window"
 )
 
 
@@ -35,6 +38,8 @@ class Parser(argparse.ArgumentParser):
         raise OptionError(message)
 
     def parse_known_args(self, args: Sequence[str] | None = None, namespace: Any = None) -> Any:  # type: ignore[override]
+        if "--plugin" in self._option_string_actions:
+            self._load_plugins(args or ())
         if self.takes_method_options and any(word.startswith("--") for word in self._unknown(args or ())):
             self._add_method_options()
         parsed, rest = super().parse_known_args(args, namespace)
@@ -45,13 +50,25 @@ class Parser(argparse.ArgumentParser):
             parsed.images, rest = [*parsed.images, *rest], []
         return parsed, rest
 
+    def _load_plugins(self, words: Sequence[str]) -> None:
+        """First of all, as their options are flags too."""
+        early = Parser(add_help=False)
+        add_plugin_argument(early)
+        for file in argparse.ArgumentParser.parse_known_args(early, words)[0].plugin:
+            check_transformers()
+            quiet_libraries()
+            from vlmprune.plugins import load_plugin
+
+            load_plugin(file)
+
     def _unknown(self, words: Sequence[str]) -> list[str]:
         return [word for word in words if word.partition("=")[0] not in self._option_string_actions]
 
     def _add_method_options(self) -> None:
         from vlmprune.methods import ALIASES, METHODS
+        from vlmprune.plugins import known_methods
 
-        names = {**{name: name for name in METHODS}, **ALIASES}
+        names = {**{name: name for name in known_methods()}, **ALIASES}
         options = [(name, option) for name, target in names.items() for option in METHODS[target]().options()]
         for flag in dict.fromkeys(x for name, option in options for x in (option, f"{name}.{option}")):
             if f"--{flag}" not in self._option_string_actions:  # a command's own flag comes first
@@ -168,7 +185,18 @@ def add_config_argument(parser: Parser) -> None:
     )
 
 
+def add_plugin_argument(parser: Parser) -> None:
+    parser.add_argument(
+        "--plugin",
+        action="append",
+        default=[],
+        metavar="FILE.py",
+        help="a file that registers methods of your own",
+    )
+
+
 def add_option_arguments(parser: Parser) -> None:
+    add_plugin_argument(parser)
     parser.takes_method_options = True
     parser.add_argument_group(
         "method options",

@@ -4,7 +4,7 @@ import argparse
 import os
 from importlib.util import find_spec
 
-from vlmprune.cli.arguments import Parser, add_model_arguments, positive
+from vlmprune.cli.arguments import Parser, add_model_arguments, add_plugin_argument, positive
 from vlmprune.cli.request import ChosenModel
 from vlmprune.errors import OptionError, VLMPruneError
 
@@ -15,6 +15,7 @@ def add_arguments(parser: Parser) -> None:
         "--host", default="127.0.0.1", help="the address to listen on (default: this machine only)"
     )
     add_model_arguments(parser)
+    add_plugin_argument(parser)
 
 
 def main(arguments: argparse.Namespace) -> None:

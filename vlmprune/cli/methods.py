@@ -5,23 +5,24 @@ import json
 from dataclasses import fields
 from typing import Any
 
-from vlmprune.cli.arguments import Parser
+from vlmprune.cli.arguments import Parser, add_plugin_argument
 
 
 def add_arguments(parser: Parser) -> None:
     parser.add_argument("--json", action="store_true", help="print them as JSON")
+    add_plugin_argument(parser)
 
 
 def main(arguments: argparse.Namespace) -> None:
-    from vlmprune.methods import METHODS
+    from vlmprune.plugins import known_methods
 
-    listing = [_describe(name) for name in METHODS]
+    listing = [_describe(name) for name in known_methods()]
     if arguments.json:
         print(json.dumps(listing, indent=2))
         return
     for method in listing:
         print(f"{', '.join([method['name'], *method['aliases']])} [{method['stage']}]  {method['summary']}")
-        if not method["reads_question"]:
+        if method["reads_question"] is False:
             print("    It ignores the question, so what it keeps serves a whole chat.")
         for name, option in method["options"].items():
             setting = name if option["default"] is None else f"{name}={option['default']}"
@@ -37,10 +38,11 @@ def _describe(name: str) -> dict[str, Any]:
         "name": name,
         "aliases": [alias for alias, target in ALIASES.items() if target == name],
         "stage": method.stage,
-        "summary": method.__doc__,
+        "summary": method.summary(),
         "reads_question": method.reads_question,
         "options": {
-            field.name: {"default": getattr(method, field.name), "help": field.metadata["help"]}
+            field.name: {"default": getattr(method, field.name), "help": field.metadata.get("help", "")}
             for field in fields(method)
+            if field.init
         },
     }

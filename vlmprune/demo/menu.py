@@ -8,8 +8,8 @@ from vlmprune.demo.form import share_of
 from vlmprune.demo.studio import Column
 from vlmprune.errors import InputError, VLMPruneError
 from vlmprune.io.loading import Checkpoint
-from vlmprune.methods import METHODS
 from vlmprune.plan import Plan, make_plan, plan_for_call
+from vlmprune.plugins import known_methods
 
 SAVED = "saved plan"
 JOINED = {"fastv+lookm": "FastV drops image tokens in prefill, and LOOK-M then bounds the cache."}
@@ -26,7 +26,7 @@ class Menu:
         except VLMPruneError as error:  # the other plans are still worth showing
             cause = str(error).replace(checkpoint.name, checkpoint.name.rstrip("/").rpartition("/")[2])
             self.problem = f"the plan saved with this model cannot be used: {cause}"
-        lines = {name: (x.__doc__ or "").strip().partition("\n")[0] for name, x in METHODS.items()} | JOINED
+        lines = {name: x.summary() for name, x in known_methods().items()} | JOINED
         self.lines = {SAVED: f"{self.saved}, as saved with this model."} if self.saved else {}
         # Only the encoder can rule a method out, since `k` is the visitor's to set.
         self.lines |= {

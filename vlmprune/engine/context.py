@@ -9,6 +9,7 @@ from torch import Tensor
 from vlmprune.engine.kv.cache import PrunedCache
 from vlmprune.engine.kv.state import BatchState
 from vlmprune.engine.request import Request
+from vlmprune.engine.turns import Pool, PromptTurn
 from vlmprune.engine.vision.outputs import EncoderOutput
 from vlmprune.plan import Plan
 from vlmprune.spans import SpanMap
@@ -40,10 +41,12 @@ class Context:
     past: BatchState  # a copy of it from before
     encoder_outputs: Sequence[Sequence[EncoderOutput]]  # by row and image, if the plan needs them
     encoded: Tensor  # all real tokens but those of tiles that the vision stage left out
-    pruned_rows: Sequence[int]  # those in which the token method drops something
+    turns: Sequence[PromptTurn]  # those that a token method may prune
+    pools: Sequence[Pool]  # of those turns: the ones from which it drops something
     removes_tokens: bool  # by either stage
     deepstack_features: Sequence[Tensor]  # by layer: what is added to the image tokens after it
     is_bidirectional: bool  # whether an image's tokens attend to one another in both directions
     wants_last_logits: bool
     wants_attentions: bool
     is_decode_step: bool
+    labels: Tensor | None = None  # the model's own copy, if it is to compute a loss

@@ -13,7 +13,7 @@ from vlmprune.errors import InputError, UnsupportedError
 from vlmprune.models.base import Family, Inputs
 from vlmprune.spans import Located, SpanMap, number_tokens
 
-IGNORED_LABEL = -100
+IGNORED_LABEL, ANSWER_MASK = -100, "answer_mask"
 NEEDS_IDS = (
     "inputs_embeds alone does not show which tokens are images: pass input_ids with it, "
     "or leave the image tokens' own embeddings in it and pass the pixels"
@@ -46,11 +46,12 @@ def detect_spans(request: Request, inputs: Inputs, state: BatchState, shape: tor
     else:
         images = ((),) * batch
 
+    answer = None if known is not None else _labelled_answer(inputs, shape)
     if width == 1 and state.columns and not any(images):
         prompt = torch.zeros_like(real)  # one more token on a cache is decoding, whoever runs the loop
     elif known is not None:
         prompt = real & (torch.arange(state.columns, state.columns + width) < known.end)
-    elif (answer := _labelled_answer(inputs)) is not None:
+    elif answer is not None:
         prompt = real & ((answer & real).cumsum(dim=1) == 0)
     else:
         prompt = real
@@ -59,7 +60,7 @@ def detect_spans(request: Request, inputs: Inputs, state: BatchState, shape: tor
     for row, spans in enumerate(images):
         for tile in (tile for span in spans for tile in span.tiles):
             image[row] |= (positions[row] >= tile.start) & (positions[row] < tile.start + tile.tokens)
-    return SpanMap(real, prompt, image, positions, images)
+    return SpanMap(real, prompt, image, positions, images, None if answer is None else answer & real)
 
 
 def images_to_encode(request: Request, inputs: Inputs | None) -> Located:
@@ -126,7 +127,11 @@ def real_tokens(mask: Any, state: BatchState, batch: int, width: int) -> Tensor:
     return mask[:, state.columns :]
 
 
-def _labelled_answer(inputs: Inputs) -> Tensor | None:
+def _labelled_answer(inputs: Inputs, shape: torch.Size) -> Tensor | None:
+    if (mask := inputs.get(ANSWER_MASK)) is not None:
+        if not isinstance(mask, Tensor) or mask.shape != shape:
+            raise InputError(f"{ANSWER_MASK} must be a tensor with the shape of input_ids, {list(shape)}")
+        return mask.cpu() != 0
     if (shifted := inputs.get("shift_labels")) is not None:
         return torch.nn.functional.pad(shifted.cpu()[:, :-1] != IGNORED_LABEL, (1, 0))
     labels = inputs.get("labels")

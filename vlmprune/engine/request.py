@@ -13,6 +13,7 @@ from vlmprune.engine.compat import given_cache
 from vlmprune.engine.kv.cache import PrunedCache
 from vlmprune.engine.prompt import Prompt
 from vlmprune.engine.vision.outputs import EncoderOutput
+from vlmprune.methods.tokens.inputs import ImageTokens
 from vlmprune.models import Family
 from vlmprune.plan import Plan
 from vlmprune.report import Report
@@ -26,6 +27,23 @@ class EncodedAhead(NamedTuple):
     modality: str
     by_row: ByRow
     features: Callable[[], Any] | None  # a weak reference; None if forwards get them within embeddings
+
+
+class Merge(NamedTuple):
+    """A choice whose survivors the method rewrites."""
+
+    row: int
+    columns: Tensor  # of the candidates
+    tokens: ImageTokens
+    kept: Tensor  # indices among them
+
+
+class FirstSelection(NamedTuple):
+    """With no cache: the first forward's embeddings, and what it decided at each cut."""
+
+    embeds: Tensor
+    kept: list[Tensor]
+    merges: dict[int, list[Merge]]
 
 
 @dataclass
@@ -49,8 +67,7 @@ class Request:
     cache: PrunedCache | None = None  # the longest of them, whose report is the request's
     last_width: int = 0
     has_compiled: bool = False
-    # With no cache: the first forward's embeddings, and the tokens that it kept at each cut.
-    first_selection: tuple[Tensor, list[Tensor]] | None = None
+    first_selection: FirstSelection | None = None
 
     @property
     def started(self) -> bool:

@@ -94,6 +94,21 @@ class Attention:
             return self._known[1]
         return self._mass(weights)
 
+    def probabilities(self, at: Tensor) -> Tensor:
+        """For one row: [heads, queries, new], the attention of the new tokens `at` these places."""
+        (_, heads, new, dim), slots = self.queries.shape, self.keys.shape[2]
+        queries = self.queries.detach()[:, :, at].reshape(
+            1, self.keys.shape[1], heads // self.keys.shape[1] * len(at), dim
+        )
+        logits = product(queries, self.keys.detach().mT).mul_(self.scale).view(heads, len(at), slots)
+        index = self.index.to(logits.device)
+        if self.range is None:
+            hidden = (torch.arange(slots, device=at.device) > at[:, None] + (slots - new)) | (index[0, 0] < 0)
+        else:
+            limits = AttentionRange(*(x.to(at.device)[:, at] for x in (self.range.oldest, self.range.newest)))
+            hidden = ~limits.visible(index)[0].repeat_interleave(heads // index.shape[1], dim=0)
+        return logits.masked_fill_(hidden, MASKED).softmax(dim=2)[:, :, slots - new :]
+
     def mass_without_rope(
         self, weights: Tensor, places: Tensor, unrotated: Callable[[Tensor, Tensor], Tensor]
     ) -> Tensor:

@@ -2,15 +2,17 @@
 
 from vlmprune.methods.auto import Auto
 from vlmprune.methods.base import Method
-from vlmprune.methods.cache.base import CacheMethod
+from vlmprune.methods.cache.base import CacheMethod, Entries
 from vlmprune.methods.cache.focus import Focus
 from vlmprune.methods.cache.h2o import H2O
 from vlmprune.methods.cache.lookm import LookM
+from vlmprune.methods.cache.mixkv import MixKV
 from vlmprune.methods.cache.snapkv import SnapKV
 from vlmprune.methods.cache.window import Window
 from vlmprune.methods.selection import select
 from vlmprune.methods.tokens.base import ImageTokens, TokenMethod
 from vlmprune.methods.tokens.cdpruner import CDPruner
+from vlmprune.methods.tokens.dart import DART
 from vlmprune.methods.tokens.divprune import DivPrune
 from vlmprune.methods.tokens.evs import EVS
 from vlmprune.methods.tokens.fastv import FastV
@@ -21,6 +23,10 @@ from vlmprune.methods.tokens.novel import Novel
 from vlmprune.methods.tokens.pyramiddrop import PyramidDrop
 from vlmprune.methods.tokens.random import Random
 from vlmprune.methods.tokens.scope import SCOPE
+from vlmprune.methods.tokens.sparsevlm import SparseVLM
+from vlmprune.methods.tokens.vidcom2 import VidCom2
+from vlmprune.methods.tokens.visionzip import VisionZip
+from vlmprune.methods.tokens.vispruner import VisPruner
 from vlmprune.methods.vision.base import VisionMethod
 from vlmprune.methods.vision.ink import Ink
 from vlmprune.methods.vision.pixelprune import PixelPrune
@@ -28,13 +34,31 @@ from vlmprune.methods.vision.tiles import Tiles
 from vlmprune.methods.vision.tome import ToMe
 
 _VISION = (Ink, PixelPrune, Tiles, ToMe)
-_TOKENS = (Novel, FastV, DivPrune, SCOPE, MMTok, CDPruner, PyramidDrop, Feather, EVS, Random, Grid)
-_CACHE = (LookM, H2O, SnapKV, Window, Focus)
+_TOKENS = (
+    Novel,
+    FastV,
+    DivPrune,
+    SCOPE,
+    MMTok,
+    CDPruner,
+    PyramidDrop,
+    Feather,
+    SparseVLM,
+    VisionZip,
+    DART,
+    VisPruner,
+    EVS,
+    VidCom2,
+    Random,
+    Grid,
+)
+_CACHE = (LookM, H2O, SnapKV, MixKV, Window, Focus)
 METHODS: dict[str, type[Method]] = {method.name: method for method in (Auto, *_VISION, *_TOKENS, *_CACHE)}
 ALIASES = {"sink": "window"}
 
 __all__ = [
     "ALIASES",
+    "DART",
     "EVS",
     "H2O",
     "METHODS",
@@ -43,6 +67,7 @@ __all__ = [
     "CDPruner",
     "CacheMethod",
     "DivPrune",
+    "Entries",
     "FastV",
     "Feather",
     "Focus",
@@ -52,15 +77,20 @@ __all__ = [
     "LookM",
     "MMTok",
     "Method",
+    "MixKV",
     "Novel",
     "PixelPrune",
     "PyramidDrop",
     "Random",
     "SnapKV",
+    "SparseVLM",
     "Tiles",
     "ToMe",
     "TokenMethod",
+    "VidCom2",
+    "VisPruner",
     "VisionMethod",
+    "VisionZip",
     "Window",
     "select",
 ]

@@ -1,7 +1,18 @@
 """What every method has: a name, and options that are checked once and never change."""
 
+import hashlib
+import inspect
+import linecache
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field, fields, replace
+from types import CodeType
 from typing import Any, ClassVar, Self
+
+import torch
+from torch import Tensor
+
+from vlmprune.errors import OptionError, suggestion
+from vlmprune.options import switch
 
 
 def option(default: Any, description: str) -> Any:
@@ -16,10 +27,49 @@ class Method:
     sized_by: ClassVar[str]  # the option that says how much stays
     revision: ClassVar[int] = 1  # raise it when the method's results change, so that stored ones are remade
     reads_question: ClassVar[bool | None] = None  # whether what stays depends on the text; None if unknown
+    needs: ClassVar[Collection[str]] = ()  # what it reads beyond the basics
+    offered: ClassVar[tuple[str, ...]] = ()  # what its stage lets it need
+    is_builtin: ClassVar[bool] = True
+    source_digests: ClassVar[tuple[str, ...]] = ()  # of the user's code that it is made of
 
     def __init_subclass__(cls) -> None:
         if "name" not in vars(cls):
             cls.name = cls.__name__.lower()
+        cls.is_builtin = cls.__module__.startswith("vlmprune.")
+        if not cls.is_builtin:  # now, as the file may be edited while this code still runs
+            cls.source_digests = (*cls.source_digests, _source_digest(cls))
+
+    @classmethod
+    def summary(cls) -> str:
+        """The first line of its docstring, unless that is the signature which a dataclass writes there."""
+        line = (cls.__doc__ or "").strip().partition("\n")[0]
+        return "" if line.startswith(f"{cls.__name__}(") else line
+
+    def check_needs(self) -> None:
+        if isinstance(self.needs, str):
+            raise OptionError(f"{type(self).__name__}.needs must be a set: write {{{self.needs!r}}}")
+        for need in self.needs:
+            if need not in self.offered:
+                hint = suggestion(str(need), self.offered)
+                raise OptionError(f"{type(self).__name__}.needs has {need!r}, which is unknown; {hint}")
+
+    def checked(
+        self, function: str, result: object, shape: Sequence[int], device: torch.device, or_cpu: bool = False
+    ) -> Tensor:
+        """What one of its functions returned, if that is a tensor of the right shape in the right place."""
+        source = f"{type(self).__name__}.{function} must return a tensor"
+        if not isinstance(result, Tensor) or result.shape != tuple(shape):
+            found = f"shape {list(result.shape)}" if isinstance(result, Tensor) else type(result).__name__
+            raise OptionError(f"{source} of shape {list(shape)}, not {found}")
+        if result.device != device and not (or_cpu and result.is_cpu):
+            raise OptionError(f"{source} on {device}, where its inputs are, not on {result.device}")
+        return result
+
+    def nan_error(self, function: str, what: str = "NaN") -> OptionError:
+        return OptionError(
+            f"{type(self).__name__}.{function} returned {what}; "
+            "if the model overflows in float16, use bfloat16 or float32"
+        )
 
     def _normalise(self, **values: object) -> None:
         for name, value in values.items():
@@ -34,8 +84,26 @@ class Method:
         return {name: value for name, value in self.options().items() if value != defaults[name]}
 
     def with_options(self, options: dict[str, Any]) -> Self:
-        return replace(self, **options) if options else self
+        switches = {x: switch(x, options[x]) for x in options if isinstance(getattr(self, x, None), bool)}
+        return replace(self, **options | switches) if options else self
 
     def __str__(self) -> str:
         settings = [f"{name}={value}" for name, value in self.options().items() if value is not None]
         return f"{self.name}({', '.join(settings)})"
+
+
+def _source_digest(method: type[Method]) -> str:
+    """Of its whole file, as helpers and constants count too. A class typed at a prompt has only its code."""
+    path = getattr(inspect.getmodule(method), "__file__", None) or ""
+    linecache.checkcache(path)
+    source = linecache.getlines(path) or [x for value in vars(method).values() for x in _described(value)]
+    return hashlib.sha256("".join(source).encode()).hexdigest()[:16]
+
+
+def _described(value: Any) -> Iterator[str]:
+    code = getattr(getattr(value, "fget", value), "__code__", value)
+    if isinstance(code, CodeType):
+        yield code.co_code.hex() + repr(code.co_names)
+        yield from (x for constant in code.co_consts for x in _described(constant))
+    elif isinstance(code, int | float | str | tuple):
+        yield repr(code)

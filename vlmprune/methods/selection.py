@@ -1,16 +1,18 @@
 """Choosing image tokens. It needs no model, so any host can call it."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from copy import copy
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from vlmprune.errors import OptionError
 from vlmprune.methods.tokens.base import Cut, ImageTokens, TokenMethod
+from vlmprune.methods.tokens.inputs import Layout
 from vlmprune.methods.tokens.lazy import States, later, upload
-from vlmprune.spans import ImageSpan, Tile
+from vlmprune.spans import ImageSpan, Tile, tile_numbers
 
 
 def select(
@@ -29,7 +31,8 @@ def select_rows(method: TokenMethod, rows: Sequence[tuple[ImageTokens, Cut, bool
     """`select` for each prompt of a batch, with one read from the device for them all."""
     flags = []
     for (tokens, cut, keep_last), given in zip(rows, method.score_rows([x[0] for x in rows]), strict=True):
-        scores = _checked(method, given, len(tokens))
+        scores = method.checked("score", given, (len(tokens),), tokens.states.source.device, or_cpu=True)
+        scores = scores.byte() if scores.dtype == torch.bool else scores
         ranked = scores[: len(tokens) - keep_last].argsort(descending=True, stable=True)
         survives = torch.zeros_like(scores, dtype=torch.bool)
         survives.index_fill_(0, ranked[: tokens.count - keep_last], True)
@@ -40,11 +43,22 @@ def select_rows(method: TokenMethod, rows: Sequence[tuple[ImageTokens, Cut, bool
         flags += [survives, scores.isnan().any()[None]]
     read = torch.cat([upload(x, flags[0].device) for x in flags]).cpu().split([len(x) for x in flags])
     if any(read[1::2]):
-        raise OptionError(
-            f"{type(method).__name__}.score returned NaN; "
-            "if the model overflows in float16, use bfloat16 or float32"
-        )
+        raise method.nan_error("score")
     return [survives.nonzero()[:, 0] for survives in read[::2]]
+
+
+def merge_rows(method: TokenMethod, rows: Sequence[tuple[ImageTokens, Tensor]]) -> list[Tensor]:
+    """What each prompt's survivors carry on, given their indices, with one read from the device."""
+    merged = []
+    for tokens, kept in rows:
+        like = tokens.states.source
+        given = method.merge_dropped(copy(tokens), upload(kept, like.device))
+        merged.append(
+            method.checked("merge_dropped", given, (len(kept), like.shape[1]), like.device).to(like)
+        )
+    if not torch.stack([x.isfinite().all() for x in merged]).all():
+        raise method.nan_error("merge_dropped", "NaN or infinity")
+    return merged
 
 
 def image_tokens(
@@ -56,25 +70,40 @@ def image_tokens(
     attention: Tensor | None = None,
     features: Tensor | None = None,
     saliency: Tensor | None = None,
+    *,
+    cut: int = 0,
+    has_tiles: bool = True,
+    readers: Mapping[str, Callable[..., Any]] | None = None,
 ) -> ImageTokens:
     """A token method's inputs. `candidates` are indices among all the tokens of these `images`.
 
     `hidden` and `attention` have an entry for each candidate, and `features` and `saliency` for each token.
+    `readers` make the other fields that a method may need, by name.
     """
     device = (hidden.source if isinstance(hidden, States) else hidden).device
 
-    def of_candidates(parts: Callable[[], Sequence[Tensor]]) -> Tensor:
-        return later(lambda: upload(torch.cat(list(parts()))[candidates], device))
+    def on_host(parts: Callable[[], Sequence[Tensor]]) -> Callable[[], Tensor]:
+        return cache(lambda: torch.cat(list(parts()))[candidates])
+
+    def on_device(make: Callable[[], Tensor]) -> Tensor:
+        return later(lambda: upload(make(), device))
 
     def by_tile(describe: Callable[[Tile], Tensor]) -> list[Tensor]:
         once = cache(describe)  # frames repeat their tiles
         return [once(replace(tile, start=0)) for image in images for tile in image.tiles]
 
-    def recorded(values: Tensor | None) -> Tensor | None:
-        if values is None:
-            return None
-        return later(lambda: upload(values, device)[upload(candidates, device)].float())
+    def layout() -> Layout:
+        shows = boxes()[:, 2] > boxes()[:, 0]
+        return Layout(image(), tile_numbers(images, has_tiles)[candidates], thumbnail(), previous, shows)
 
+    image = on_host(lambda: [torch.full((x.tokens,), i) for i, x in enumerate(images)])
+    thumbnail = on_host(lambda: [x.in_thumbnail() for x in images])
+    boxes = on_host(lambda: by_tile(Tile.boxes))
+    recorded = {
+        name: partial(of_candidates, values, candidates, device)
+        for name, values in (("encoder_features", features), ("encoder_attention", saliency))
+        if values is not None
+    }
     # The extra place maps -1 to -1, as it does a predecessor that is no candidate.
     places = torch.full((sum(image.tokens for image in images) + 1,), -1)
     places[candidates] = torch.arange(len(candidates))
@@ -82,17 +111,20 @@ def image_tokens(
     return ImageTokens(
         hidden=later(hidden) if isinstance(hidden, States) else hidden.float(),
         attention=None if attention is None else upload(attention, device),
-        image=of_candidates(lambda: [torch.full((image.tokens,), i) for i, image in enumerate(images)]),
-        thumbnail=of_candidates(lambda: [image.in_thumbnail() for image in images]),
-        cells=of_candidates(lambda: by_tile(Tile.cells)),
-        boxes=of_candidates(lambda: by_tile(Tile.boxes)),
-        previous=later(lambda: upload(previous, device)),
+        image=on_device(image),
+        thumbnail=on_device(thumbnail),
+        cells=on_device(on_host(lambda: by_tile(Tile.cells))),
+        boxes=on_device(boxes),
+        previous=on_device(lambda: previous),
         count=count,
         question=later(lambda: upload(question, device).float()),
-        _features=recorded(features),
-        _saliency=recorded(saliency),
-        _has_previous=bool((previous >= 0).any()),
+        cut=cut,
+        _readers={"layout": layout, **recorded, **(readers or {})},
     )
+
+
+def of_candidates(values: Tensor, candidates: Tensor, device: torch.device) -> Tensor:
+    return upload(values, device)[upload(candidates, device)].float()
 
 
 def _previous(images: Sequence[ImageSpan]) -> Iterator[Tensor]:
@@ -104,11 +136,3 @@ def _previous(images: Sequence[ImageSpan]) -> Iterator[Tensor]:
             previous[:shared] = torch.arange(shared) + (first - before.tokens)
         first += image.tokens
         yield previous
-
-
-def _checked(method: TokenMethod, scores: object, count: int) -> Tensor:
-    source = f"{type(method).__name__}.score"
-    if not isinstance(scores, Tensor) or scores.shape != (count,):
-        found = f"shape {list(scores.shape)}" if isinstance(scores, Tensor) else type(scores).__name__
-        raise OptionError(f"{source} must return a tensor of shape [{count}], one score a token, not {found}")
-    return scores.byte() if scores.dtype == torch.bool else scores

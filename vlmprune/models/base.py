@@ -34,6 +34,7 @@ class Family(ABC):
     decoder_path: ClassVar[str] = "model.language_model"
     tower_path: ClassVar[str] = "model.vision_tower"
     projector_path: ClassVar[str] = "model.multi_modal_projector"
+    after_projector: ClassVar[tuple[str, ...]] = ()  # the modules that follow it, if it is only the first
     decoders: ClassVar[tuple[str, ...]] = ()  # if given, the only `model_type`s that it takes
     # Inputs with one entry for each of `pictures` or `videos`, the pixels first.
     image_inputs: ClassVar[tuple[str, ...]] = ("pixel_values",)
@@ -233,6 +234,12 @@ class Family(ABC):
         used = getattr(self.config, "vision_feature_layer", -1)
         entry = self.model.base_model, f"get_{modality}_features"
         return Tower(entry, module, *transformer_in(module), projector, used)
+
+    def project(self, features: Tensor) -> Tensor:
+        """[M, width]: the image tokens made of these features, which are as `Tower.projector` takes them."""
+        for path in (self.projector_path, *self.after_projector):
+            features = self._part(path)(features)
+        return features
 
     def _part(self, path: str) -> Any:
         try:

@@ -4,6 +4,8 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from torch import Tensor
+
 from vlmprune.errors import UnsupportedError
 from vlmprune.models.base import Family, Inputs
 from vlmprune.spans import Tile
@@ -27,6 +29,11 @@ class Gemma3(Family):
     def pictures(self, inputs: Inputs) -> Iterable[Sequence[Tile]]:
         side = math.isqrt(self.config.mm_tokens_per_image)
         return self._each_image(inputs, Tile(side, side))
+
+    def project(self, features: Tensor) -> Tensor:
+        return (
+            super().project(features) @ self._part("model.multi_modal_projector").mm_input_projection_weight
+        )
 
     def images_are_bidirectional(self, inputs: Inputs) -> bool:
         return inputs.get("token_type_ids") is not None

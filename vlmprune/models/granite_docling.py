@@ -39,6 +39,9 @@ class GraniteDocling(Family):
                 "deepstack features that follow the decoder's last layer are not supported"
             )
 
+    def project(self, features: Tensor) -> Tensor:
+        raise UnsupportedError("this model's projector takes only whole tiles: merge tokens.hidden instead")
+
     def _tile(self, is_fine: bool) -> Tile:
         vision = self.config.vision_config
         side = vision.image_size // vision.patch_size // vision.scale_factor * (2 if is_fine else 1)

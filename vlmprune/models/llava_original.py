@@ -21,7 +21,7 @@ PLACEHOLDER, IGNORED_LABEL = -200, -100
 class LlavaOriginal(Family):
     name = "llava_original"
     model_classes = ("LlavaLlamaForCausalLM", "LlavaMistralForCausalLM")
-    decoder_path = "model"
+    decoder_path, projector_path = "model", "model.mm_projector"
     decoders = ("llava", "llava_llama", "llava_mistral")
     image_inputs = ("images", "image_sizes")
     takes_whole_conversation = tiled = True
@@ -72,7 +72,7 @@ class LlavaOriginal(Family):
     def tower(self, modality: str) -> Tower:
         if not self.clip.is_loaded:
             raise UnsupportedError("this plan acts in the image encoder: call its load_model() first")
-        module, projector = self.clip.vision_tower, self._part("model.mm_projector")
+        module, projector = self.clip.vision_tower, self._part(self.projector_path)
         entry = self.model, "encode_images"
         return Tower(entry, module, *transformer_in(module), projector, self.clip.select_layer)
 

@@ -21,6 +21,10 @@ from vlmprune.spans import ImageSpan, Tile
 class Mistral3(Family):
     model_classes: ClassVar[tuple[str, ...]] = ("Mistral3ForConditionalGeneration",)
     projector_path = "model.multi_modal_projector.linear_1"
+    after_projector: ClassVar[tuple[str, ...]] = (
+        "model.multi_modal_projector.act",
+        "model.multi_modal_projector.linear_2",
+    )
     image_inputs = ("pixel_values", "image_sizes")
     resizable = True
     encodes_tiles = False
@@ -81,5 +85,6 @@ class LightOnOcr(Mistral3):
     name = "lighton_ocr"
     model_classes = ("LightOnOcrForConditionalGeneration",)
     tower_path, projector_path = "model.vision_encoder", "model.vision_projection.linear_1"
+    after_projector = ("model.vision_projection.act", "model.vision_projection.linear_2")
     has_end_token = False
     auto_plan = "ink"

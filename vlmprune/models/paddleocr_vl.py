@@ -13,7 +13,10 @@ class PaddleOcrVL(QwenVL):
     model_classes = ("PaddleOCRVLForConditionalGeneration",)
     video_inputs = ()
     projector_path = "model.projector.linear_1"
+    after_projector = ("model.projector.act", "model.projector.linear_2")
     auto_plan = "ink"
+
+    project = Family.project
 
     def tower(self, modality: str) -> Tower:
         vision = self.config.vision_config

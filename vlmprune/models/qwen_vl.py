@@ -65,6 +65,14 @@ class QwenVL(Family):
         projector = next(getattr(merger, x) for x in ("mlp", "linear_fc1", "proj") if hasattr(merger, x))
         return Tower(entry, module, layers, [x.attn for x in layers], projector, layout=self._layout(module))
 
+    def project(self, features: Tensor) -> Tensor:
+        merger = self._part(self.tower_path).merger
+        if hasattr(merger, "linear_fc1"):
+            features = merger.linear_fc2(merger.act_fn(merger.linear_fc1(features)))
+        else:
+            features = getattr(merger, "mlp", merger)(features)
+        return features
+
     def _layout(self, module: Any) -> PatchLayout:
         vision = self.config.vision_config
         return PatchLayout(

@@ -35,7 +35,8 @@ class EncoderCache:
     def __init__(self, family: Family, plans: Sequence[Plan] = ()) -> None:
         """If any of the `plans` to come reads the stock encoder, one pass serves it and all the others."""
         self.family = family
-        self._reader = next((x.encoder for x in plans if x.encoder and x.vision is None), None)
+        readers = [x.encoder for x in plans if x.encoder and x.vision is None]
+        self._reader = max(readers, key=lambda x: x.records_keys, default=None)
         self._memory: OrderedDict[str, Encoded] = OrderedDict()
         self._last: tuple[object, list[Visual]] = (None, [])
 
@@ -66,7 +67,8 @@ class EncoderCache:
 
     def _or_encoded(self, found: Encoded | None, visual: Visual, plan: EncoderPlan | None) -> Encoded:
         if found is not None and (plan is None or found.images):
-            return found
+            if plan is None or not plan.records_keys or found.images[0].keys is not None:
+                return found
         return encode(self.family, visual, plan or self._reader)
 
 
@@ -147,9 +149,9 @@ def _read(path: Path, device: torch.device) -> Encoded | None:
             next(tensors) if length is None else [next(tensors) for _ in range(length)]
             for length in noted["lengths"]
         ]
-        names = [STORED_NAMES.get(x.name, x.name) for x in fields(EncoderOutput)]
-        images = [
-            EncoderOutput(*(own[x] if x in own else stored[f"trace {i} {x}"] for x in names))
-            for i, own in enumerate(noted.get("traces", ()))
-        ]
+        names = {STORED_NAMES.get(x.name, x.name): x.name for x in fields(EncoderOutput)}
+        images = []
+        for i, own in enumerate(noted.get("traces", ())):  # an older file lacks the later fields
+            own |= {x: stored[key] for x in names if (key := f"trace {i} {x}") in stored}
+            images.append(EncoderOutput(**{names[x]: own[x] for x in names if x in own}))
     return Encoded(features, noted["seconds"], images, noted.get("selection_seconds", 0.0))

@@ -44,11 +44,11 @@ def plan_keys(plan: Plan | None) -> list[object]:
     """The key of a fitted plan, and then any that an earlier release gave to the same plan.
 
     Options at their defaults are left out, so that a new option orphans nothing. Each method's `revision`
-    is in, so that a changed algorithm reuses nothing.
+    is in, and the source of a user's, so that a changed algorithm reuses nothing.
     """
     if plan is None:
         return ["None"]
-    key = [[method.name, method.revision, method.changed_options()] for method in plan.methods]
+    key = [[x.name, x.revision, x.changed_options(), *x.source_digests] for x in plan.methods]
     if not all(map(_is_as_first_released, plan.methods)):
         return [key]
     tokens, cache, vision = map(_first_repr, (plan.tokens, plan.cache, plan.vision))
@@ -56,7 +56,7 @@ def plan_keys(plan: Plan | None) -> list[object]:
 
 
 def _is_as_first_released(method: Method) -> bool:
-    names = _FIRST_RELEASE.get(type(method).__name__)
+    names = _FIRST_RELEASE.get(type(method).__name__) if method.is_builtin else None
     return names is not None and method.revision == 1 and set(method.changed_options()) <= set(names.split())
 
 

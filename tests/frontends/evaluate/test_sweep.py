@@ -73,7 +73,9 @@ def count_calls(monkeypatch, owner, name):
     return calls
 
 
-@pytest.mark.parametrize("variant", ["onevision", "video-llava", "qwen3-vl", "internvl", "gemma3", "smolvlm", "qwen3.5", "gemma4"])
+@pytest.mark.parametrize(
+    "variant", ["onevision", "video-llava", "qwen3-vl", "internvl", "gemma3", "smolvlm", "qwen3.5", "gemma4"]
+)
 def test_other_families_answer_of_images_and_video_as_they_do_live(sweep, questions, variant):
     write_video(questions.parent / "clip.mp4", 9)
     rows = [json.loads(line) for line in questions.read_text().splitlines()][1:3]

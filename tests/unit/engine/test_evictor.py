@@ -15,6 +15,8 @@ from vlmprune.methods import CacheMethod
 class AcrossHeads(CacheMethod):
     """Uses all that a method is given. It would rank otherwise if axis 1 held more than one layer's heads."""
 
+    needs = ("attention",)
+
     def observation_window(self, budget, is_prompt):
         return 1
 
@@ -27,7 +29,7 @@ class AcrossHeads(CacheMethod):
         assert mass.shape[1] == 2 and isinstance(entries.shared, dict)
         return entries.scores + mass.mean(dim=1, keepdim=True)
 
-    def priority(self, entries):
+    def score(self, entries):
         age = entries.tokens_seen - entries.index
         return (entries.scores - 0.01 * age).masked_fill(
             entries.newest(lambda budget: budget // 4), torch.inf

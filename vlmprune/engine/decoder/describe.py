@@ -15,6 +15,7 @@ from vlmprune.engine.kv.cache import PrunedCache, state_of
 from vlmprune.engine.kv.state import SequenceState
 from vlmprune.engine.layout import detect_spans
 from vlmprune.engine.request import Request
+from vlmprune.engine.turns import pools_of, prompt_turns
 from vlmprune.engine.vision.outputs import EncoderOutput
 from vlmprune.errors import UnsupportedError
 from vlmprune.models.base import modality_of
@@ -35,10 +36,16 @@ def describe(request: Request, arguments: Mapping[str, Any], inputs: dict[str, A
     for row, own in enumerate(outputs):
         if own:
             encoded[row, spans.image[row]] = ~torch.cat([output.skipped for output in own])
-    totals, left = (x.sum(dim=1).tolist() for x in (spans.prompt_images, spans.prompt_images & encoded))
-    pruned_rows = [
-        i for i, n in enumerate(totals) if n and plan.tokens and plan.tokens.survivors(n) < left[i]
-    ]
+    turns, pools = [], []
+    if (method := plan.tokens) is not None:
+        # Under a cache method, what follows the first prompt runs in a pass of its own, after every cut.
+        turns = list(prompt_turns(spans, method, plan.bound is None or not max(state.cuts)))
+        pools = [
+            pool
+            for turn in turns
+            for pool in pools_of(turn, method, family.encodes_tiles)
+            if method.survivors(int(pool.members.sum())) < (pool.members & encoded[turn.row]).sum()
+        ]
     is_one_token = (
         embeds.shape[1] == 1 and state.columns > 0 and bool(spans.real.all()) and not any(spans.images)
     )
@@ -56,13 +63,15 @@ def describe(request: Request, arguments: Mapping[str, Any], inputs: dict[str, A
         past=replace(state),
         encoder_outputs=outputs,
         encoded=encoded,
-        pruned_rows=pruned_rows,
-        removes_tokens=bool(pruned_rows) or not torch.equal(encoded, spans.real),
+        turns=turns,
+        pools=pools,
+        removes_tokens=bool(pools) or not torch.equal(encoded, spans.real),
         deepstack_features=family.take_deepstack_features(inputs),
         is_bidirectional=is_bidirectional,
         wants_last_logits=isinstance(keep := arguments.get("logits_to_keep"), int) and keep == 1,
         wants_attentions=bool(inputs.get("output_attentions", decoder.config.output_attentions)),
         is_decode_step=is_one_token and not torch.is_grad_enabled(),  # autograd cannot follow in-place writes
+        labels=arguments.get("labels"),
     )
     _check(context, has_mask=arguments.get("attention_mask") is not None)
     if cache is not None:
@@ -129,7 +138,7 @@ def _check(context: Context, has_mask: bool) -> None:
     is_chunked = sum(chunk.is_prompt for chunk in context.chunks) > 1
     if is_chunked and context.cache is None:
         raise UnsupportedError("prefill_chunk_size needs a cache: leave use_cache on")
-    if is_chunked and context.pruned_rows and method and (k := max(context.state.cuts)):
+    if is_chunked and context.pools and method and (k := max(context.state.cuts)):
         raise UnsupportedError(
             f"{method.name} at k={k} needs the prompt's end to choose, which chunked "
             "prefill reaches too late: leave prefill_chunk_size unset, or use a method at k=0"

@@ -16,6 +16,7 @@ from vlmprune.engine.decoder.selection import Selection
 from vlmprune.engine.decoder.shortcuts import allows_shortcuts, narrowed
 from vlmprune.engine.kv.evictor import Evictor
 from vlmprune.engine.kv.slots import Counts
+from vlmprune.engine.layout import IGNORED_LABEL
 from vlmprune.engine.reporting.counts import Work
 from vlmprune.engine.scores import Attention, is_plain_float
 from vlmprune.engine.stopwatch import selecting
@@ -29,6 +30,10 @@ def prefill(context: Context, stock: Stock) -> tuple[Any, Work]:
     if selection.is_next(0):
         with selecting(context.embeds.device):
             selection.choose(context.embeds)
+            if selection.merges_before(
+                0
+            ):  # here, as a decoder may scale its embeddings or derive inputs from them
+                context = replace(context, embeds=selection.merged(0, context.embeds))
     output, work, nothing = None, [], (0,) * len(spans.real)
     for chunk in context.chunks:
         running = PrefillPass(context, chunk, selection)
@@ -45,6 +50,8 @@ def prefill(context: Context, stock: Stock) -> tuple[Any, Work]:
         output = part if len(context.chunks) == 1 else _joined(output, part, chunk, context.embeds.shape)
     if cache is not None and (spans.real.shape[1] > 1 or not spans.real.all()):
         cache.trim()
+    if context.labels is not None and context.removes_tokens:
+        _ignore_the_unpredicted(context.labels, spans.real & ~selection.kept[-1])
     return output, work
 
 
@@ -119,7 +126,12 @@ class PrefillPass(BasePass):
         if self.selection.is_next(layer):
             with selecting(hidden.device):
                 self.selection.choose(self._in_input_columns(layer - 1, hidden))
-        hidden = self._narrow(layer, hidden) if layer in self.state.cuts else hidden
+        if layer and self.chunk.is_prompt and self.selection.merges_before(layer):
+            with selecting(hidden.device):
+                merged = self.selection.merged(layer, self._in_input_columns(layer - 1, hidden))
+                hidden = self.tokens(layer).gather(merged)
+        elif layer in self.state.cuts:
+            hidden = self._narrow(layer, hidden)
         hidden = super().enter_layer(layer, hidden, inputs)
         if self.state.layers[layer].is_recurrent:
             self._hide_padding(layer, hidden, inputs)
@@ -161,7 +173,7 @@ class PrefillPass(BasePass):
         if self.selection.is_read(layer):
             module = self.context.decoder.layers[layer].get_submodule(ATTENTION)
             with selecting(value.device):
-                self.selection.observe(attention, tokens, partial(self.rope.unrotated, module))
+                self.selection.observe(attention, tokens, self.rope, module)
                 if self.chooses_early:
                     self.selection.choose(value.new_empty(*self.context.embeds.shape[:2], 0))
         if layer not in self.layers:  # there is no cache, or it shares the keys of another
@@ -190,6 +202,11 @@ class PrefillPass(BasePass):
             # The probabilities are computed anyway. On a GPU the backend's kernel is still faster.
             return attention.attend(value, self.tokens(layer).present), None
         return super().attend_in(layer, backend, attention, value)
+
+
+def _ignore_the_unpredicted(labels: Tensor, dropped: Tensor) -> None:
+    """A dropped token has no logits, so the label that follows it can teach nothing."""
+    labels[:, 1:].masked_fill_(dropped[:, :-1].to(labels.device, non_blocking=True), IGNORED_LABEL)
 
 
 def _keeping_all_logits(stock: Stock, **inputs: Any) -> Any:

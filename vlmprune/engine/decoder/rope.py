@@ -25,7 +25,8 @@ class RoPE:
         self.position_ids: Tensor = given[..., chunk.columns]
         bound, method = context.plan.bound, context.plan.tokens
         self.by_cache_place = bound is not None and bound.renumbers
-        self._is_undone = bool(context.pruned_rows) and method is not None and not method.rotates
+        is_read = method is not None and (not method.rotates or "keys" in method.needs)
+        self._is_read = bool(context.pools) and is_read
         self.angles: Any = None  # the cosines and sines of the layer that is running
         self._uses: list[bool] = []  # not empty once that layer has used them, as some never do
         self._by_place: tuple[object, Any] = None, None
@@ -40,7 +41,7 @@ class RoPE:
                 self._after_cut[kind] = self.after_cut(layer, tokens, hidden, inputs)
             inputs.update(self._after_cut[kind])
         self.angles = inputs["position_embeddings"]
-        if self.angles is None or not (self.by_cache_place or self._is_undone):
+        if self.angles is None or not (self.by_cache_place or self._is_read):
             self._uses = []
             return
         cos, sin = self.angles
@@ -87,6 +88,17 @@ class RoPE:
         (cos, sin), new = (part.to(key.device) for part in self._by_place[1]), query.shape[2]
         self.angles = cos[:, -new:], sin[:, -new:]
         return _rotated(module, query, *self.angles), _rotated(module, key, cos, sin)
+
+    def turner(self, module: Any, row: int) -> Callable[[Tensor, Tensor], Tensor]:
+        """Turns states, [heads, tokens, dim], as the running layer turns the row's tokens `at` some places."""
+        angles = [x[row % len(x)] for x in self.angles] if self._uses else None
+
+        def turned(states: Tensor, at: Tensor) -> Tensor:
+            if angles is None:
+                return states
+            return _rotated(module, states[None], *(x.to(states.device)[at].float()[None] for x in angles))[0]
+
+        return turned
 
     def unrotated(self, module: Any, row: int, states: Tensor, at: Tensor) -> Tensor:
         """Some of one row's new queries or keys, [heads, tokens, dim], in float32 and without RoPE."""

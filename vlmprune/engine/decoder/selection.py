@@ -1,19 +1,21 @@
 """The token stage: gathering what a token method needs at each cut, and recording who survives."""
 
-from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from vlmprune.engine.context import Context
+from vlmprune.engine.decoder.method_inputs import Observed, method_inputs
+from vlmprune.engine.decoder.rope import RoPE
 from vlmprune.engine.kv.tokens import ActiveTokens
+from vlmprune.engine.request import FirstSelection, Merge
 from vlmprune.engine.scores import Attention
-from vlmprune.methods.selection import image_tokens, select_rows
-from vlmprune.methods.tokens.base import Cut, ImageTokens
+from vlmprune.engine.turns import PromptTurn
+from vlmprune.methods.selection import merge_rows, select_rows
+from vlmprune.methods.tokens.base import Cut
 from vlmprune.methods.tokens.lazy import States, upload
-
-Unrotate = Callable[[int, Tensor, Tensor], Tensor]  # as `RoPE.unrotated`
 
 
 class Selection:
@@ -24,13 +26,15 @@ class Selection:
         self.reads = {cut.layer: cut.reads for cut in context.state.own_cuts if cut.reads is not None}
         # The survivors of each cut that is decided: [batch, columns], on the CPU.
         self.kept = [] if context.removes_tokens else [self.spans.real] * len(self.cuts)
-        self._attention: dict[int, Tensor] = {}
+        self._observed: dict[PromptTurn, Observed] = {}
+        self._merges: dict[int, list[Merge]] = {}  # by the layer that they enter
+        self._earlier: list[Tensor] = []
         # With no cache, each step runs the prompt again, and must drop what the first one did.
-        embeds, kept = context.request.first_selection or (None, [])
-        is_repeat = embeds is not None and torch.equal(context.embeds[:, : embeds.shape[1]], embeds)
-        self._earlier = kept if is_repeat else []
-        if context.cache is None and embeds is None and context.request.prompt is not None:
-            context.request.first_selection = context.embeds, self.kept
+        if (first := context.request.first_selection) is None:
+            if context.cache is None and context.request.prompt is not None:
+                context.request.first_selection = FirstSelection(context.embeds, self.kept, self._merges)
+        elif torch.equal(context.embeds[:, : first.embeds.shape[1]], first.embeds):
+            self._earlier, self._merges = first.kept, first.merges
 
     def is_next(self, layer: int) -> bool:
         """Whether the first undecided cut lies before this layer."""
@@ -43,26 +47,26 @@ class Selection:
     def _survivors(self) -> Tensor:
         return self.kept[-1] if self.kept else self.context.encoded
 
-    def _candidates(self, row: int) -> Tensor:
-        return (self.spans.prompt_images[row] & self._survivors()[row]).nonzero()[:, 0]
-
-    def observe(self, attention: Attention, tokens: ActiveTokens, unrotate: Unrotate) -> None:
+    def observe(self, attention: Attention, tokens: ActiveTokens, rope: RoPE, module: Any) -> None:
         """Record the mean attention that each candidate receives from the queries that the method names."""
-        spans, new = self.spans, attention.queries.shape[2]
-        for row in self.context.pruned_rows:
-            assert self.method is not None
+        method, spans, new = self.method, self.spans, attention.queries.shape[2]
+        for turn in dict.fromkeys(pool.turn for pool in self.context.pools):
+            assert method is not None
+            row, own = turn.row, attention.row(turn.row)
             columns, present = torch.arange(new), tokens.present[row]
             if tokens.columns is not None:  # they are on the device, but the survivors say the same
                 columns = torch.full((new,), -1).masked_scatter_(present, self._survivors()[row].nonzero())
-            prompt = spans.prompt[row].nonzero()[:, 0]
-            queries = prompt[self.method.scoring_queries(spans.image[row, prompt])]
+            prompt = turn.prompt.nonzero()[:, 0]
+            queries = prompt[method.scoring_queries(spans.image[row, prompt])]
             asking = torch.isin(columns, queries) & present
-            places = upload(torch.isin(columns, self._candidates(row)).nonzero()[:, 0], attention.keys.device)
-            if self.method.rotates:
-                mass = attention.row(row).mass(asking[None])[0, :, -new:].mean(dim=0)[places]
+            candidates = (turn.is_image & turn.prompt & self._survivors()[row]).nonzero()[:, 0]
+            places = upload(torch.isin(columns, candidates).nonzero()[:, 0], attention.keys.device)
+            if method.rotates:
+                mass = own.mass(asking[None])[0, :, -new:].mean(dim=0)[places]
             else:
-                mass = attention.row(row).mass_without_rope(asking, places, partial(unrotate, row))
-            self._attention[row] = mass / int(asking.sum())
+                mass = own.mass_without_rope(asking, places, partial(rope.unrotated, module, row))
+            keys = (own, rope.turner(module, row)) if "keys" in method.needs else (None, None)
+            self._observed[turn] = Observed(candidates, mass / int(asking.sum()), columns, *keys)
 
     def choose(self, hidden: Tensor) -> None:
         """Decide the next cut. `hidden` has the input's columns."""
@@ -72,41 +76,47 @@ class Selection:
         else:
             kept = self._survivors().clone()
             if self.cuts[number] in self.own_cuts:
-                self._drop(kept, self.own_cuts.index(self.cuts[number]), hidden.detach())
+                self._drop(kept, self.cuts[number], hidden.detach())
         self.kept.append(kept)
+        self._observed.clear()
         self.context.state.record_dropped(self.spans, kept, number)
 
     @torch.no_grad()
-    def _drop(self, kept: Tensor, number: int, hidden: Tensor) -> None:
-        """Clear in `kept` the tokens that fail this cut of the method's. All rows are chosen together."""
-        method, spans, rows, asked = self.method, self.spans, [], []
+    def _drop(self, kept: Tensor, layer: int, hidden: Tensor) -> None:
+        """Clear in `kept` the tokens that fail the method's cut before this layer, in all rows together."""
+        method, number, places, asked = self.method, self.own_cuts.index(layer), [], []
         assert method is not None
-        for row in self.context.pruned_rows:
-            columns = self._candidates(row)
-            cut = Cut(number, len(self.own_cuts), int(spans.prompt_images[row].sum()), len(columns))
-            if (count := method.passing(cut)) < len(columns):
+        for pool in self.context.pools:
+            turn = pool.turn
+            columns = (pool.members & self._survivors()[turn.row]).nonzero()[:, 0]
+            cut = Cut(number, len(self.own_cuts), int(pool.members.sum()), len(columns))
+            if (count := method.checked_passing(cut)) < len(columns):
                 # If the prompt ends in an image token, that token's logits begin the answer.
-                ends_prompt = bool(columns[-1] == spans.prompt[row].nonzero()[-1])
-                rows.append((row, columns))
-                asked.append((self._tokens(row, columns, hidden, count), cut, ends_prompt))
-        for (row, columns), survivors in zip(rows, select_rows(method, asked) if asked else (), strict=True):
+                ends_prompt = bool(columns[-1] == turn.prompt.nonzero()[-1])
+                tokens = method_inputs(
+                    self.context, turn, columns, hidden, count, number, self._observed.get(turn)
+                )
+                places.append((turn.row, columns))
+                asked.append((tokens, cut, ends_prompt))
+        chosen = select_rows(method, asked) if asked else ()
+        for (row, columns), (tokens, _, _), survivors in zip(places, asked, chosen, strict=True):
             kept[row, columns] = False
             kept[row, columns[survivors]] = True
+            if method.merges:
+                self._merges.setdefault(layer, []).append(Merge(row, columns, tokens, survivors))
 
-    def _tokens(self, row: int, columns: Tensor, hidden: Tensor, count: int) -> ImageTokens:
-        spans, embeds, outputs = self.spans, self.context.embeds, self.context.encoder_outputs[row]
+    def merges_before(self, layer: int) -> bool:
+        return layer in self._merges
+
+    def merged(self, layer: int, hidden: Tensor) -> Tensor:
+        """`hidden`, in the input's columns, with the states that the method gives its survivors."""
         assert self.method is not None
-        recorded = {
-            name: torch.cat([getattr(output, name) for output in outputs])
-            for name in ("features", "saliency")
-            if self.method.reads_encoder
-        }
-        return image_tokens(
-            spans.images[row],
-            (spans.image[row].cumsum(dim=0) - 1)[columns],
-            States(hidden[row], upload(columns, hidden.device)),
-            count,
-            embeds[row, upload(spans.question(row), embeds.device)],
-            self._attention.get(row),
-            **recorded,
-        )
+        # With no cache the layer may run again, for a later step or for a gradient.
+        merges = self._merges[layer] if self.context.cache is None else self._merges.pop(layer)
+        rows = [
+            (x.tokens.with_states(States(hidden[x.row], upload(x.columns, hidden.device))), x.kept)
+            for x in merges
+        ]
+        places = torch.cat([x.columns[x.kept] + x.row * hidden.shape[1] for x in merges])
+        states = torch.cat(merge_rows(self.method, rows))
+        return hidden.flatten(0, 1).index_copy(0, upload(places, hidden.device), states).view_as(hidden)

@@ -115,7 +115,8 @@ class StaticDecode:
         return joined.mean(dim=2)
 
     def end_step(self) -> None:
-        """The layers' buffers are the banks', so there is nothing to bring up to date."""
+        """After a compiled step. The layers' buffers are the banks', so they are up to date."""
+        self.evictor.refuse_nan()
 
     def flush(self) -> None:
         for bank in self.banks:

@@ -98,9 +98,11 @@ def _images_that_end_a_row(
 
 
 def _enter_tower(owner: Attachment, module: nn.Module, original: Method, inputs: dict[str, Any]) -> Any:
-    if (running := RUNNING.get()) is not None:
-        running.enter(inputs)
-    return original(**inputs)
+    if (running := RUNNING.get()) is None:
+        return original(**inputs)
+    running.enter(inputs)
+    with running.without_checkpointing():
+        return original(**inputs)
 
 
 def _run_layer(

@@ -15,6 +15,7 @@ from vlmprune.engine.hf.generate import generate, reread_prompt
 from vlmprune.engine.hf.inputs import prepare_forward
 from vlmprune.engine.hf.scope import OUTSIDE, SCOPE, Scope, scope_of, setting
 from vlmprune.engine.hf.wrapping import Attachment, Method, Weak, Wrapper
+from vlmprune.engine.layout import ANSWER_MASK
 from vlmprune.engine.reporting.log import report_log
 from vlmprune.engine.request import Request
 from vlmprune.errors import UnsupportedError
@@ -163,7 +164,7 @@ class Hooks(Attachment):
     def _forward_under(self, request: Request | None, original: Method, inputs: dict[str, Any]) -> Any:
         arguments = inputs if request is None else prepare_forward(request, inputs)
         with setting(SCOPE, Scope(self, request, arguments)):
-            return original(**self.family.for_model(inputs))
+            return original(**self.family.for_model({x: inputs[x] for x in inputs if x != ANSWER_MASK}))
 
     def _backbone_forward(self, backbone: Any, original: Method, inputs: dict[str, Any]) -> Any:
         def run(**inputs: Any) -> Any:

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from torch import Tensor
+
 from vlmprune.engine.compat import given_cache
 from vlmprune.engine.hf.embeddings import identify_tokens
 from vlmprune.engine.hf.pixels import repeat_by_row
@@ -16,6 +18,8 @@ def prepare_forward(request: Request, inputs: dict[str, Any]) -> dict[str, Any]:
     family, prompt, ids = request.family, request.prompt, inputs.get("input_ids")
     if prompt is not None and request.samples > 1:
         repeat_by_row(family, inputs, prompt.pixels, prompt.ids, request.samples)
+    if isinstance(inputs.get("labels"), Tensor) and (request.plan.tokens or request.plan.vision):
+        inputs["labels"] = inputs["labels"].clone()  # prefill clears those that a dropped token would predict
     request.encoder_outputs = {}
     for modality, by_row, features in request.encoded_ahead:
         given = family.features(modality, inputs)

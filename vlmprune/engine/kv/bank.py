@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from vlmprune.engine.kv.group import EXPIRED, LayerGroup, group_layers, head_layout, lowest
+from vlmprune.engine.kv.group import EXPIRED, LayerGroup, group_layers, head_layout, lowest, side_by_side
 from vlmprune.engine.kv.layer import PrunedLayer
 from vlmprune.engine.kv.workspace import Workspace, bucket
 from vlmprune.spans import Kind
@@ -67,14 +67,18 @@ class Bank:
         # Where layers slide: each slot's position, and each head's window and next position.
         self.positions: Tensor | None = None
         if any(layer.spec.slides for layer in self.layers):
-            parts = [
-                self.state.positions(x.first, own)
-                for x, own in zip(groups, self._split(self.index), strict=True)
-            ]
-            self.positions = self._static("positions", torch.cat(parts, dim=1))
+            self.positions = self._static("positions", self._positions_now())
             windows = [[layer.spec.window or NO_WINDOW] * rows for layer in self.layers]
             self.windows = self._by_head("windows", windows, heads, torch.long)
             self.lengths = self._by_head("lengths", [self.state.lengths] * self.depth, heads, torch.long)
+        # Where tokens were dropped, an index is no position. These give one with no help from the host.
+        self._at_first: list[Tensor] = []
+        if self.positions is None and any(row.gone for row in self.state.rows):
+            self._at_first = [
+                self._static("first positions", self._positions_now()),
+                self._static("first seen", self.tokens_seen.clone()),
+                self._by_head("first lengths", [self.state.lengths] * self.depth, heads, torch.long),
+            ]
         for group, free in zip(groups, self._split(self.free), strict=True):
             group.slots.free = free
 
@@ -99,6 +103,10 @@ class Bank:
             max(x.spec.retained(shares[x.spec.rank] + 1) + 1, n)
             for x, n in zip(self.layers, own, strict=True)
         ]
+
+    def _positions_now(self) -> Tensor:
+        parts = zip(self.groups, self._split(self.index), strict=True)
+        return torch.cat([self.state.positions(group.first, own) for group, own in parts], dim=1)
 
     def _joined_slots(self) -> list[Tensor]:
         if not self._is_copy:
@@ -157,6 +165,15 @@ class Bank:
         if key.dtype != keys.dtype or value.dtype != values.dtype:  # as under autocast
             key, value = key.to(keys.dtype), value.to(values.dtype)
         return keys.scatter_(2, free, key), values.scatter_(2, free, value)
+
+    def read(self, name: str) -> Tensor:
+        """The keys, values or positions of all its layers."""
+        if name != "positions":
+            return side_by_side(self.buffers, name, self.index.shape[2])
+        if not self._at_first:
+            return self.index.long() if self.positions is None else self.positions
+        positions, seen, lengths = self._at_first
+        return torch.where(self.index >= seen, self.index - seen + lengths, positions)
 
     def evict(self, get_priority: Callable[[], Tensor]) -> None:
         priority = get_priority()

@@ -2,14 +2,15 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
+from typing import cast
 
 import torch
 from torch import Tensor
 
 from vlmprune.engine.kv.bank import Bank
-from vlmprune.engine.kv.group import EXPIRED, LayerGroup
+from vlmprune.engine.kv.group import EXPIRED, LayerGroup, read_layers
 from vlmprune.engine.kv.layer import PrunedLayer
-from vlmprune.engine.kv.slots import Slots
 from vlmprune.engine.kv.tokens import ActiveTokens
 from vlmprune.engine.scores import Attention, QueryWeights
 from vlmprune.methods.cache.base import ALL_QUERIES, CacheMethod, Entries
@@ -20,18 +21,18 @@ class Evictor:
     def __init__(self, method: CacheMethod, is_prompt: bool, budget: int) -> None:
         self.method, self.is_prompt = method, is_prompt
         self.evicts = is_prompt or method.decode == "bounded"
-        window = method.observation_window(budget, is_prompt) if self.evicts else 0
+        window = method.observation_window(budget, is_prompt) if self.evicts and method.scored else 0
         self.needs_attention, self.scores_every_query = window > 0, window == ALL_QUERIES
         self.step_weight = float(method.query_weights(torch.ones(1, 1, dtype=torch.long)))
         self.shared: dict[str, Tensor] = {}
         self._weights: dict[object, QueryWeights] = {}
+        self._nans: list[Tensor] = []  # what a compiled step could not read for itself
 
     def evict_one(self, banks: Sequence[Bank], masses: Sequence[Tensor]) -> None:
         """After a static step. `masses` are by bank, and shaped as its slots, if it `needs_attention`."""
         for number, bank in enumerate(banks):
-            tensors = bank.index, bank.kinds, bank.index if bank.scores is None else bank.scores
             seen = bank.tokens_seen[:, :: bank.heads].reshape(-1, 1, 1)
-            entries = Entries(*_by_layer(tensors, bank.depth), seen, bank.budgets, self.shared)
+            entries = self._stacked(bank.index, bank.kinds, bank.scores, bank, seen, bank.budgets)
             self._evict(
                 bank.evict, entries, masses[number] if self.needs_attention else None, len(bank.index)
             )
@@ -41,14 +42,53 @@ class Evictor:
         """After any other step."""
         seen = tokens_seen.to(group.slots.index.device).expand(-1, group.depth, -1).reshape(-1, 1, 1)
         budgets = [budget for budget in group.budgets for _ in range(group.depth)]
-        entries = Entries(*_by_layer(_tensors(group.slots), group.depth), seen, budgets, self.shared)
+        entries = self._stacked(
+            group.slots.index, group.slots.kinds, group.slots.scores, group, seen, budgets
+        )
         self._evict(group.evict, entries, mass, len(tokens_seen))
+
+    def _stacked(
+        self,
+        index: Tensor,
+        kinds: Tensor,
+        scores: Tensor | None,
+        layers: Bank | LayerGroup,
+        seen: Tensor,
+        budgets: Sequence[int] | Tensor,
+    ) -> Entries:
+        def by_layer(tensor: Tensor) -> Tensor:
+            """A view in which each of the stacked layers is a row of its own."""
+            return tensor.view(len(tensor) * layers.depth, -1, *tensor.shape[2:])
+
+        tensors = by_layer(index), by_layer(kinds), None if scores is None else by_layer(scores)
+        return Entries(*tensors, seen, budgets, self.shared, read=lambda name: by_layer(layers.read(name)))
+
+    def _checked(self, function: str, result: object, entries: Entries) -> Tensor:
+        """Looking for NaN waits for the device, so it is for users' methods alone."""
+        if self.method.is_builtin:
+            return cast(Tensor, result)
+        scores = self.method.checked(function, result, entries.index.shape, entries.index.device).float()
+        self._nans.append((scores.isnan() & (entries.index >= 0)).any())
+        if not torch.compiler.is_compiling():
+            self.refuse_nan(function)
+        return scores.nan_to_num(0.0, math.inf).clamp_(min=EXPIRED / 2)  # what is lower marks dead slots
+
+    def refuse_nan(self, function: str = "score") -> None:
+        found, self._nans = self._nans, []
+        if any(map(bool, found)):
+            raise self.method.nan_error(function)
+
+    def _score(self, entries: Entries) -> Tensor:
+        return self._checked("score", self.method.score(entries), entries)
+
+    def _rescored(self, entries: Entries, mass: Tensor) -> Tensor:
+        return self._checked("rescore", self.method.rescore(entries, mass), entries)
 
     def _evict(self, evict: Callable[..., None], entries: Entries, mass: Tensor | None, rows: int) -> None:
         if mass is not None:
             mass = mass if self.step_weight == 1 else mass * self.step_weight
-            entries.scores.copy_(self.method.rescore(entries, mass.view_as(entries.index)))
-        evict(lambda: self.method.priority(entries).reshape(rows, -1, entries.index.shape[2]))
+            entries.attention.copy_(self._rescored(entries, mass.view_as(entries.index)))
+        evict(lambda: self._score(entries).reshape(rows, -1, entries.index.shape[2]))
 
     def compress(
         self,
@@ -61,14 +101,16 @@ class Evictor:
         """Hold a layer to its budget once it has attended. `tokens` are those of `inputs` that it ran."""
         slots, state, index = layer.slots, layer.state, layer.spec.index
         seen, budgets = tokens.seen_on_device.to(slots.index.device), state.budgets(index)
-        entries = Entries(*_tensors(slots), seen, budgets, self.shared, slots.in_order, max(tokens.seen))
+        entries = Entries(slots.index, slots.kinds, slots.scores, seen, budgets, self.shared, slots.in_order)
+        entries.most_seen, entries.read = max(tokens.seen), partial(read_layers, [layer], slots)
         entries.may_hold_answers = not self.is_prompt or slots.counts != tokens.slots.counts
-        self._rescore(entries, tokens, attention, budgets)
+        if self.method.scored:
+            self._rescore(entries, tokens, attention, budgets)
         rows = zip(slots.counts, budgets, inputs.slots.counts, strict=True)
         bounded = tuple(min(count, budget) if new else count for count, budget, new in rows)
         if (counts := state.record_shrinking(index, slots.counts, bounded, column)) == slots.counts:
             return
-        priority, kinds = self.method.priority(entries), slots.kinds
+        priority, kinds = self._score(entries), slots.kinds
         if (expired := state.expired(index, slots.index, inputs.seen)) is not None:
             # They go first, and as text they are merged into nothing.
             priority, kinds = priority.masked_fill(expired, EXPIRED), kinds.masked_fill(expired, Kind.TEXT)
@@ -132,19 +174,8 @@ class Evictor:
             from_end = tokens.present.flip(1).cumsum(1).flip(1)
             in_window = tokens.present & (from_end <= torch.tensor(windows)[:, None])
             self._weights[tokens, windows] = QueryWeights(in_window * self.method.query_weights(from_end))
-        scores = self.method.rescore(entries, attention.mass(self._weights[tokens, windows]))
+        scores = self._rescored(entries, attention.mass(self._weights[tokens, windows]))
         if not all(windows):
             has_queries = (torch.tensor(windows) > 0).to(scores.device, non_blocking=True)[:, None, None]
-            scores = torch.where(has_queries, scores, entries.scores)
-        entries.scores.copy_(scores)
-
-
-def _tensors(slots: Slots) -> tuple[Tensor, Tensor, Tensor]:
-    """A method that keeps no scores never reads them."""
-    return slots.index, slots.kinds, slots.index if slots.scores is None else slots.scores
-
-
-def _by_layer(tensors: tuple[Tensor, Tensor, Tensor], layers: int) -> tuple[Tensor, Tensor, Tensor]:
-    """Views in which each of the stacked `layers` is a row of its own."""
-    index, kinds, scores = (x.view(len(x) * layers, -1, x.shape[2]) for x in tensors)
-    return index, kinds, scores
+            scores = torch.where(has_queries, scores, entries.attention)
+        entries.attention.copy_(scores)

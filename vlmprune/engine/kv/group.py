@@ -11,6 +11,7 @@ from itertools import groupby
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from vlmprune.engine.kv.layer import PrunedLayer
 from vlmprune.engine.kv.slots import Slots
@@ -42,6 +43,19 @@ def group_layers(layers: list[PrunedLayer]) -> list[list[PrunedLayer]]:
     return groups
 
 
+def read_layers(layers: list[PrunedLayer], slots: Slots, name: str) -> Tensor:
+    """The keys, values or positions of layers that share their `slots`, with their heads side by side."""
+    if name == "positions":
+        return layers[0].state.positions(layers[0].spec.index, slots.index)
+    return side_by_side([layer.buffers for layer in layers], name, slots.width)
+
+
+def side_by_side(buffers: list[list[Tensor]], name: str, width: int) -> Tensor:
+    parts = [own[name == "values"].detach() for own in buffers]
+    parts = [x if x.shape[2] == width else pad(x, (0, 0, 0, width - x.shape[2])) for x in parts]
+    return parts[0].contiguous() if len(parts) == 1 else torch.cat(parts, dim=1)
+
+
 class LayerGroup:
     """For one step. The new token is written to the last slot, and then moves into the evicted entry's."""
 
@@ -49,6 +63,9 @@ class LayerGroup:
         self.layers, self.slots, self.first = layers, layers[0].slots, layers[0].spec.index
         self.depth, self.head_dim = len(layers), layers[0].buffers[0].shape[3]
         self.budgets = layers[0].state.budgets(self.first)
+
+    def read(self, name: str) -> Tensor:
+        return read_layers(self.layers, self.slots, name)
 
     def admit(self, token: Slots) -> None:
         slots = self.slots

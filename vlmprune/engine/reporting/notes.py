@@ -22,7 +22,7 @@ def explain(context: Context, report: Report, evicted: bool) -> dict[str, Any]:
     idle = []
     if vision is not None and share >= 1:
         idle.append(vision.why_idle() if report.image_tokens_in else no_image)
-    if context.plan.tokens is not None and not context.pruned_rows:
+    if context.plan.tokens is not None and not context.pools:
         idle.append(_idle_tokens(context) if report.image_tokens_in else no_image)
     if context.plan.cache is not None and not evicted:
         idle.append(_idle_cache(context, context.plan.cache))
@@ -30,15 +30,25 @@ def explain(context: Context, report: Report, evicted: bool) -> dict[str, Any]:
     if vision is not None and share < 1 and (shortfall := vision.shortfall(share)):
         notes.append(shortfall)
     notes += _moved_cuts(context)
-    if context.pruned_rows and (spans.image & ~spans.prompt).any():
-        notes.append("images after the first label are part of the answer, and were kept whole")
+    if context.pools and (spans.image & ~_prunable(context)).any():
+        notes.append(
+            "some images come after the first label and count as part of the answer, so they were kept whole"
+        )
     if share < 1 or context.removes_tokens or evicted:
         return {"reason": None, "notes": (*idle, *notes)}
     return {"reason": "; ".join(idle), "notes": tuple(notes)}
 
 
+def _prunable(context: Context) -> torch.Tensor:
+    """The image tokens that are part of a prompt."""
+    prunable = context.spans.prompt_images.clone()
+    for turn in context.turns:
+        prunable[turn.row] |= turn.is_image & turn.prompt
+    return prunable
+
+
 def _moved_cuts(context: Context) -> list[str]:
-    if not context.pruned_rows or (method := context.plan.tokens) is None or not method.reads_attention:
+    if not context.pools or (method := context.plan.tokens) is None or not method.reads_attention:
         return []
     return [
         f"{method.name} read the attention of layer {cut.reads}, the nearest to layer {cut.asked - 1} "
@@ -50,9 +60,12 @@ def _moved_cuts(context: Context) -> list[str]:
 
 def _idle_tokens(context: Context) -> str:
     assert context.plan.tokens is not None
-    if not (most := int((context.spans.prompt_images & context.encoded).sum(dim=1).max())):
+    if not (most := int((_prunable(context) & context.encoded).sum(dim=1).max())):
         return "every image comes after the first label, so it is part of the answer"
-    return f"keep={context.plan.tokens.keep} covers all {most} image tokens"
+    method = context.plan.tokens
+    return f"keep={method.keep} covers " + (
+        f"every {method.per}" if method.per else f"all {most} image tokens"
+    )
 
 
 def _idle_cache(context: Context, method: CacheMethod) -> str:
@@ -81,7 +94,13 @@ def _floor_notes(context: Context) -> list[str]:
 
 def warn_of_shortfalls(context: Context) -> None:
     plan, spans, state = context.plan, context.spans, context.state
-    if (plan.tokens or plan.cache) and (spans.image.any(dim=1) & ~spans.prompt_images.any(dim=1)).any():
+    is_guided = any(x.reads_question is not False for x in (context.pools and plan.tokens, plan.bound) if x)
+    if is_guided and context.decoder.training and context.request.prompt is None and spans.labelled is None:
+        _warn(
+            "this training step has no labels, so its answer counts as prompt and helps to choose what is "
+            "kept: pass answer_mask=, or use a method that ignores the question, such as divprune"
+        )
+    if (plan.tokens or plan.cache) and (spans.image.any(dim=1) & ~_prunable(context).any(dim=1)).any():
         _warn(
             "the labels begin before the first image, so the image counts as part of the answer and is not "
             "pruned: set the prompt's labels to -100"

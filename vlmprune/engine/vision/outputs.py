@@ -19,3 +19,5 @@ class EncoderOutput:
     patches_layer_average: float = 0.0
     features: Tensor | None = None  # [tokens, width], as the projector receives them
     saliency: Tensor | None = None  # the attention mass of its patches in the last layer that is used
+    keys: Tensor | None = None  # [tokens, head_dim] there, averaged over heads and patches
+    class_features: Tensor | None = None  # [tiles, width], if the projector could take them and does not

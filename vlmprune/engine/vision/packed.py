@@ -55,7 +55,6 @@ class PackedPass(EncoderPass):
             self._places = self.layout.token_order(arguments)
         if self.method is None:
             return
-        self._refuse_checkpointing()
         with selecting(pixels.device), torch.no_grad():
             self._dropped = dropped_tokens(self.method, self.layout, pixels, self._grids)
         ends = list(accumulate(self._cells))
@@ -107,6 +106,8 @@ class PackedPass(EncoderPass):
                     if (group := queries.shape[1] // keys.shape[1]) > 1:
                         keys = keys.repeat_interleave(group, dim=1)
                     self._masses.append(attention_mass(queries, keys, scale, self.layout.class_tokens > 0)[0])
+                    if self.records_keys:
+                        self._last_keys.append(keys[0].mean(dim=0, dtype=torch.float32))
         if not self.splits_attention:
             return backend.stock(query, key, value, mask)
         images = zip(*map(self._apart, (query, key, value)), strict=True)
@@ -131,7 +132,7 @@ class PackedPass(EncoderPass):
             return list(self._outputs())
 
     def _outputs(self) -> Iterator[EncoderOutput]:
-        features, saliency = self._recorded()
+        features, saliency, keys = self._recorded()
         for number, (image, dropped) in enumerate(
             zip(self.images, self._dropped.split(self._cells), strict=True)
         ):
@@ -145,19 +146,24 @@ class PackedPass(EncoderPass):
                 patches_layer_average=float((~dropped).sum()) * area,
                 features=_among_tokens(image, features[number]) if features else None,
                 saliency=_among_tokens(image, saliency[number]) if saliency else None,
+                keys=_among_tokens(image, keys[number]) if keys else None,
             )
 
-    def _recorded(self) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
-        """The features and the saliency of each image's cells."""
+    def _recorded(self) -> tuple[Sequence[Tensor], Sequence[Tensor], Sequence[Tensor]]:
+        """The features, the saliency and the keys of each image's cells."""
         if not self.records:
-            return (), ()
+            return (), (), ()
         features, masses = torch.cat(self._features), torch.cat(self._masses)
         if self._places is not None:
             features = features[self._places.to(features.device, non_blocking=True)]
         # The masses are those of the kept slots, and a dropped slot reads the zero before them.
         numbers = (self._kept.cumsum(dim=0) * self._kept)[self._slots].to(masses.device, non_blocking=True)
         saliency = torch.nn.functional.pad(masses, (1, 0))[numbers].sum(dim=1)
-        return features.split(self._cells), saliency.split(self._cells)
+        keys: Sequence[Tensor] = ()
+        if self.records_keys:
+            by_slot = torch.nn.functional.pad(torch.cat(self._last_keys), (0, 0, 1, 0))
+            keys = by_slot[numbers].mean(dim=1).split(self._cells)
+        return features.split(self._cells), saliency.split(self._cells), keys
 
 
 def _grid_of(image: ImageSpan) -> Grid:

@@ -99,9 +99,13 @@ class PackedPatches:
     def advance(self, output: Tensor) -> Tensor:
         """Take a layer's output, and return it on the full grid. Patches that were left out mean nothing."""
         self.hidden, self._work = output.flatten(0, 1), self._work + self._shares
+        return self.on_grid(self.hidden)
+
+    def on_grid(self, values: Tensor) -> Tensor:
+        """[all tiles, patches, width] from values that lie end to end."""
         if self._sources is None:
             self._sources = self._among_all(self._owners + self.packing.starts).flatten()
-        return self.hidden.index_select(0, self._sources.to(output.device)).view(self.shape)
+        return values.index_select(0, self._sources.to(values.device)).unflatten(0, self.shape[:2])
 
     def work(self) -> Tensor:
         """[all tiles, patches] on the CPU: each patch's share of a token, summed over the layers so far."""

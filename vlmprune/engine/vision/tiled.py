@@ -32,6 +32,7 @@ class TiledPass(EncoderPass):
         self._merged: MergedAttention | None = None
         self._tiles: TileBatch | None = None
         self._keys: Tensor | None = None
+        self._class_states: Tensor | None = None
         self._patches = 0
 
     def record_features(self, features: Tensor) -> None:
@@ -50,7 +51,6 @@ class TiledPass(EncoderPass):
         self._patches = hidden.shape[1]
         if self.method is None:
             return
-        self._refuse_checkpointing()
         images, thumbnails = torch.tensor([(n, x.thumbnail) for n, x in tiles]).unbind(dim=1)
         batch = TileBatch(self.arguments["pixel_values"].detach(), images, thumbnails.bool())
         with selecting(hidden.device), torch.no_grad():
@@ -74,9 +74,15 @@ class TiledPass(EncoderPass):
             with selecting(hidden.device):
                 self._merge(hidden)
         if self.packed is None:  # as stock, rounding included
-            return forward(**inputs)
-        unmasked = {"attention_mask": None} if "attention_mask" in inputs else {}
-        return self.packed.advance(forward(**{**inputs, **unmasked, "hidden_states": self.packed.batch()}))
+            output = forward(**inputs)
+        else:
+            unmasked = {"attention_mask": None} if "attention_mask" in inputs else {}
+            output = self.packed.advance(
+                forward(**{**inputs, **unmasked, "hidden_states": self.packed.batch()})
+            )
+        if self.records_keys and number == self.last_used and self._patches > isqrt(self._patches) ** 2:
+            self._class_states = output[:, 0].detach().clone()
+        return output
 
     def _merge(self, hidden: Tensor) -> None:
         assert self.method is not None and self._tiles is not None
@@ -120,6 +126,9 @@ class TiledPass(EncoderPass):
         else:
             mass = self._merged.mass(query, key, scale, has_class_token)
         self._masses.append((mass if self.packed is None else self.packed.by_patch(mass)).flatten())
+        if self.records_keys:
+            keys = key.mean(dim=1, dtype=torch.float32)
+            self._last_keys.append(keys if self.packed is None else self.packed.on_grid(keys.flatten(0, 1)))
 
     def outputs(self) -> list[EncoderOutput]:
         self._check_recorded(self.features is not None)
@@ -133,11 +142,15 @@ class TiledPass(EncoderPass):
             effort = self.packed.work() / len(self.tower.layers)
         shares = by_token(self.images, torch.stack([(effort == 0).float(), effort], dim=2))
         features: Sequence[Any] = [None] * len(counts)
-        saliency = features
+        saliency = keys = classes = features
         if self.features is not None:
             features = by_token(self.images, self.features)
             masses = torch.cat(self._masses).view(len(effort), -1, 1)
             saliency = [x[:, 0] for x in by_token(self.images, masses, summed=True)]
+            if self.records_keys:
+                keys, states = by_token(self.images, torch.cat(self._last_keys)), self._class_states
+                if states is not None and self.features.shape[1:] == (self._patches - 1, states.shape[1]):
+                    classes = states.split(counts)
         for number, own in enumerate(effort.split(counts)):
             yield EncoderOutput(
                 skipped=shares[number][:, 0] > 0,
@@ -148,4 +161,6 @@ class TiledPass(EncoderPass):
                 patches_layer_average=float(own.sum()),
                 features=features[number],
                 saliency=saliency[number],
+                keys=keys[number],
+                class_features=classes[number],
             )

@@ -7,12 +7,14 @@ from torch import Tensor
 
 from vlmprune.errors import OptionError
 from vlmprune.methods.base import option
-from vlmprune.methods.cache.base import ALL_QUERIES, CacheMethod, Entries
+from vlmprune.methods.cache.base import CacheMethod
 from vlmprune.options import Amount, amount
 
 
 @dataclass(frozen=True, kw_only=True)
 class AccumulatingMethod(CacheMethod):
+    needs = ("attention",)
+
     recent: Amount = option(0.5, "newest entries that always stay: a count, or a fraction of the budget")
 
     def __post_init__(self) -> None:
@@ -32,9 +34,3 @@ class AccumulatingMethod(CacheMethod):
         if isinstance(self.recent, int) and self.recent:
             return self.recent, f"recent={self.recent}"
         return super().fixed_parts()
-
-    def observation_window(self, budget: int, is_prompt: bool) -> int:
-        return ALL_QUERIES
-
-    def rescore(self, entries: Entries, mass: Tensor) -> Tensor:
-        return entries.scores + mass

@@ -4,10 +4,10 @@ import math
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from fractions import Fraction
 from itertools import accumulate, pairwise
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,6 +15,7 @@ from torch import Tensor
 from vlmprune.errors import OptionError
 from vlmprune.methods.base import Method, option
 from vlmprune.options import Amount, amount, choice
+from vlmprune.spans import Kind
 
 BUDGET_FLOOR = 32
 ALL_QUERIES = sys.maxsize
@@ -32,7 +33,7 @@ class Entries:
 
     index: Tensor  # counts the tokens that reached this layer, from 0; -1 for padding
     kinds: Tensor
-    scores: Tensor
+    scores: Tensor | None
     tokens_seen: Tensor  # [batch, 1, 1]: how many tokens have reached this layer
     budgets: (
         Sequence[int] | Tensor
@@ -41,6 +42,41 @@ class Entries:
     in_order: bool = False  # whether the slots are known to be sorted by `index`
     most_seen: int | None = None  # in prefill, the largest of `tokens_seen`, without a wait for the device
     may_hold_answers: bool = True
+    read: Callable[[str], Tensor] | None = None  # gathers the keys, values or positions, if they are wanted
+    _known: dict[str, Tensor] = field(default_factory=dict, repr=False)
+
+    @property
+    def keys(self) -> Tensor:
+        """[batch, kv_heads, slots, head_dim] as they are stored: after RoPE, in the model's dtype."""
+        return self._read("keys")
+
+    @property
+    def values(self) -> Tensor:
+        return self._read("values")
+
+    @property
+    def positions(self) -> Tensor:
+        """Each entry's place among its row's tokens, dropped ones included; -1 for padding."""
+        return self._read("positions")
+
+    @property
+    def is_image(self) -> Tensor:
+        return (self.kinds == Kind.IMAGE) & (self.index >= 0)
+
+    @property
+    def attention(self) -> Tensor:
+        """What each entry has received, as `rescore` left it."""
+        if self.scores is None:
+            raise OptionError(
+                "entries.attention was read, and is not there: add 'attention' to the method's needs"
+            )
+        return self.scores
+
+    def _read(self, name: str) -> Tensor:
+        assert self.read is not None
+        if name not in self._known:
+            self._known[name] = self.read(name)
+        return self._known[name]
 
     def newest(self, count_for: Callable[[Any], Any]) -> Tensor:
         """Marks the newest `count_for(budget)` entries of each row. It must take a tensor too."""
@@ -58,10 +94,10 @@ def at_most(count: Any, limit: int) -> Any:
 
 @dataclass(frozen=True, kw_only=True)
 class CacheMethod(Method, ABC):
-    """Holds every layer's cache to `budget` entries per KV head. A subclass supplies `priority`."""
+    """Holds every layer's cache to `budget` entries per KV head. A subclass supplies `score`."""
 
     stage, sized_by = "cache", "budget"
-    scored: ClassVar[bool] = True
+    offered = ("attention", "keys", "values")
 
     budget: Amount = option(
         0.2, "entries per layer and KV head, text included: a count, or a fraction of the first prompt"
@@ -79,20 +115,25 @@ class CacheMethod(Method, ABC):
             self._check_capacity(self.budget)
 
     @abstractmethod
-    def priority(self, entries: Entries) -> Tensor:
-        """[batch, kv_heads, slots] in float32, above -inf. The lowest are evicted; of equals, the later."""
+    def score(self, entries: Entries) -> Tensor:
+        """[batch, kv_heads, slots]. The lowest are evicted; of equals, the later."""
+
+    @property
+    def scored(self) -> bool:
+        """Whether each entry carries the attention that it has received."""
+        return "attention" in self.needs
 
     def observation_window(self, budget: int, is_prompt: bool) -> int:
         """How many of a forward's last queries make up the attention mass that `rescore` gets."""
-        return 0
+        return ALL_QUERIES
 
     def query_weights(self, from_end: Tensor) -> Tensor | float:
         """How much each of those queries counts; the last is 1 from the end."""
         return 1.0
 
     def rescore(self, entries: Entries, mass: Tensor) -> Tensor:
-        """The entries' scores, given the attention mass that they have just received."""
-        return mass
+        """The entries' new `attention`, given the mass that they have just received."""
+        return entries.attention + mass
 
     @property
     def merges(self) -> bool:

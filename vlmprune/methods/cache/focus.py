@@ -9,7 +9,6 @@ from vlmprune.methods.base import option
 from vlmprune.methods.cache.base import SCHEDULE_HELP, CacheMethod, Entries, at_most
 from vlmprune.methods.cache.pooling import pooled
 from vlmprune.methods.cache.snapkv import leaving_space_for_the_answer
-from vlmprune.spans import Kind
 
 OBSERVATION_WINDOW, RECENT = 32, 4
 NEIGHBOURS = 0.45  # the share of a score that is the mean of three entries in a row
@@ -20,7 +19,7 @@ SHARED, FADING = 0.9, 0.8  # the share that comes from all heads and earlier lay
 class Focus(CacheMethod):
     """As SnapKV, but heads and layers agree on where to look, and middle layers get most of the budget."""
 
-    reads_question = True
+    reads_question, needs = True, ("attention",)
 
     schedule: str = option("middle", SCHEDULE_HELP)
 
@@ -33,7 +32,7 @@ class Focus(CacheMethod):
 
     def rescore(self, entries: Entries, mass: Tensor) -> Tensor:
         # Image scores are shared across heads and earlier layers.
-        is_image = (entries.kinds == Kind.IMAGE) & (entries.index >= 0)
+        is_image = entries.is_image
         own = mass.lerp(pooled(mass, entries, ~is_image, "avg", 3), NEIGHBOURS) * is_image
         index, earlier = entries.index.clamp(min=0).flatten(1).long(), entries.shared.get("votes")
         assert entries.most_seen is not None  # it scores prompts only
@@ -51,5 +50,5 @@ class Focus(CacheMethod):
         shared *= own.sum(dim=2, keepdim=True) / shared.sum(dim=2, keepdim=True).clamp(min=1e-30)
         return torch.where(is_image, own.lerp(shared, SHARED), mass)
 
-    def priority(self, entries: Entries) -> Tensor:
+    def score(self, entries: Entries) -> Tensor:
         return leaving_space_for_the_answer(entries, lambda budget: at_most(budget // 2, RECENT))

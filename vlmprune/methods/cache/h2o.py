@@ -24,8 +24,8 @@ class H2O(AccumulatingMethod):
         self._normalise(**pooling_options(self.pooling, self.kernel))
         super().__post_init__()
 
-    def priority(self, entries: Entries) -> Tensor:
+    def score(self, entries: Entries) -> Tensor:
         recent = entries.newest(self.recent_entries)
-        return pooled(entries.scores, entries, recent, self.pooling, self.kernel).masked_fill(
+        return pooled(entries.attention, entries, recent, self.pooling, self.kernel).masked_fill(
             recent, math.inf
         )

@@ -28,10 +28,10 @@ class LookM(AccumulatingMethod):
         self._normalise(merge=choice("merge", self.merge, "pivotal", "weighted", "average", "none"))
         super().__post_init__()
 
-    def priority(self, entries: Entries) -> Tensor:
+    def score(self, entries: Entries) -> Tensor:
         # -1/x puts all else below any text, in order; adding a constant to text would round scores away.
-        below_text = -1 / entries.scores.clamp(min=1e-30)
-        priority = torch.where(entries.kinds == Kind.TEXT, entries.scores, below_text)
+        below_text = -1 / entries.attention.clamp(min=1e-30)
+        priority = torch.where(entries.kinds == Kind.TEXT, entries.attention, below_text)
         return priority.masked_fill_(entries.newest(self.recent_entries), math.inf)
 
     @property

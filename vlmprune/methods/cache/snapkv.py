@@ -19,7 +19,7 @@ from vlmprune.spans import Kind
 class SnapKV(CacheMethod):
     """Keep the end of the prompt and the entries that it attends to (arXiv:2404.14469)."""
 
-    reads_question = True
+    reads_question, needs = True, ("attention",)
 
     window: int = option(
         32, "the prompt's last tokens, which score the rest and stay; at most half the budget"
@@ -42,7 +42,7 @@ class SnapKV(CacheMethod):
     def rescore(self, entries: Entries, mass: Tensor) -> Tensor:
         return pooled(mass, entries, entries.newest(self._window_for), self.pooling, self.kernel)
 
-    def priority(self, entries: Entries) -> Tensor:
+    def score(self, entries: Entries) -> Tensor:
         return leaving_space_for_the_answer(entries, self._window_for)
 
 
@@ -53,7 +53,7 @@ def leaving_space_for_the_answer(entries: Entries, recent: Callable[[Any], Any])
     slides, so the best of the prompt is never flushed.
     """
     if not entries.may_hold_answers:
-        return entries.scores.masked_fill(entries.newest(recent), math.inf)
-    unscored = (entries.kinds == Kind.ANSWER) & (entries.scores == 0)
+        return entries.attention.masked_fill(entries.newest(recent), math.inf)
+    unscored = (entries.kinds == Kind.ANSWER) & (entries.attention == 0)
     protected = entries.newest(recent) | (unscored & entries.newest(lambda budget: budget // 2))
-    return torch.where(unscored, -1.0, entries.scores).masked_fill_(protected, math.inf)
+    return torch.where(unscored, -1.0, entries.attention).masked_fill_(protected, math.inf)

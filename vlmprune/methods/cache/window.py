@@ -16,8 +16,6 @@ class Window(CacheMethod):
 
     reads_question = False
 
-    scored = False
-
     sinks: int = option(4, "first tokens that always stay")
     positions: str = option("original", "original, or compact to use each entry's place in the cache")
 
@@ -35,7 +33,7 @@ class Window(CacheMethod):
     def fixed_parts(self) -> tuple[int, str]:
         return self.sinks, f"sinks={self.sinks}"
 
-    def priority(self, entries: Entries) -> Tensor:
+    def score(self, entries: Entries) -> Tensor:
         # Counted back from the newest, which float32 holds exactly however long the stream.
         recency = (entries.index - entries.tokens_seen).float()
         return recency.masked_fill_(entries.index < self.sinks, math.inf)

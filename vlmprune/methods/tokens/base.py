@@ -5,65 +5,17 @@ from collections.abc import Callable, Sequence
 from copy import copy
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import TYPE_CHECKING, ClassVar, TypeVar
+from typing import ClassVar, TypeVar
 
-import torch
 from torch import Tensor
 
 from vlmprune.methods.base import Method, option
-from vlmprune.methods.tokens.lazy import States
+from vlmprune.methods.tokens.inputs import ImageTokens as ImageTokens
 from vlmprune.options import Amount, amount, choice, whole_number
 
 KEEP_HELP = "image tokens that survive in each row: a fraction, a percentage or a count"
 K_HELP = "layers 0..k-1 see every token"
-
-
-@dataclass(frozen=True)
-class ImageTokens:
-    """The N image tokens of one prompt, in order, as they arrive at layer k. All on one device."""
-
-    hidden: Tensor
-    """[N, width] in float32."""
-    attention: Tensor | None
-    """[N]: what the prompt's last token gave each in layer k-1 (or the nearest with attention), averaged over
-    heads. None when k is 0."""
-    image: Tensor
-    """[N]: which of the prompt's images each belongs to, from 0."""
-    thumbnail: Tensor
-    """[N]: true for the tokens of a tiled image's small overview."""
-    cells: Tensor
-    """[N, 2]: row and column in the image's grid of tokens. A thumbnail has a grid of its own."""
-    boxes: Tensor
-    """[N, 4]: left, top, right and bottom, as fractions of the encoder's view of the image."""
-    previous: Tensor
-    """[N]: the token at the same place in the frame before, or -1 if there is none."""
-    count: int
-    """How many will survive, for a method that chooses one at a time."""
-    question: Tensor
-    """[T, width] in float32: the input embeddings of the text after the last image, or else of all text."""
-    _features: Tensor | None = None  # [N, any width] before the projector, where `reads_encoder`
-    _saliency: Tensor | None = None  # [N]: attention received in the encoder, likewise
-    _has_previous: bool | None = None  # whether any token has one, if the host knows
-
-    if not TYPE_CHECKING:  # or any misspelt field would pass for one
-
-        def __getattribute__(self, name: str) -> object:
-            """A field that was given as `later` is made when it is first read."""
-            value, fields = object.__getattribute__(self, name), object.__getattribute__(self, "__dict__")
-            if name in fields and callable(value):
-                value = fields[name] = value()
-            return value
-
-    @property
-    def states(self) -> States:
-        """`hidden` with no copy made, for a method that reads it a part at a time."""
-        if isinstance(given := vars(self)["hidden"], States):
-            return given
-        return States(self.hidden, torch.arange(len(self.hidden), device=self.hidden.device))
-
-    def __len__(self) -> int:
-        given = vars(self)["hidden"]
-        return len(given.places if isinstance(given, States) else self.hidden)
+ENCODER_NEEDS = ("encoder", "encoder_keys", "class_tokens")
 
 
 @dataclass(frozen=True)
@@ -94,6 +46,7 @@ class TokenMethod(Method, ABC):
     """Drops image tokens before layer `k`. A subclass supplies `score`."""
 
     stage, sized_by = "tokens", "keep"
+    offered = (*ENCODER_NEEDS, "keys", "attention")
     spared_share: ClassVar[float] = 0  # about how many `spared` marks
     reads_attention: ClassVar[bool] = True  # whether a cut must wait for a layer that has attention
     rotates: ClassVar[bool] = True  # false for attention without RoPE, over the image tokens alone
@@ -101,13 +54,21 @@ class TokenMethod(Method, ABC):
     k: int = option(0, K_HELP)
     keep: Amount | None = option(0.5, KEEP_HELP)
     positions: str = option("original", "original, or compact to renumber the survivors")
+    per: str | None = option(None, "image or tile, to choose within each, with keep for each")
 
     def __post_init__(self) -> None:
         self._normalise(
-            k=whole_number("k", self.k),
-            keep=amount("keep", self.keep),
+            k=self._checked_k(),
+            keep=self._checked_keep(),
             positions=choice("positions", self.positions, "original", "compact"),
+            per=None if self.per is None else choice("per", self.per, "image", "tile"),
         )
+
+    def _checked_k(self) -> int | None:
+        return whole_number("k", self.k)
+
+    def _checked_keep(self) -> Amount | None:
+        return amount("keep", self.keep)
 
     @abstractmethod
     def score(self, tokens: ImageTokens) -> Tensor:
@@ -117,14 +78,23 @@ class TokenMethod(Method, ABC):
         """`score` for each prompt of a batch. A method that can do them together overrides this."""
         return [self.score(copy(tokens)) for tokens in rows]  # what is read from a copy is freed with it
 
+    def merge_dropped(self, tokens: ImageTokens, kept: Tensor) -> Tensor:
+        """[len(kept), width]: what the survivors, whose indices are `kept`, carry into layer k."""
+        return tokens.hidden[kept]
+
+    @property
+    def merges(self) -> bool:
+        """Whether `merge_dropped` is to be called."""
+        return type(self).merge_dropped is not TokenMethod.merge_dropped
+
     @property
     def ignores_hidden(self) -> bool:
         """Marked on `score` itself, so that a subclass with its own does not inherit the promise."""
-        return getattr(self.score, "ignores_hidden", False)
+        return getattr(self.score, "ignores_hidden", False) and not self.merges
 
     @property
     def reads_encoder(self) -> bool:
-        return False
+        return any(need in self.needs for need in ENCODER_NEEDS)
 
     def cuts(self, layers: int) -> tuple[int, ...]:
         """The layers before which tokens go."""
@@ -142,8 +112,15 @@ class TokenMethod(Method, ABC):
         return work / layers
 
     def passing(self, cut: Cut) -> int:
-        """How many pass this cut by their score."""
-        return self.survivors(cut.total)
+        """How many pass this cut by their score. Each of several cuts keeps the same share."""
+        last = self.survivors(cut.total)
+        if cut.is_last:
+            return last
+        share = self.keep if isinstance(self.keep, float) else last / cut.total
+        return max(last, round(cut.total * share ** ((cut.number + 1) / cut.cuts)))
+
+    def checked_passing(self, cut: Cut) -> int:
+        return whole_number(f"what {type(self).__name__}.passing returns", self.passing(cut), least=1)
 
     def spared(self, tokens: ImageTokens, cut: Cut) -> Tensor | None:
         """[N]: those that pass as well, whatever their score."""

@@ -21,7 +21,7 @@ class EVS(TokenMethod):
 
     def score(self, tokens: ImageTokens) -> Tensor:
         is_first = tokens.previous < 0
-        if is_first.all() if tokens._has_previous is None else not tokens._has_previous:
+        if (tokens.layout.previous < 0).all():
             message = "evs found no frames to compare, so it kept an even grid; for images, use fastv"
             warnings.warn(message, VLMPruneWarning, stacklevel=2)
         change = 1 - torch.cosine_similarity(tokens.hidden, tokens.hidden[tokens.previous])

@@ -1,11 +1,13 @@
 """Tensors that are gathered or sent to the device only when a method reads them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import cast
 
 import torch
 from torch import Tensor
+
+BLOCK_NUMBERS = 2**24
 
 
 @dataclass(frozen=True)
@@ -18,6 +20,14 @@ class States:
     def at(self, places: Tensor) -> Tensor:
         """A copy in float32 of some of the `places`, which may have any shape."""
         return self.source.index_select(0, places.flatten()).unflatten(0, places.shape).float()
+
+    def blocks(self) -> Iterator[Tensor]:
+        """All the rows in float32, a bounded number at a time."""
+        return map(self.at, self.places.split(self.block_rows))
+
+    @property
+    def block_rows(self) -> int:
+        return max(1, BLOCK_NUMBERS // self.source.shape[1])
 
     def __call__(self) -> Tensor:
         return self.at(self.places)

@@ -19,6 +19,7 @@ class MMTok(GreedyMethod):
     """Keep the tokens that best cover both the question's words and the image (arXiv:2508.18264)."""
 
     reads_question, loop = True, "cover"
+    needs = ("encoder",)
 
     text_temperature: float = option(0.02, "how widely a word spreads over tokens")
 
@@ -26,13 +27,8 @@ class MMTok(GreedyMethod):
         self._normalise(text_temperature=share("text_temperature", self.text_temperature))
         super().__post_init__()
 
-    @property
-    def reads_encoder(self) -> bool:
-        return True
-
     def compare(self, tokens: ImageTokens) -> Comparison:
-        features = tokens._features
-        assert features is not None
+        features = tokens.encoder_features
         words = (cosines(tokens.question, tokens.hidden) / self.text_temperature).softmax(dim=1)
         words /= max(1, len(words))
 

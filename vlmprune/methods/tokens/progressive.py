@@ -8,7 +8,7 @@ from torch import Tensor
 from vlmprune.errors import OptionError
 from vlmprune.methods.base import option
 from vlmprune.methods.tokens.base import ImageTokens, TokenMethod, ignoring_hidden
-from vlmprune.options import Amount, amount, choice, whole_number
+from vlmprune.options import whole_number
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,17 +20,10 @@ class ProgressiveMethod(TokenMethod):
 
     k: int | None = option(None, "the first cut, if not after a quarter of the layers")  # type: ignore[assignment]
 
-    def __post_init__(self) -> None:
+    def _checked_k(self) -> int | None:
         if self.k == 0 and not isinstance(self.k, bool):
             raise OptionError(f"{self.name} scores by attention in layer k-1, so k must be 1 or more")
-        self._normalise(
-            k=None if self.k is None else whole_number("k", self.k, least=1),
-            keep=self._checked_keep(),
-            positions=choice("positions", self.positions, "original", "compact"),
-        )
-
-    def _checked_keep(self) -> Amount | None:
-        return amount("keep", self.keep)
+        return None if self.k is None else whole_number("k", self.k, least=1)
 
     def cuts(self, layers: int) -> tuple[int, ...]:
         if self.k is None:
