@@ -112,7 +112,7 @@ def _set(model: nn.Module, plan: Plan, family: Family) -> None:
         set_plan(plan, family)
         for module in _nested(model):
             if hasattr(type(module), "save_pretrained") and Saving.on(module) is None:
-                Saving(module, _plan_of)
+                Saving(module, plan_of)
 
 
 def _clear(model: nn.Module) -> None:
@@ -122,7 +122,7 @@ def _clear(model: nn.Module) -> None:
             saving.remove()
 
 
-def _plan_of(model: nn.Module) -> Plan | None:
+def plan_of(model: nn.Module) -> Plan | None:
     current = current_plan(_inner(model))
     return None if current is None else current[0]
 

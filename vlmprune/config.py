@@ -29,6 +29,9 @@ TEXT_SETTINGS = frozenset(
         "prompt",
         "files",
         "pages",
+        "system_prompt",
+        "arm",
+        "source",
     )
 )
 TAG = "tag:yaml.org,2002:"

@@ -1,5 +1,6 @@
 """Where a token method cuts in a given decoder, and whose attention it reads there."""
 
+from bisect import bisect_left
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -32,6 +33,24 @@ def place_cuts(method: TokenMethod | None, layers: Sequence[LayerSpec]) -> tuple
                 "use a method that needs none, such as divprune"
             )
     return tuple(placed)
+
+
+def sized_for(method: TokenMethod, average: int, total: int, layers: Sequence[LayerSpec]) -> TokenMethod:
+    """With the `keep` that gives the layers nearest this `average` of a prompt's `total` image tokens."""
+    if method.per is not None:
+        raise OptionError(f"tokens is for a whole prompt, and per={method.per} is not: give keep instead")
+    depth, cuts = len(layers), [cut.layer for cut in place_cuts(method, layers)]
+
+    def sized(count: int) -> TokenMethod:
+        return method.with_options({"keep": as_keep(count)})
+
+    above = bisect_left(range(total), average, key=lambda n: sized(n).layer_average(total, depth, cuts))
+    candidates = map(sized, (above, above - 1))
+    return min(candidates, key=lambda x: abs(x.layer_average(total or 1, depth, cuts) - average))
+
+
+def as_keep(count: int) -> int | float:
+    return count if count > 1 else 1e-9  # a fraction keeps at least one token, and the int 1 is refused
 
 
 def _checked_cuts(method: TokenMethod, layers: int) -> tuple[int, ...]:

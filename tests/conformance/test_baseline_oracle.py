@@ -76,9 +76,8 @@ def test_visionzip(variant, positions):
         for target, own in members.items():
             made[target] = lambda v, target=target, own=own: slow.zipped(v[places], target, own)
             if has_class:
-                made[target] = lambda v, x=slow.zipped(sources.features, target, own): sources.projector(
-                    x.float()
-                )
+                features = slow.zipped(sources.features, target, own).float()
+                made[target] = lambda v, x=features: sources.projector(x)
         if has_class:
             place = next(i for i in others if i not in members)
             made[place] = lambda v, x=sources.last_states[number, 0]: sources.projector(x)

@@ -6,8 +6,11 @@ from functools import partial
 from typing import Any
 
 import torch
+from PIL import Image, ImageOps
 from torch import Tensor
+from torch.nn.functional import pad
 
+from vlmprune.api import BY_TOKEN
 from vlmprune.check.reference import forced, logits_of, reference
 from vlmprune.cuts import place_cuts
 from vlmprune.errors import first_line
@@ -39,15 +42,17 @@ def run_checks(model: Any, processor: Any, image: Part, plan: Plan | None = None
     """Those of the set-up, and then those of a fitted `plan`."""
     family = family_of(model)(model, processor)
 
-    def inputs(*questions: str) -> Any:
-        chats = [(Turn("user", (image, question)),) for question in questions]
+    def inputs(*questions: str, other: Part = image) -> Any:
+        chats = [(Turn("user", (other if i else image, x)),) for i, x in enumerate(questions)]
         return placed(chat_inputs(processor, model.config, chats), model.device, model.dtype)
 
     solo = inputs(QUESTION)
     batch, features = inputs(QUESTION, LONGER), EncoderCache(family)
     with features.replaying(solo):  # also for the batch, which shows the same image twice
         checks = Checks(Runner(model), solo)
-        cache_methods = [name for name, method in METHODS.items() if method.stage == "cache"]
+        cache_methods = [
+            name for name, method in METHODS.items() if method.stage == "cache" and method.is_builtin
+        ]
         named: dict[str, Callable[[], tuple[bool, str]]] = {
             "keep=1.0 equals stock": checks.keeps_everything,
             "fastv equals stock with its dropped keys masked": checks.drops_as_masking,
@@ -60,9 +65,20 @@ def run_checks(model: Any, processor: Any, image: Part, plan: Plan | None = None
         }
         yield from _outcomes(named)
     if plan is not None:  # with the encoder itself, which the plan may act in
-        yield from _outcomes(
-            {"the plan treats a padded row as it does alone": partial(checks.pads_under, plan, batch)}
-        )
+        named = {"the plan treats a padded row as it does alone": partial(checks.pads_under, plan, batch)}
+        if not all(method.is_builtin for method in plan.methods):
+            others = inputs(QUESTION, LONGER, other=_turned(image))
+            named |= {
+                "the plan ignores the other rows of a batch": partial(checks.pads_under, plan, others),
+                "the answer has no say in what the plan keeps": partial(checks.is_causal, plan),
+                "the plan holds its budget": partial(checks.holds_sizes, plan),
+            }
+        yield from _outcomes(named)
+
+
+def _turned(image: Part) -> Part:
+    assert isinstance(image, Image.Image)
+    return ImageOps.invert(image.rotate(180))
 
 
 def _outcomes(named: Mapping[str, Callable[[], tuple[bool, str]]]) -> Iterator[Outcome]:
@@ -128,7 +144,7 @@ class Checks:
         detail = f"{len(kept)} of {len(every)} tokens, with {share:.2%} of the most attention possible"
         return len(kept) == round(len(every) / 4) and held >= 0.99 * best, detail
 
-    def _watched(self, method: str, budget: int) -> tuple[Result, list[list[Tensor]]]:
+    def _watched(self, plan: Plan) -> tuple[Result, list[list[Tensor]]]:
         """The result, and the positions that each layer with keys held after each call."""
         held: list[list[Tensor]] = []
 
@@ -136,10 +152,10 @@ class Checks:
             held.append([layer.positions[0].cpu() for layer in layers_with_keys(cache_of(output))])
 
         with self.runner.model.register_forward_hook(note):
-            return self._run(method, budget=budget), held
+            return forced(self.runner, self.inputs, self.answer, plan), held
 
     def evicts_as_masking(self) -> tuple[bool, str]:
-        result, held = self._watched("h2o", max(BUDGET, self.length // 4))
+        result, held = self._watched(make_plan("h2o", None, {"budget": max(BUDGET, self.length // 4)}))
 
         def hidden(layer: int, keys: int) -> Tensor | None:
             if keys == self.length or (source := self.layers[layer].source) is None:
@@ -151,7 +167,7 @@ class Checks:
         return self._compare(logits_of(result), expected)
 
     def holds_budget(self, method: str) -> tuple[bool, str]:
-        result, held = self._watched(method, BUDGET)
+        result, held = self._watched(make_plan(method, None, {"budget": BUDGET}))
         most = max(positions.shape[1] for call in held for positions in call)
         tensors = [x for layer in layers_with_keys(result.cache) for x in (layer.keys, layer.values)]
         slots = max(x.untyped_storage().nbytes() // x[:, :, 0].nbytes for x in tensors)
@@ -171,6 +187,44 @@ class Checks:
         # In 16 bits, rounding can tip a near tie between tokens. That must matter less than pruning does.
         effect = _distance(self.stock, solo)
         return _distance(padded, solo) < effect, f"{detail}; pruning moves them by {effect:.1e}"
+
+    def is_causal(self, plan: Plan) -> tuple[bool, str]:
+        """Each of two answers is given whole, after the prompt, as in training."""
+        firsts, kept = [], []
+        for answer in (self.answer, self.answer[::-1]):
+            inputs = {
+                x: pad(self.inputs[x], (0, STEPS), value=x == "attention_mask")
+                for x in BY_TOKEN
+                if x in self.inputs
+            }
+            inputs["input_ids"][0, -STEPS:] = inputs["input_ids"].new_tensor(answer)
+            inputs["labels"] = pad(inputs["input_ids"][:, -STEPS:], (self.length, 0), value=-100)
+            result = self.runner.forward({**self.inputs, **inputs}, plan)
+            assert result.report is not None
+            firsts.append(result.output.logits[:, -STEPS - 1].float().cpu())
+            kept.append([image.kept_indices for image in result.report.rows[0].images])
+        if kept[0] != kept[1]:
+            return (
+                False,
+                "one prompt kept different image tokens under two answers: keep no state, and seed what is random",
+            )
+        return self._compare(*firsts, is_pruned=False)
+
+    def holds_sizes(self, plan: Plan) -> tuple[bool, str]:
+        (result, held), found, passed = self._watched(plan), [], True
+        report = result.report
+        assert report is not None
+        if plan.tokens is not None and plan.tokens.per is None:
+            wanted = plan.tokens.survivors(report.image_tokens_in)
+            found.append(f"{report.image_tokens_out} image tokens stay, and keep allows {wanted}")
+            passed = report.image_tokens_out <= wanted
+        if (bound := plan.bound) is not None:
+            budgets = bound.layer_budgets(bound.budget_for(self.length), len(held[0]))
+            calls = held if plan.evicts_while_decoding else held[:1]
+            over = max(x.shape[1] - most for call in calls for x, most in zip(call, budgets, strict=True))
+            found.append(f"the fullest layer is {max(0, over)} entries over its budget")
+            passed = passed and over <= 0
+        return passed, "; ".join(found) or "it has no size for a whole prompt"
 
     def continues(self) -> tuple[bool, str]:
         plan = make_plan("grid", None, {"k": self.k, "keep": 0.25})

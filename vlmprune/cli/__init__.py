@@ -20,6 +20,7 @@ COMMANDS = {
     "inspect": ("inspect", "show where the unpruned model looks, layer by layer"),
     "bench": ("bench", "measure speed and memory against the stock model"),
     "eval": ("evaluate", "compare methods at several budgets, beside the unpruned model and controls"),
+    "report": ("report", "remake the tables and plots of an evaluation, without running a model"),
     "tune": ("tune", "find the fastest plan that keeps your own answers, or test a given one"),
     "check": ("check", "test pruning on your weights and device, and a plan on your own files"),
     "demo": ("demo", "compare budgets and methods in a browser"),

@@ -34,12 +34,22 @@ from vlmprune.io.video import DEFAULT_FRAMES
 from vlmprune.io.visuals import split_pages
 from vlmprune.options import parse_value
 
-SINGLE_SETTINGS = ("model", "limit", "longest_edge", "frames", "dtype", "include_path", *LOAD_OPTIONS)
+SINGLE_SETTINGS = (
+    "model",
+    "limit",
+    "longest_edge",
+    "frames",
+    "dtype",
+    "include_path",
+    "system_prompt",
+    "doc_to_text",
+    *LOAD_OPTIONS,
+)
 SHOWN_DIFFERENCES = 3  # for each method; results.json has more
 
 
 def add_arguments(parser: Parser) -> None:
-    parser.epilog = "Lists take commas or spaces."
+    parser.epilog = "Lists take commas or spaces. Any method option takes a list too, with commas: --k 1,2,3."
     add = parser.add_argument
     many: dict[str, Any] = {"nargs": "+", "action": "extend"}
     add(
@@ -63,11 +73,19 @@ def add_arguments(parser: Parser) -> None:
     )
     add("--budgets", **many, metavar="B", help="each method's size: its keep, budget, effort and so on")
     add("--tokens", **many, metavar="N", help="solve keep for this many image tokens, averaged over layers")
+    add("--seeds", **many, metavar="N", help="repeat what is random with each, and give the mean and spread")
     add("--controls", **many, metavar="C", help="random, resize, no_image (default: all), or none")
     add("--limit", type=positive, metavar="N", help="only the first N items of each task")
     add("--longest-edge", type=positive, metavar="PX", help="what a tiled model scales images to")
     add("--frames", type=positive, metavar="N", help=f"taken from each video (default: {DEFAULT_FRAMES})")
     add("--prompt", metavar="TEXT", help="what to ask of each image or page named in --tasks")
+    add("--system-prompt", metavar="TEXT", help="put before each question; vicuna is LLaVA-1.5's")
+    add(
+        "--doc-to-text",
+        action="store_true",
+        default=None,
+        help="ask by a task's doc_to_text, as lmms-eval's simple models do",
+    )
     add("--max-new-tokens", type=positive, metavar="N", help="default: each task's own")
     add_document_arguments(parser)
     add_encoding_argument(parser)
@@ -104,17 +122,20 @@ def main(arguments: argparse.Namespace) -> None:
         overrides["tasks"] = _with_images_as_one_task(overrides.get("tasks", []), arguments.prompt)
     if "include_path" in overrides:
         overrides["include_path"] = os.path.expanduser(overrides["include_path"])
-    sweep = Sweep.build(
-        arguments.config, {**overrides, "options": options_from(arguments)}, DEFAULT_MODEL, saved_plan
-    )
+    options = {key: _values(value) for key, value in options_from(arguments).items()}
+    if arguments.seeds:
+        if "seed" in options:
+            raise OptionError("give --seed or --seeds, not both")
+        options["seed"] = _values(",".join(arguments.seeds) + ",")
+    sweep = Sweep.build(arguments.config, {**overrides, "options": options}, DEFAULT_MODEL, saved_plan)
     sweep = replace(sweep, tasks=_with_task_flags(sweep.tasks, arguments))
     list_arms(sweep)  # a bad option should not wait for the imports below
 
     quiet_libraries()
     require_lmms_eval()
     with redirect_stdout(sys.stderr):  # some tasks print
-        from vlmprune.evaluate.sweep.outputs import table_rows
         from vlmprune.evaluate.sweep.run import run_sweep
+        from vlmprune.evaluate.sweep.table import notes_of, table_rows
 
         _quiet_lmms_eval()
         results = run_sweep(sweep, arguments.out, arguments.cache_dir, arguments.device, arguments.device_map)
@@ -123,7 +144,7 @@ def main(arguments: argparse.Namespace) -> None:
     if arguments.json:
         print(json.dumps({key: value for key, value in results.items() if key != "samples"}))
         return
-    lines = [table(table_rows(results)), *results["notes"]]
+    lines = [table(table_rows(results)), *notes_of(results)]
     for arm in results["arms"]:
         lines += side_by_side(
             arm["differences"][:SHOWN_DIFFERENCES], f"The worst differences of {arm['name']}"
@@ -157,6 +178,12 @@ def _with_task_flags(tasks: Sequence[TaskEntry], arguments: argparse.Namespace) 
                 raise OptionError(f"--{name} applies to none of these tasks")
             tasks = [replace(task, **{name: value}) if fits(task) else task for task in tasks]
     return tuple(tasks)
+
+
+def _values(given: Any) -> Any:
+    if not isinstance(given, str) or "," not in given:
+        return given
+    return [parse_value(x.strip()) for x in given.split(",") if x.strip()]
 
 
 def _items(words: list[str]) -> list[Any]:

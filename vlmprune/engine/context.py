@@ -49,4 +49,4 @@ class Context:
     wants_last_logits: bool
     wants_attentions: bool
     is_decode_step: bool
-    labels: Tensor | None = None  # the model's own copy, if it is to compute a loss
+    targets: Tensor | None  # by column, the label that its logits predict: a view of the model's own copy

@@ -1,28 +1,32 @@
 """The `vlmprune` model of lmms-eval."""
 
 import sys
+import time
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import groupby
 from typing import Any
 
 from lmms_eval.api.instance import GenerationResult
 from lmms_eval.api.model import lmms
+from lmms_eval.models.model_utils.gen_metrics import log_metrics
 from tqdm import tqdm
 
-from vlmprune.api import prune
+from vlmprune.api import plan_of, prune
 from vlmprune.errors import OptionError, VLMPruneError
 from vlmprune.evaluate.extra import showing_our_warnings
-from vlmprune.evaluate.requests import Question, respond
+from vlmprune.evaluate.meter import Meter, check_sizable
+from vlmprune.evaluate.requests import Prompting, Question, respond
 from vlmprune.evaluate.responder import Likelihood, ModelResponder
 from vlmprune.evaluate.tasks.preflight import check_scoring
 from vlmprune.io.load_options import LOAD_OPTIONS, LoadOptions
 from vlmprune.io.loading import Checkpoint
 from vlmprune.io.loading.processes import join_processes
 from vlmprune.io.video import DEFAULT_FRAMES, frame_count
-from vlmprune.options import NO_METHOD, whole_number
+from vlmprune.options import NO_METHOD, switch, whole_number
 from vlmprune.plan import make_plan
+from vlmprune.plugins import load_plugin
 from vlmprune.saved_plan import find_saved_plan
 
 
@@ -47,6 +51,10 @@ class VLMPrune(lmms):
         batch_size: int | str = 1,
         max_batch_size: int | None = None,
         processor: Any = None,
+        plugin: str | None = None,
+        tokens: int | None = None,
+        system_prompt: str | None = None,
+        doc_to_text: bool = False,
         **options: Any,
     ) -> None:
         """`pretrained` is a name, or else a loaded model that comes with its `processor` and its plan.
@@ -58,6 +66,10 @@ class VLMPrune(lmms):
             size = int(batch_size) if str(batch_size).isdecimal() else batch_size
             self.batch_size = whole_number("batch_size", size, least=1)
             self.frames = frame_count(frames)
+            self.prompting = Prompting.of(self.frames, system_prompt, switch("doc_to_text", doc_to_text))
+            tokens = None if tokens is None else whole_number("tokens", tokens, least=1)
+            if plugin is not None:
+                load_plugin(str(plugin))
             if pretrained is None:
                 raise OptionError("name the model in --model_args, as pretrained=ID")
             loading = _take_load_options(options)
@@ -70,6 +82,8 @@ class VLMPrune(lmms):
                     _say(f"using the plan saved with {pretrained}: {make_plan(None, config, options)}")
                 stock = method == NO_METHOD and not options and config is None
                 plan = None if stock else make_plan(method, config, options)
+                if tokens is not None:
+                    check_sizable(plan, options)
                 _, target = join_processes(device or "auto")
                 checkpoint = Checkpoint.open(str(pretrained), longest_edge, loading)
                 if plan is not None:
@@ -80,8 +94,11 @@ class VLMPrune(lmms):
                 )
                 if plan is not None:
                     prune(pretrained, plan.methods, processor=processor)
+            elif tokens is not None:
+                check_sizable(plan_of(pretrained), options)
         # Not an attribute of its own: after a run, lmms-eval deletes those that are modules.
-        self.responder = ModelResponder(pretrained, processor)
+        self.meter = Meter(pretrained, tokens)
+        self.responder = ModelResponder(pretrained, processor, self.meter)
         self.device = pretrained.device
 
     def generate_until(self, requests: Sequence[Any]) -> list[str]:
@@ -101,19 +118,36 @@ class VLMPrune(lmms):
             tqdm(total=len(requests), disable=self.rank != 0, desc="vlmprune") as progress,
         ):
             self._check_scoring(requests)
-            for _, group in groupby(requests, self._batch_key):
-                alike = list(group)
-                for start in range(0, len(alike), self.batch_size):
-                    batch = [
-                        Question(x, self.task_dict, self.frames)
-                        for x in alike[start : start + self.batch_size]
-                    ]
-                    responses += respond(batch, self.responder)
+            for task, own in groupby(requests, lambda x: x.task_name):
+                began = time.perf_counter()
+                for batch in self._batches(own):
+                    responses += respond(
+                        [Question(x, self.task_dict, self.prompting) for x in batch], self.responder
+                    )
                     progress.update(len(batch))
+                self._log_costs(task, time.perf_counter() - began)
         if cut := self.responder.cut_answers:
             _say(f"{cut} answer(s) reached their task's max_new_tokens, and were cut")
         self.responder.cut_answers = 0
         return responses
+
+    def _batches(self, requests: Iterable[Any]) -> Iterator[list[Any]]:
+        for _, group in groupby(requests, self._batch_key):
+            alike = list(group)
+            yield from (alike[i : i + self.batch_size] for i in range(0, len(alike), self.batch_size))
+
+    def _log_costs(self, task: str, seconds: float) -> None:
+        """lmms-eval prints these under its scores, and saves them as the results' `throughput`."""
+        generated, costs = self.meter.take()
+        log_metrics(
+            seconds, generated, generated / seconds, {f"{task}_{name}": x for name, x in costs.items()}
+        )
+        average, target = costs.get("image_tokens_layer_average", 0), self.meter.tokens
+        if target is not None and abs(average - target) > 1:
+            _say(
+                f"{task} ran at {average:.0f} image tokens, not {target}: some requests have too few, "
+                "or too many before layer k"
+            )
 
     def _batch_key(self, request: Any) -> object:
         return None if request.request_type == "loglikelihood" else Question(request, self.task_dict).settings

@@ -11,12 +11,31 @@ from PIL import Image
 
 from vlmprune.errors import UnsupportedError
 from vlmprune.evaluate.responder import Responder
-from vlmprune.io.chat import Chat, Part, Turn
+from vlmprune.io.chat import VICUNA_SYSTEM, Chat, Part, Turn
 from vlmprune.io.video import DEFAULT_FRAMES, Video
 from vlmprune.io.visuals import open_visuals
 
 MARKS = re.compile("<image>|<video>")
 MAX_ROUNDS = 100
+
+
+@dataclass(frozen=True)
+class Prompting:
+    """How requests become conversations."""
+
+    frames: int = DEFAULT_FRAMES
+    system: str | None = None
+    doc_to_text: bool = False  # even where a task has messages of its own
+
+    @classmethod
+    def of(cls, frames: int, system: str | None, doc_to_text: bool) -> "Prompting":
+        return cls(frames, VICUNA_SYSTEM if system == "vicuna" else system, doc_to_text)
+
+    def introduced(self, chat: Chat) -> Chat:
+        """A task's own system prompt comes first."""
+        if not self.system or any(turn.role == "system" for turn in chat):
+            return chat
+        return (Turn("system", (self.system,)), *chat)
 
 
 @dataclass
@@ -25,7 +44,11 @@ class Question:
 
     instance: Any
     datasets: Mapping[str, Any]
-    frames: int = DEFAULT_FRAMES
+    prompting: Prompting = Prompting()
+
+    @property
+    def frames(self) -> int:
+        return self.prompting.frames
 
     @cached_property
     def doc(self) -> Any:
@@ -57,7 +80,11 @@ class Question:
             source: Callable[..., Any] = self.instance.args[1]
             return source
         function = getattr(getattr(self.task, "config", None), "doc_to_messages", None)
-        if self.instance.request_type == "loglikelihood" or not callable(function):
+        if (
+            self.instance.request_type == "loglikelihood"
+            or self.prompting.doc_to_text
+            or not callable(function)
+        ):
             return None
         parameters = inspect.signature(function).parameters
         takes_any = any(item.kind is item.VAR_KEYWORD for item in parameters.values())
@@ -72,16 +99,17 @@ class Question:
     @cached_property
     def chat(self) -> Chat:
         if source := self._messages_source():
-            return _from_messages(source(self.doc), self.frames)
+            return self.prompting.introduced(_from_messages(source(self.doc), self.frames))
         context, _, visuals = self.instance.args[:3]
-        return (user_turn(context, visuals(self.doc) if callable(visuals) else None, self.frames),)
+        turn = user_turn(context, visuals(self.doc) if callable(visuals) else None, self.frames)
+        return self.prompting.introduced((turn,))
 
     def all_rounds(self, responder: Responder) -> list[str]:
         """Each round's prompt comes whole from the task, given the answers so far."""
         answers: list[str] = []
         chat, carried = self.chat, None
         while len(answers) < MAX_ROUNDS:
-            answers += responder.generate([chat], self.settings)
+            answers += responder.generate([self.prompting.introduced(chat)], self.settings)
             state = {
                 "round_idx": len(answers),
                 "previous_output": list(answers),

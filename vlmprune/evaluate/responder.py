@@ -1,12 +1,16 @@
 """Asking a model for answers and likelihoods, with lmms-eval's generation settings."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import cached_property
+from inspect import signature
 from typing import Any, Protocol
 
 import torch
 
+from vlmprune.api import plan_of
 from vlmprune.errors import InputError
+from vlmprune.evaluate.meter import Meter
 from vlmprune.io.answers import Decoder
 from vlmprune.io.chat import Chat, chat_inputs, placed, videos_in
 
@@ -15,7 +19,14 @@ Likelihood = tuple[float, bool]
 
 DEFAULT_NEW_TOKENS = 1024
 # Tasks carry these for other models' wrappers.
-NOT_FOR_GENERATE = ("until", "image_aspect_ratio", "image_sizes", "max_gen_toks", "skip_special_tokens")
+NOT_FOR_GENERATE: tuple[str, ...] = (
+    "until",
+    "image_aspect_ratio",
+    "image_sizes",
+    "max_gen_toks",
+    "skip_special_tokens",
+)
+NOT_FOR_GENERATE += ("stop_sequences", "seed")
 UNLESS_MARKUP = "unless markup"
 SAMPLING = ("temperature", "top_p", "top_k")
 
@@ -27,8 +38,8 @@ class Responder(Protocol):
 
 
 class ModelResponder:
-    def __init__(self, model: Any, processor: Any) -> None:
-        self.model, self.processor = model, processor
+    def __init__(self, model: Any, processor: Any, meter: Meter | None = None) -> None:
+        self.model, self.processor, self.meter = model, processor, meter
         self.cut_answers = 0
 
     @cached_property
@@ -43,11 +54,19 @@ class ModelResponder:
         if _have_unequal_videos(chats):
             return [answer for chat in chats for answer in self.generate([chat], settings)]
         inputs = self.inputs(chats)
+        if (sizing := self._sizing(inputs)) is None:
+            return [answer for chat in chats for answer in self.generate([chat], settings)]
         arguments = {"use_cache": True, **generate_arguments(settings)}  # some checkpoints ship with it off
-        sequences = self.model.generate(**inputs, **arguments, return_dict_in_generate=False)
+        with seeded(settings):
+            sequences = self.model.generate(**inputs, **arguments, **sizing, return_dict_in_generate=False)
         answers = sequences[:, inputs["input_ids"].shape[1] :]
+        if self.meter is not None:
+            self.meter.note(int((answers != (self.processor.tokenizer.pad_token_id or -1)).sum()))
         self.cut_answers += sum(map(self.decoder.was_cut, answers))
         return [self.decode(row, settings) for row in answers]
+
+    def _sizing(self, inputs: Any) -> dict[str, Any] | None:
+        return {} if self.meter is None else self.meter.sizing(inputs)
 
     def decode(self, tokens: torch.Tensor, settings: Mapping[str, Any]) -> str:
         """Special tokens are left out, as lmms-eval's own models do, unless the settings say otherwise."""
@@ -59,8 +78,8 @@ class ModelResponder:
             if skips
             else self.decoder.text(tokens)
         )
-        until = settings.get("until") or []
-        for stop in [until] if isinstance(until, str) else until:
+        stops = (settings.get(name) or [] for name in ("until", "stop_sequences"))
+        for stop in (x for given in stops for x in ([given] if isinstance(given, str) else given)):
             # lmms-eval gives every task the blank line, which would cut off any answer of two paragraphs.
             if stop and stop != "\n\n":
                 text = text.partition(stop)[0]
@@ -94,8 +113,14 @@ class ModelResponder:
         if _have_unequal_videos(chats):
             return [self.likelihoods([chat], [x])[0] for chat, x in zip(chats, answers, strict=True)]
         inputs = self.labelled_inputs(chats, answers)
+        if (sizing := self._sizing(inputs)) is None:
+            return [self.likelihoods([chat], [x])[0] for chat, x in zip(chats, answers, strict=True)]
+        arguments = for_likelihood(self.model, inputs, is_pruned=plan_of(self.model) is not None)
         with torch.no_grad():
-            return read_likelihoods(self.model(**inputs).logits, inputs["labels"])
+            likelihoods = read_likelihoods(self.model(**arguments, **sizing).logits, inputs["labels"])
+        if self.meter is not None:
+            self.meter.note(0)
+        return likelihoods
 
 
 def _have_unequal_videos(chats: Sequence[Chat]) -> bool:
@@ -103,8 +128,30 @@ def _have_unequal_videos(chats: Sequence[Chat]) -> bool:
     return len(chats) > 1 and len({len(video.frames) for chat in chats for video in videos_in(chat)}) > 1
 
 
+def for_likelihood(model: Any, inputs: Mapping[str, Any], is_pruned: bool) -> Mapping[str, Any]:
+    """Labelled inputs that ask for the answer's logits alone. Those of a long prompt would take gigabytes."""
+    if "logits_to_keep" not in signature(model.forward).parameters:
+        return inputs
+    is_answer = inputs["labels"] >= 0
+    own = {
+        "logits_to_keep": int(is_answer.sum(dim=1).max()) + 1,
+        **({"answer_mask": is_answer} if is_pruned else {}),
+    }
+    return {name: value for name, value in inputs.items() if name != "labels"} | own
+
+
+@contextmanager
+def seeded(settings: Mapping[str, Any]) -> Iterator[None]:
+    """By the task's own `seed`, if it has one. The caller's generators are left as they were."""
+    with torch.random.fork_rng(enabled=settings.get("seed") is not None):
+        if settings.get("seed") is not None:
+            torch.manual_seed(int(settings["seed"]))
+        yield
+
+
 def read_likelihoods(logits: torch.Tensor, labels: torch.Tensor) -> list[Likelihood]:
-    results = []
+    """The `logits` may be those of the last columns only."""
+    results, labels = [], labels[:, -logits.shape[1] :]
     for row_logits, targets in zip(logits[:, :-1], labels[:, 1:].to(logits.device), strict=True):
         predicted, wanted = row_logits[targets >= 0].float(), targets[targets >= 0]
         loss = torch.nn.functional.cross_entropy(predicted, wanted)

@@ -16,6 +16,11 @@ from vlmprune.io.video import Video
 MOST_OVERRUN = 8  # times the context, for a benchmark item that a stock run would answer anyway
 THINKING = "enable_thinking"  # the variable by which chat templates turn it off
 
+VICUNA_SYSTEM = (
+    "A chat between a curious user and an artificial intelligence assistant. "
+    "The assistant gives helpful, detailed, and polite answers to the user's questions."
+)
+
 Part = str | Image.Image | Video
 
 

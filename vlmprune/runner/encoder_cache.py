@@ -66,9 +66,11 @@ class EncoderCache:
         return encoded
 
     def _or_encoded(self, found: Encoded | None, visual: Visual, plan: EncoderPlan | None) -> Encoded:
-        if found is not None and (plan is None or found.images):
-            if plan is None or not plan.records_keys or found.images[0].keys is not None:
-                return found
+        needs_keys = plan is not None and plan.records_keys
+        if found is not None and (
+            plan is None or (found.images and not (needs_keys and found.images[0].keys is None))
+        ):
+            return found
         return encode(self.family, visual, plan or self._reader)
 
 

@@ -24,8 +24,8 @@ from support.zoo import FAMILIES
 from vlmprune import last_report, prune
 from vlmprune.cli import main
 from vlmprune.evaluate import evaluate_model
-from vlmprune.evaluate.sweep.outputs import markdown
 from vlmprune.evaluate.sweep.scoring import Score, estimate, share_of
+from vlmprune.evaluate.sweep.table import markdown
 from vlmprune.evaluate.sweep.trial import Bench
 from vlmprune.models import family_of
 from vlmprune.runner import encoder_cache

@@ -71,12 +71,18 @@ def describe(request: Request, arguments: Mapping[str, Any], inputs: dict[str, A
         wants_last_logits=isinstance(keep := arguments.get("logits_to_keep"), int) and keep == 1,
         wants_attentions=bool(inputs.get("output_attentions", decoder.config.output_attentions)),
         is_decode_step=is_one_token and not torch.is_grad_enabled(),  # autograd cannot follow in-place writes
-        labels=arguments.get("labels"),
+        targets=_targets(arguments),
     )
     _check(context, has_mask=arguments.get("attention_mask") is not None)
     if cache is not None:
         PrunedCache.adopt(cache, state, records_past=request.has_drafts)
     return context
+
+
+def _targets(arguments: Mapping[str, Any]) -> torch.Tensor | None:
+    shifted, labels = arguments.get("shift_labels"), arguments.get("labels")
+    targets: torch.Tensor | None = shifted if shifted is not None or labels is None else labels[:, 1:]
+    return targets
 
 
 def _cache_to_fill(plan: Plan, decoder: Any, inputs: Mapping[str, Any]) -> Any:

@@ -50,8 +50,8 @@ def prefill(context: Context, stock: Stock) -> tuple[Any, Work]:
         output = part if len(context.chunks) == 1 else _joined(output, part, chunk, context.embeds.shape)
     if cache is not None and (spans.real.shape[1] > 1 or not spans.real.all()):
         cache.trim()
-    if context.labels is not None and context.removes_tokens:
-        _ignore_the_unpredicted(context.labels, spans.real & ~selection.kept[-1])
+    if context.targets is not None and context.removes_tokens:
+        _ignore_the_unpredicted(context.targets, spans.real & ~selection.kept[-1])
     return output, work
 
 
@@ -204,9 +204,9 @@ class PrefillPass(BasePass):
         return super().attend_in(layer, backend, attention, value)
 
 
-def _ignore_the_unpredicted(labels: Tensor, dropped: Tensor) -> None:
+def _ignore_the_unpredicted(targets: Tensor, dropped: Tensor) -> None:
     """A dropped token has no logits, so the label that follows it can teach nothing."""
-    labels[:, 1:].masked_fill_(dropped[:, :-1].to(labels.device, non_blocking=True), IGNORED_LABEL)
+    targets.masked_fill_(dropped[:, : targets.shape[1]].to(targets.device, non_blocking=True), IGNORED_LABEL)
 
 
 def _keeping_all_logits(stock: Stock, **inputs: Any) -> Any:

@@ -90,7 +90,7 @@ class RoPE:
         return _rotated(module, query, *self.angles), _rotated(module, key, cos, sin)
 
     def turner(self, module: Any, row: int) -> Callable[[Tensor, Tensor], Tensor]:
-        """Turns states, [heads, tokens, dim], as the running layer turns the row's tokens `at` some places."""
+        """Turns states, [heads, tokens, dim], as the running layer turns the row's tokens `at`."""
         angles = [x[row % len(x)] for x in self.angles] if self._uses else None
 
         def turned(states: Tensor, at: Tensor) -> Tensor:

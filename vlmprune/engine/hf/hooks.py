@@ -86,6 +86,7 @@ class Hooks(Attachment):
         # Wrappers rather than hooks: `model.forward(...)` skips hooks, and a forward may need several passes.
         self.wrap(model, "forward", Hooks._forward, names_the_cache=True)
         self.wrap(model, "generate", Hooks._generate)
+        self.wrap(model, "train", Hooks._train)
         self.wrap(decoder, "forward", Hooks._decoder_forward)
         if model.base_model not in (model, decoder):
             self.wrap(model.base_model, "forward", Hooks._backbone_forward)
@@ -140,6 +141,13 @@ class Hooks(Attachment):
             yield None if plan is None else Request(plan, family, report_log(model).publish)
 
     # The wrappers, from the outside in.
+
+    def _train(self, model: nn.Module, original: Method, inputs: dict[str, Any]) -> Any:
+        """A trainer may replace `forward` with one that hides the labels. It calls this before each step."""
+        if self.plan is not None:
+            with LOCK:
+                self.mend(also_covered=True)
+        return original(**inputs)
 
     def _generate(self, model: nn.Module, original: Method, inputs: dict[str, Any]) -> Any:
         with (

@@ -18,8 +18,9 @@ def prepare_forward(request: Request, inputs: dict[str, Any]) -> dict[str, Any]:
     family, prompt, ids = request.family, request.prompt, inputs.get("input_ids")
     if prompt is not None and request.samples > 1:
         repeat_by_row(family, inputs, prompt.pixels, prompt.ids, request.samples)
-    if isinstance(inputs.get("labels"), Tensor) and (request.plan.tokens or request.plan.vision):
-        inputs["labels"] = inputs["labels"].clone()  # prefill clears those that a dropped token would predict
+    for name in ("labels", "shift_labels") if request.plan.tokens or request.plan.vision else ():
+        if isinstance(inputs.get(name), Tensor):  # prefill clears those that a dropped token would predict
+            inputs[name] = inputs[name].clone()
     request.encoder_outputs = {}
     for modality, by_row, features in request.encoded_ahead:
         given = family.features(modality, inputs)

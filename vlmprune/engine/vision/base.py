@@ -68,7 +68,7 @@ class EncoderPass(ABC):
             for layer in layers:
                 layer.gradient_checkpointing = False
                 undo.callback(setattr, layer, "gradient_checkpointing", True)
-            # Checkpointing marks a frozen encoder's embeddings as wanting a gradient, which nothing would use.
+            # Checkpointing marks a frozen encoder's embeddings as wanting a gradient, to no use.
             if not any(x.requires_grad for x in self.tower.module.parameters()):
                 undo.enter_context(torch.no_grad())
             yield

@@ -2,21 +2,24 @@
 
 from __future__ import annotations
 
-from bisect import bisect_left
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import product
+from math import prod
 from typing import Any
 
-from vlmprune.cuts import place_cuts
+from vlmprune.cuts import as_keep, place_cuts, sized_for
 from vlmprune.errors import OptionError
 from vlmprune.evaluate.sweep.settings import Sweep
-from vlmprune.methods import Random, TokenMethod
-from vlmprune.methods.tokens.progressive import ProgressiveMethod
+from vlmprune.methods import Random
 from vlmprune.models.layers import LayerSpec
+from vlmprune.options import whole_number
 from vlmprune.plan import Plan, check_shared_options, make_plan, plan_for_call, takes_option
 from vlmprune.runner.journal import Measured
 
 UNPRUNED, NO_IMAGE = "unpruned", "no image"
+MOST_ARMS = 1000
+ANY_SIZE = 1000  # of tokens and of layers, at which two methods' costs are compared
 
 
 @dataclass(frozen=True)
@@ -39,10 +42,20 @@ class Arm:
     layer_average: int | None = None  # solve `keep` for this many image tokens
     matches: Arm | None = None  # for a control: the arm whose cost it is given
     controls: tuple[str, ...] = ()
+    seeds: tuple[int, ...] = ()  # it runs once with each, and reports their mean
+    seed: int | None = None  # of one such run
 
     @property
     def name(self) -> str:
-        return f"{self.series} {self.size}".strip()
+        return f"{self.series} {self.size}".strip() + ("" if self.seed is None else f" seed={self.seed}")
+
+    def runs(self) -> list[Arm]:
+        def seeded(seed: int) -> Plan | None:
+            methods = self.plan.methods if self.plan else []
+            own = {f"{x.name}.seed": seed for x in methods if "seed" in x.options()}
+            return make_plan(methods, None, own) if methods else None
+
+        return [replace(self, plan=seeded(seed), seeds=(), seed=seed) for seed in self.seeds] or [self]
 
     @property
     def role(self) -> str:
@@ -60,43 +73,33 @@ class Arm:
         if self.matches is None:
             return Treatment(blind=self.series == NO_IMAGE)
         cost, plan = measured[self.matches.name], self.matches._plan_for(measured[UNPRUNED], layers)
+        per = None
         if plan.vision is not None:  # as much work for the encoder
             tokens, k, keep = round(cost.image_tokens * cost.encoder_share), 0, None
         elif plan.cache is None:
             assert plan.tokens is not None
-            tokens, (k, *later) = round(cost.image_tokens_layer_average), _cuts(plan.tokens, layers)
-            k, keep = (0, _keep(tokens)) if later else (k, plan.tokens.keep)
+            tokens, (first, *later) = round(cost.image_tokens_layer_average), place_cuts(plan.tokens, layers)
+            k, keep, per = (
+                (0, as_keep(tokens), None) if later else (first.layer, plan.tokens.keep, plan.tokens.per)
+            )
         else:  # as many image tokens as fill the same cache, beside all the text and as long an answer
             others = cost.prompt_tokens - cost.image_tokens + cost.answer_tokens_cached
             tokens = round(cost.cache_entries) - others
-            k, keep = 0, _keep(tokens)
+            k, keep = 0, as_keep(tokens)
         if self.series == "resize":
             return Treatment(image_tokens=max(1, tokens), share=tokens / max(1, cost.image_tokens))
-        return Treatment(Plan(tokens=Random(k=k, keep=keep)))
+        return Treatment(Plan(tokens=Random(k=k, keep=keep, per=per, seed=self.seed or 0)))
 
     def _plan_for(self, unpruned: Measured, layers: Sequence[LayerSpec]) -> Plan:
         assert self.plan is not None
         method = self.plan.tokens
         if self.layer_average is None or method is None:
             return self.plan
-
-        def sized(count: int) -> TokenMethod:
-            return method.with_options({"keep": _keep(count)})
-
-        total, target = unpruned.image_tokens, float(self.layer_average)
-        depth, cuts = len(layers), _cuts(method, layers)
-        above = bisect_left(range(total), target, key=lambda n: sized(n).layer_average(total, depth, cuts))
-        candidates = map(sized, (above, above - 1))
-        nearest = min(candidates, key=lambda x: abs(x.layer_average(total or 1, depth, cuts) - target))
-        return replace(self.plan, tokens=nearest)
+        return replace(self.plan, tokens=sized_for(method, self.layer_average, unpruned.image_tokens, layers))
 
 
-def _cuts(method: TokenMethod, layers: Sequence[LayerSpec]) -> list[int]:
-    return [cut.layer for cut in place_cuts(method, layers)]
-
-
-def _keep(count: int) -> int | float:
-    return count if count > 1 else 1e-9  # a fraction keeps at least one token, and the int 1 is refused
+def _has_seed(plan: Plan) -> bool:
+    return any("seed" in method.options() for method in plan.methods)
 
 
 def list_arms(
@@ -104,7 +107,10 @@ def list_arms(
 ) -> list[Arm]:
     """In the order that they run: each after those that it needs the measurements of."""
     methods = [arm for entry in sweep.methods for arm in _method_arms(entry, sweep)]
-    check_shared_options([arm.plan for arm in methods if arm.plan], sweep.options)
+    seeds = _seeds(sweep.options)
+    is_for_control = bool(seeds) and "random" in sweep.controls
+    shared = {key: x for key, x in sweep.options.items() if key != "seed" or not is_for_control}
+    check_shared_options([arm.plan for arm in methods if arm.plan], shared)
     methods = [replace(arm, plan=arm.plan and fitted(arm.plan)) for arm in methods]
     if methods and sweep.budgets and not any(arm.is_swept for arm in methods):
         raise OptionError("budgets has nothing to size: every method's own size is already set")
@@ -120,7 +126,12 @@ def list_arms(
             taken = {other.name for other in methods} | {x.name for group in controls.values() for x in group}
             unique = not any(f"{kind} as {arm.size}" in taken for kind in kinds) and bool(arm.size)
             controls[_level(arm)] = [
-                Arm(kind, f"as {arm.size if unique else arm.name}", matches=arm)
+                Arm(
+                    kind,
+                    f"as {arm.size if unique else arm.name}",
+                    matches=arm,
+                    seeds=seeds if kind == "random" else (),
+                )
                 for kind in kinds
                 if kind == "resize" or arm.stage != "vision"
             ]
@@ -137,19 +148,50 @@ def _level(arm: Arm) -> object:
         tokens.k,
         tokens.keep,
         arm.layer_average,
-        isinstance(tokens, ProgressiveMethod) and tokens.name,
+        tokens.per,
+        len(tokens.cuts(ANY_SIZE)) > 1 and (tokens.name, tokens.layer_average(ANY_SIZE, ANY_SIZE)),
     )
     return arm.plan.vision, size, cache and (str(cache.budget), cache.decode)
 
 
+def _seeds(options: Mapping[str, Any]) -> tuple[int, ...]:
+    """Those of a list. A single seed is an option like any other."""
+    seeds = options.get("seed")
+    if not isinstance(seeds, list):
+        return ()
+    if len(set(found := tuple(whole_number("seed", x) for x in seeds))) < len(found):
+        raise OptionError("the same seed is named twice")
+    return found
+
+
 def _method_arms(entry: Mapping[str, Any], sweep: Sweep) -> Iterator[Arm]:
+    """For every combination of the options that are lists."""
     bare = plan_for_call(entry["method"])
     own = {key: value for key, value in entry.items() if key != "method"}
-    shared = {
-        key: value for key, value in sweep.options.items() if takes_option(bare, key) and key not in own
-    }
-    plan = make_plan(bare.methods, None, {**shared, **own})
-    given = {str(key).rpartition(".")[2] for key in (*shared, *own)}
+    options = {key: x for key, x in sweep.options.items() if takes_option(bare, key) and key not in own} | own
+    lists = {key: value for key, value in options.items() if isinstance(value, list)}
+    if empty := [key for key, value in lists.items() if not value]:
+        raise OptionError(f"the list of values for {empty[0]} is empty")
+    if prod(map(len, lists.values())) > MOST_ARMS:
+        raise OptionError(f"the lists for {bare.name} make more than {MOST_ARMS:,} combinations")
+    if seeds := _seeds(options) if _has_seed(bare) else ():
+        del lists["seed"]
+        options["seed"] = seeds[0]
+    sizes = {method.sized_by for method in bare.methods}
+    for values in product(*lists.values()):
+        chosen = dict(zip(lists, values, strict=True))
+        # A list of sizes makes one series, as budgets do. Any other value names a series of its own.
+        named = {key: x for key, x in (own | chosen).items() if not (key in lists and key in sizes)}
+        named = {key: x for key, x in named.items() if not (key == "seed" and seeds)}
+        yield from (replace(x, seeds=seeds) for x in _sized_arms(bare, options | chosen, named, sweep))
+
+
+def _sized_arms(
+    bare: Plan, options: Mapping[str, Any], own: Mapping[str, Any], sweep: Sweep
+) -> Iterator[Arm]:
+    """The `own` options go into the name of the series."""
+    plan = make_plan(bare.methods, None, options)
+    given = {str(key).rpartition(".")[2] for key in options}
     free = [method.sized_by for method in plan.methods if method.sized_by not in given]
     free = [name for name in free if name != "keep" or "r" not in given]
     series = plan.name
@@ -162,6 +204,8 @@ def _method_arms(entry: Mapping[str, Any], sweep: Sweep) -> Iterator[Arm]:
         size = " ".join(f"{name}={budget}" for name in free)
         yield Arm(series, size, make_plan(plan.methods, None, dict.fromkeys(free, budget)), is_swept=True)
     for target in sweep.tokens if "keep" in free else ():
+        if plan.tokens is not None and plan.tokens.per is not None:
+            raise OptionError(f"tokens is for a whole prompt, and per={plan.tokens.per} is not: use budgets")
         sized = True
         yield Arm(series, f"tokens={target}", plan, layer_average=target)
     if not sized:

@@ -6,24 +6,64 @@ import json
 import re
 import sys
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from vlmprune.evaluate.intervals import with_interval
-from vlmprune.evaluate.sweep.plot import save_plot
+from vlmprune.errors import InputError, first_line
+from vlmprune.evaluate.sweep.plot import save_plots
+from vlmprune.evaluate.sweep.table import latex, markdown
 from vlmprune.io.files import publish, write_text
 
 RESULTS_VERSION = 1
-FILES = ("results.json", "summary.csv", "samples.csv", "changed.csv", "table.md", "plot.png", "config.yaml")
+PLOTS = ("plot.png", "plot.pdf", "plot.svg")
+FILES = (
+    "results.json",
+    "summary.csv",
+    "samples.csv",
+    "changed.csv",
+    "table.md",
+    "table.tex",
+    *PLOTS,
+    "config.yaml",
+)
 
 
 def write_outputs(config: str, results: Mapping[str, Any] | None, folder: Path) -> None:
     """Only the config, until there are results. Files that differ from these are kept, under other names."""
-    with tempfile.TemporaryDirectory(prefix=".new-", dir=folder) as name:
-        write_text(Path(name, "config.yaml"), config)
+    with _publishing(folder) as new:
+        write_text(new / "config.yaml", config)
         if results is not None:
-            _write_results(results, Path(name))
+            _write_results(results, new)
+
+
+def remake(source: Path, folder: Path | None) -> tuple[dict[str, Any], Path]:
+    """Write the tables and plots of a sweep's folder or results.json again. Returns the results, and where."""
+    path = source / "results.json" if source.is_dir() else source
+    try:
+        results = json.loads(path.read_bytes())
+        if results["version"] != RESULTS_VERSION:
+            raise InputError(
+                f"{path} has version {results['version']}; this vlmprune reads {RESULTS_VERSION}"
+            )
+        latex(results)
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from None
+    except InputError:
+        raise
+    except (ValueError, LookupError, TypeError) as error:
+        raise InputError(f"{path} is not the results of vlmprune eval: {first_line(error)}") from None
+    (folder := folder or path.parent).mkdir(parents=True, exist_ok=True)
+    with _publishing(folder) as new:
+        _write_figures(results, new)
+    return results, folder
+
+
+@contextmanager
+def _publishing(folder: Path) -> Iterator[Path]:
+    with tempfile.TemporaryDirectory(prefix=".new-", dir=folder) as name:
+        yield Path(name)
         if kept := publish(sorted(Path(name).iterdir()), folder):
             print(f"What {folder} held before is kept there as {', '.join(kept)}.", file=sys.stderr)
 
@@ -34,8 +74,13 @@ def _write_results(results: Mapping[str, Any], folder: Path) -> None:
     _write_csv(folder / "summary.csv", _summary_rows(results))
     _write_csv(folder / "samples.csv", samples)
     _write_csv(folder / "changed.csv", [sample for sample in samples if sample["changed"]], list(samples[0]))
+    _write_figures(results, folder)
+
+
+def _write_figures(results: Mapping[str, Any], folder: Path) -> None:
     write_text(folder / "table.md", markdown(results))
-    save_plot(results, folder / "plot.png")
+    write_text(folder / "table.tex", latex(results))
+    save_plots(results, [folder / name for name in PLOTS])
 
 
 def _summary_rows(results: Mapping[str, Any]) -> list[dict[str, Any]]:
@@ -69,55 +114,3 @@ def _write_csv(path: Path, rows: Sequence[Mapping[str, Any]], columns: Sequence[
     writer.writerow(["version", *map(_cell, columns or rows[0])])
     writer.writerows([RESULTS_VERSION, *map(_cell, row.values())] for row in rows)
     write_text(path, text.getvalue(), "utf-8-sig")  # without the mark, Excel misreads anything but ASCII
-
-
-def _escaped(text: str) -> str:
-    return re.sub(r"([\\`*\[\]<>|&]|(?<![^\W_])_|_(?![^\W_]))", r"\\\1", " ".join(text.split()))
-
-
-def table_rows(results: Mapping[str, Any]) -> list[list[str]]:
-    """The header, and then a row for each arm."""
-    tasks, unpruned = results["tasks"], results["arms"][0]
-    # Shares and CIDEr are printed times 100, as in papers; a total such as MME's is printed as it is.
-    scales = {
-        x["name"]: 100 if all(a["scores"][x["name"]]["value"] <= 5 for a in results["arms"]) else 1
-        for x in tasks
-    }
-    rows = [["", *scales, "Kept (95% interval)", "Image tokens", "Cache", "Seconds", "Changed", "Loses to"]]
-    for arm in results["arms"]:
-        losses = [
-            name.partition(" as ")[0] + ("*" if (arm["lead_over_controls"][name]["high"] or 0) < 0 else "")
-            for name in arm["loses_to"]
-        ]
-        rows.append(
-            [
-                arm["name"],
-                *(f"{arm['scores'][task]['value'] * scale:.1f}" for task, scale in scales.items()),
-                with_interval(arm["kept"] if arm is not unpruned else {**arm["kept"], "low": None}),
-                f"{arm['image_tokens_layer_average']:.0f}",
-                f"{arm['cache_bytes'] / unpruned['cache_bytes']:.0%}",
-                f"{arm['seconds']:.2f}",
-                f"{arm['answers_changed'] / sum(task['items'] for task in tasks):.0%}",
-                ", ".join(losses),
-            ]
-        )
-    return rows
-
-
-def markdown(results: Mapping[str, Any]) -> str:
-    header, *rows = ([_escaped(cell) for cell in row] for row in table_rows(results))
-    rule = ["---", *["---:"] * (len(header) - 2), "---"]
-    tasks = ", ".join(
-        f"{task['name']} ({task['items']} items, {task['metric']})" for task in results["tasks"]
-    )
-    setup = results["environment"]
-    paragraphs = [
-        f"{results['config']['model']} on {tasks}. {setup['hardware']}, {setup['dtype']}, "
-        f"{setup['processes']} process(es) of {setup['threads']} thread(s).",
-        "Kept is the mean over tasks of the score as a share of the unpruned one. Image tokens are averaged "
-        "over layers. Cache is bytes against unpruned. Seconds are for one item, encoder included. "
-        "A star marks a loss to a control whose paired 95% interval excludes zero.",
-        *results["notes"],
-    ]
-    table = "\n".join(f"| {' | '.join(row)} |" for row in (header, rule, *rows))
-    return "\n\n".join([table, *map(_escaped, paragraphs)]) + "\n"

@@ -1,15 +1,17 @@
 """Accuracy against cost."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from matplotlib import rc_context
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from vlmprune.viz.plots import COLOURS, MARKERS
 
 BASELINE_MARKERS = {"unpruned": "*", "random": "x", "resize": "+", "no image": "."}
+UNDATED = {".pdf": {"CreationDate": None}, ".svg": {"Date": None}}
 PANELS = (
     (None, "seconds", "Accuracy against speed", "Time, encoder included"),
     ("tokens", "image_tokens_layer_average", "Token methods", "Image tokens, averaged over layers"),
@@ -17,7 +19,7 @@ PANELS = (
 )
 
 
-def save_plot(results: Mapping[str, Any], path: Path) -> None:
+def save_plots(results: Mapping[str, Any], paths: Sequence[Path]) -> None:
     arms = results["arms"]
     panels = [panel for panel in PANELS if panel[0] is None or any(arm["stage"] == panel[0] for arm in arms)]
     figure = Figure(figsize=(max(6, 4.2 * len(panels)), 4.6), layout="constrained")
@@ -53,7 +55,11 @@ def save_plot(results: Mapping[str, Any], path: Path) -> None:
         )
     items = sum(task["items"] for task in results["tasks"])
     figure.suptitle(_plain(f"{results['config']['model']}, {items} items"))
-    figure.savefig(path, dpi=150)
+    # Publishers refuse Type 3 fonts. With no date or random ids, the same results give the same bytes.
+    with rc_context({"pdf.fonttype": 42, "svg.hashsalt": "vlmprune"}):
+        for path in paths:
+            figure.savefig(path, dpi=150, metadata=UNDATED.get(path.suffix))
+            figure.set_layout_engine("none")
 
 
 def _plain(text: str) -> str:

@@ -14,7 +14,7 @@ from filelock import FileLock, Timeout
 from tqdm import tqdm
 
 from vlmprune.errors import InputError, OptionError, VLMPruneError
-from vlmprune.evaluate.requests import Question, respond
+from vlmprune.evaluate.requests import Prompting, Question, respond
 from vlmprune.evaluate.responder import ModelResponder
 from vlmprune.evaluate.sweep.arms import Arm, list_arms
 from vlmprune.evaluate.sweep.outputs import FILES, RESULTS_VERSION, write_outputs
@@ -57,9 +57,10 @@ def run_sweep(
         if process == 0 and not (folder / "results.json").exists():
             write_outputs(sweep.to_yaml(folder), None, folder)  # so that a killed sweep can resume from it
 
+        prompting = Prompting.of(sweep.frames, sweep.system_prompt, bool(sweep.doc_to_text))
         share = [(task, doc_id) for task in tasks for doc_id in task.requests][process::processes]
         progress = tqdm(share, desc=f"{len(arms)} arms", unit="item", disable=process != 0)
-        done = [(task.name, _answer(bench, task, doc_id, arms, sweep.frames)) for task, doc_id in progress]
+        done = [(task.name, _answer(bench, task, doc_id, arms, prompting)) for task, doc_id in progress]
         if state is not None:
             done = gather_object(done)
             state.destroy_process_group()
@@ -94,7 +95,9 @@ def _load_tasks(sweep: Sweep) -> Iterator[Loaded]:
         limit = min(filter(None, (entry.limit, sweep.limit)), default=None)
         for task in catalogue.load(entry, limit, needs_answers=False):
             metrics = list(task.aggregation())
-            metric = entry.metric if entry.metric and entry.metric in metrics else metrics[0]
+            metric = (
+                entry.metric if entry.metric and set(entry.metric.split("+")) <= set(metrics) else metrics[0]
+            )
             name = entry.name or task.config.task
             name = f"{name} {metric}" if name in names and entry.metric else name
             if name in names:
@@ -125,11 +128,11 @@ def _claim(folder: Path, process: int) -> Iterator[None]:
         raise InputError(f"cannot use {error.filename or folder}: {error.strerror or error}") from error
 
 
-def _answer(bench: Bench, task: Loaded, doc_id: int, arms: Sequence[Arm], frames: int) -> Answered:
+def _answer(bench: Bench, task: Loaded, doc_id: int, arms: Sequence[Arm], prompting: Prompting) -> Answered:
     """Every arm on one document, back to back, so that a drift in the machine's speed hits them alike."""
     bench.next_question()
     questions = [
-        Question(request, {task.task.config.task: task.task.dataset}, frames)
+        Question(request, {task.task.config.task: task.task.dataset}, prompting)
         for request in task.requests[doc_id]
     ]
     layers = describe_layers(family_of(bench.model)(bench.model).decoder)
@@ -137,13 +140,13 @@ def _answer(bench: Bench, task: Loaded, doc_id: int, arms: Sequence[Arm], frames
         images = digest([image_key(image) for image in images_in(questions[0].chat)] or doc_id)
         document = Answered(doc_id, images, {}, {})
         measured: dict[str, Measured] = {}
-        for arm in arms:
+        for name, arm in ((x.name, run) for x in arms for run in x.runs()):
             treatment = arm.treatment(measured, layers)
             trials = [Trial(bench, treatment, repeat) for repeat in range(questions[0].instance.repeats or 1)]
             repeats = [respond(questions, trial) for trial in trials]
             document.responses[arm.name] = [list(responses) for responses in zip(*repeats, strict=True)]
             document.costs[arm.name] = [cost for trial in trials for cost in trial.costs]
-            measured[arm.name] = trials[0].costs[0]
+            measured.setdefault(name, trials[0].costs[0])
     except VLMPruneError as error:
         raise type(error)(f"task {task.name}, item {doc_id}: {error}") from error
     return document

@@ -58,7 +58,7 @@ class Score:
 def score_arm(
     loaded: Loaded, answered: Sequence[Answered], docs: Sequence[Any], arm: str, folder: str
 ) -> Score:
-    task, metric = loaded.task, loaded.metric
+    task, metrics = loaded.task, loaded.metric.split("+")  # the score is their sum, as MME's total is
     for document in answered:
         for request, responses in zip(loaded.requests[document.doc_id], document.responses[arm], strict=True):
             request.resps = responses
@@ -71,9 +71,11 @@ def score_arm(
         if loaded.is_unlabelled:
             items.append(agreement(document.responses[arm][0][0], document.responses[UNPRUNED][0][0]))
         else:
-            items.append(task.process_results(dict(doc), filtered).get(metric))
+            found = task.process_results(dict(doc), filtered)
+            own = {name: found[name] for name in metrics if found.get(name) is not None}
+            items.append(found.get(metrics[0]) if len(metrics) == 1 else own or None)
 
-    aggregate = _aggregator(loaded, folder)
+    aggregate, metric = _aggregator(loaded, metrics, folder), loaded.metric
     scored = [
         (item, document.images) for item, document in zip(items, answered, strict=True) if item is not None
     ]
@@ -91,8 +93,19 @@ def score_arm(
     return Score(value, np.array(left_out), [_as_number(item) for item in items], len(images))
 
 
-def _aggregator(loaded: Loaded, folder: str) -> Callable[[list[Any]], float]:
-    function = loaded.task.aggregation()[loaded.metric]
+def mean_score(scores: Sequence[Score]) -> Score:
+    """Over runs on the same items."""
+    value, left_out = np.mean([x.value for x in scores]), np.mean([x.left_out for x in scores], axis=0)
+    return Score(float(value), left_out, [], scores[0].images)
+
+
+def _aggregator(loaded: Loaded, metrics: list[str], folder: str) -> Callable[[list[Any]], float]:
+    if len(metrics) > 1:
+        parts = {name: _aggregator(loaded, [name], folder) for name in metrics}
+        return lambda items: sum(
+            part(own) for name, part in parts.items() if (own := [x[name] for x in items if name in x])
+        )
+    function = loaded.task.aggregation()[metrics[0]]
     extra = (
         {"args": Namespace(output_path=folder)} if "args" in inspect.signature(function).parameters else {}
     )

@@ -12,10 +12,11 @@ import yaml
 
 from vlmprune.config import read_settings
 from vlmprune.errors import OptionError, suggestion
+from vlmprune.evaluate.sweep.published import checked_published
 from vlmprune.evaluate.tasks.entry import TaskEntry
 from vlmprune.io.load_options import AS_SHIPPED, LOAD_OPTIONS, LoadOptions
 from vlmprune.io.video import DEFAULT_FRAMES, frame_count
-from vlmprune.options import Amount, amount, choice, whole_number
+from vlmprune.options import Amount, amount, choice, switch, whole_number
 from vlmprune.plan import Plan, make_plan
 from vlmprune.saved_plan import config_file
 
@@ -40,6 +41,9 @@ class Sweep:
     frames: int = DEFAULT_FRAMES
     dtype: str = "auto"
     include_path: str | None = None
+    system_prompt: str | None = None
+    doc_to_text: bool | None = None
+    published: tuple[Mapping[str, Any], ...] = ()
     loading: LoadOptions = AS_SHIPPED  # a file names each of these beside the settings above
 
     @classmethod
@@ -66,14 +70,21 @@ class Sweep:
 
         model = str(settings.get("model", default_model))
         if is_plan or "methods" not in settings:
+            lists = {key: value for key, value in options.items() if isinstance(value, list)}
+            single = {key: value for key, value in options.items() if key not in lists}
             plan = (
-                make_plan(settings.get("methods"), path or None, options)
+                make_plan(settings.get("methods"), path or None, single)
                 if is_plan
-                else saved_plan(model, options)
+                else saved_plan(model, single)
             )
             if plan is not None:
                 is_swept = bool(settings.keys() & {"budgets", "tokens"})
-                settings["methods"], options = [_as_method(plan, is_swept)], {}
+                own = {
+                    key: x
+                    for key, x in _as_method(plan, is_swept).items()
+                    if not {key, key.rpartition(".")[2]} & lists.keys()
+                }
+                settings["methods"], options = [own], lists
 
         def listed(name: str, default: tuple[Any, ...] = ()) -> tuple[Any, ...]:
             return tuple(_as_list(settings.get(name, default)))
@@ -97,6 +108,9 @@ class Sweep:
             frames=frame_count(settings.get("frames", DEFAULT_FRAMES)),
             dtype=str(settings.get("dtype", "auto")),
             include_path=settings.get("include_path"),
+            system_prompt=None if "system_prompt" not in settings else str(settings["system_prompt"]),
+            doc_to_text=switch("doc_to_text", settings.get("doc_to_text", False)) or None,
+            published=tuple(map(checked_published, listed("published"))),
             loading=LoadOptions.among(settings),
         )
 
@@ -107,6 +121,7 @@ class Sweep:
             "tasks": [task.to_config(folder) for task in self.tasks],
             "methods": [dict(method) if len(method) > 1 else method["method"] for method in self.methods],
             "options": dict(self.options),
+            "published": [dict(row) for row in self.published] or None,
         }
         settings |= settings.pop("loading").given()
         for name in ("model", "include_path"):
@@ -148,7 +163,7 @@ def _as_method(plan: Plan, is_swept: bool) -> dict[str, Any]:
 
 
 def _read(path: Path) -> dict[str, Any]:
-    settings = read_settings(path, SWEEP_VERSION, nested=(*LISTS, "options", "method"))
+    settings = read_settings(path, SWEEP_VERSION, nested=(*LISTS, "options", "method", "published"))
     known = [*(field.name for field in fields(Sweep) if field.name != "loading"), *LOAD_OPTIONS]
     if "method" in settings and settings.keys().isdisjoint(known):
         return {"method": settings["method"]}  # it is a plan

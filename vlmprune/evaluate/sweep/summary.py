@@ -10,7 +10,16 @@ from typing import Any
 
 from vlmprune.evaluate.agreement import worst_differences
 from vlmprune.evaluate.sweep.arms import UNPRUNED, Arm
-from vlmprune.evaluate.sweep.scoring import Answered, Loaded, Score, bounded, estimate, score_arm, share_of
+from vlmprune.evaluate.sweep.scoring import (
+    Answered,
+    Loaded,
+    Score,
+    bounded,
+    estimate,
+    mean_score,
+    score_arm,
+    share_of,
+)
 from vlmprune.runner.journal import Measured
 from vlmprune.runner.keys import digest
 
@@ -27,9 +36,14 @@ def summarise(
         documents = answered[task.name]
         docs = [task.task.eval_docs_no_media[document.doc_id] for document in documents]
         for arm in arms:
-            scratch = str(folder / "metric-files" / f"{arm.series[:20]}-{digest(arm.name)[:6]}")
-            scores[arm.name][task.name] = score = score_arm(task, documents, docs, arm.name, scratch)
-            samples += _samples(task, documents, docs, arm.name, score)
+            for run in arm.runs():
+                scratch = str(folder / "metric-files" / f"{run.series[:20]}-{digest(run.name)[:6]}")
+                score = scores.setdefault(run.name, {})[task.name] = score_arm(
+                    task, documents, docs, run.name, scratch
+                )
+                samples += _samples(task, documents, docs, run.name, score)
+            if arm.seeds:
+                scores[arm.name][task.name] = mean_score([scores[run.name][task.name] for run in arm.runs()])
 
     # A share of the unpruned score means nothing where that is zero, or where lower is better.
     comparable = [
@@ -51,10 +65,15 @@ def summarise(
     return {
         "tasks": [{"name": x.name, "metric": x.metric, "items": len(answered[x.name])} for x in tasks],
         "arms": [
-            _arm_summary(arm, scores, comparable, unlabelled, [x for x in samples if x["arm"] == arm.name])
+            _arm_summary(arm, scores, comparable, unlabelled, [x for x in samples if x["arm"] in names])
             for arm in arms
+            for names in [{run.name for run in arm.runs()}]
         ],
-        "notes": [*notes, *_cut_notes(answered), *_warning_notes(answered, arms)],
+        "notes": [
+            *notes,
+            *_cut_notes(answered),
+            *_warning_notes(answered, [run for arm in arms for run in arm.runs()]),
+        ],
         "samples": samples,
     }
 
@@ -131,7 +150,7 @@ def _arm_summary(
         "series": arm.series,
         "role": arm.role,
         "stage": arm.stage,
-        "plan": None if arm.plan is None or arm.layer_average else str(arm.plan),
+        "plan": None if arm.plan is None or arm.layer_average or arm.seeds else str(arm.plan),
         "scores": {
             task: {
                 "value": score.value,
@@ -146,7 +165,11 @@ def _arm_summary(
         "kept": kept(),
         "lead_over_controls": leads,
         "loses_to": [control for control, lead in leads.items() if (lead["value"] or 0) < -1e-12],
-        "answers_changed": sum(sample["changed"] for sample in samples),
+        "answers_changed": round(sum(sample["changed"] for sample in samples) / len(arm.runs())),
+        "kept_by_seed": {
+            str(run.seed): fmean(scores[run.name][task].value / unpruned[task].value for task in comparable)
+            for run in (arm.runs() if arm.seeds and comparable else ())
+        },
         "differences": worst_differences(
             {"item": x["target"], **{key: x[key] for key in SHOWN}}
             for x in samples

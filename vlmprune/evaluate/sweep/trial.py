@@ -11,7 +11,14 @@ from typing import Any
 
 import torch
 
-from vlmprune.evaluate.responder import Likelihood, ModelResponder, generate_arguments, read_likelihoods
+from vlmprune.evaluate.responder import (
+    Likelihood,
+    ModelResponder,
+    for_likelihood,
+    generate_arguments,
+    read_likelihoods,
+    seeded,
+)
 from vlmprune.evaluate.sweep.arms import Treatment
 from vlmprune.io.chat import (
     Chat,
@@ -107,12 +114,13 @@ class Bench:
         response: object
         was_cut = False
         if isinstance(asked, str):
-            result = self.runner.forward(inputs, plan)
+            result = self.runner.forward(for_likelihood(self.model, inputs, plan is not None), plan)
             response = list(read_likelihoods(result.output.logits, inputs["labels"])[0])
             answer_tokens = int((inputs["labels"] >= 0).sum())
             prompt_tokens = length - answer_tokens
         else:
-            result = self.runner.generate(inputs, plan, **generate_arguments(asked))
+            with seeded(asked):
+                result = self.runner.generate(inputs, plan, **generate_arguments(asked))
             response = self.responder.decode(result.output.sequences[0, length:], asked)
             was_cut = self.responder.decoder.was_cut(result.output.sequences[0, length:])
             prompt_tokens, answer_tokens = length, result.output.sequences.shape[1] - length

@@ -63,7 +63,7 @@ class Catalogue:
     def check(self, entry: TaskEntry) -> None:
         """Fail now for whatever an lmms-eval task would lack later."""
         if entry.is_local or entry.task in GENERATORS:
-            return
+            return entry.refuse("settings")
         entry.refuse("instruction", "seed", "encoding", "dpi", "pages")
         configs = self.configs(entry.task)
         if len(configs) > 1:
@@ -73,10 +73,9 @@ class Catalogue:
             if entry.data is None:
                 check_login(name, config)
             names = metric_names(config.get("metric_list"))
-            if entry.metric is not None and entry.metric not in names:
-                raise OptionError(
-                    f"task {name} has no metric {entry.metric!r}; {suggestion(entry.metric, names)}"
-                )
+            for metric in entry.metric.split("+") if entry.metric else ():
+                if metric not in names:
+                    raise OptionError(f"task {name} has no metric {metric!r}; {suggestion(metric, names)}")
 
     def load(self, entry: TaskEntry, limit: int | None, needs_answers: bool = True) -> Iterator[Any]:
         if entry.is_local or entry.task in GENERATORS:
@@ -93,6 +92,8 @@ class Catalogue:
                 raise InputError(f"cannot load task {name}: {first_line(cause)}") from error
             if entry.max_new_tokens is not None:
                 task.set_config("generation_kwargs", {"max_new_tokens": entry.max_new_tokens}, update=True)
+            if entry.settings:
+                task.lmms_eval_specific_kwargs = {**(task.lmms_eval_specific_kwargs or {}), **entry.settings}
             yield task
 
     def _load_stock(self, name: str, entry: TaskEntry) -> Any:

@@ -26,6 +26,7 @@ class TaskEntry:
     data: str | None = None  # local rows in an lmms-eval task's own schema
     encoding: str | None = None
     dpi: int | None = None
+    settings: Mapping[str, Any] | None = None  # laid over an lmms-eval task's lmms_eval_specific_kwargs
     # Asked of each page of `files`, or else of the image, document or folder `task`.
     prompt: str | None = None
     files: tuple[str, ...] | None = None
@@ -46,7 +47,7 @@ class TaskEntry:
             name, _, metric = os.fspath(given).rpartition(":")
             given = (
                 {"task": name, "metric": metric}
-                if name and metric.isidentifier()
+                if name and all(map(str.isidentifier, metric.split("+")))
                 else {"task": os.fspath(given)}
             )
         if not isinstance(given, Mapping) or "task" not in given:
@@ -58,6 +59,12 @@ class TaskEntry:
                 raise OptionError(f"a task has no setting {key!r}; {suggestion(str(key), known)}")
             if key == "files" and value is not None:
                 settings[key] = tuple(map(str, value if isinstance(value, list | tuple) else [value]))
+            elif key == "settings" and value is not None:
+                if not isinstance(value, Mapping):
+                    raise OptionError(
+                        f"a task's settings are a mapping, such as {{ocr: true}}, not {value!r}"
+                    )
+                settings[key] = dict(value)
             elif value is not None:
                 is_count = key in ("limit", "max_new_tokens", "seed", "dpi")
                 settings[key] = whole_number(key, value, least=int(key != "seed")) if is_count else str(value)

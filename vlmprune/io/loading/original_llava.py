@@ -10,6 +10,7 @@ import transformers
 from transformers import AutoTokenizer, BatchFeature, CLIPVisionConfig, CLIPVisionModel
 
 from vlmprune.errors import UnsupportedError
+from vlmprune.io.chat import VICUNA_SYSTEM
 from vlmprune.models.anyres import anyres_grid
 
 MARK = "<image>"
@@ -24,10 +25,6 @@ KEYS = {
 }
 DECODERS = {"LlavaLlamaForCausalLM": "llama", "LlavaMistralForCausalLM": "mistral"}
 # The models were trained on exactly this.
-VICUNA_SYSTEM = (
-    "A chat between a curious user and an artificial intelligence assistant. "
-    "The assistant gives helpful, detailed, and polite answers to the user's questions."
-)
 
 
 class OriginalLlava:

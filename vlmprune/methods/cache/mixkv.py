@@ -29,7 +29,7 @@ class MixKV(SnapKV):
 
 
 def _fitted(values: Tensor, scores: Tensor, exempt: Tensor) -> Tensor:
-    """Shifted to begin at 0, and scaled to the mean of the `scores`, over the entries that are not `exempt`."""
+    """Shifted to begin at 0, and scaled to the mean of the `scores`, over all but the `exempt`."""
     values = (values - values.masked_fill(exempt, torch.inf).amin(dim=-1, keepdim=True)).masked_fill_(
         exempt, 0
     )

@@ -16,7 +16,7 @@ def group_means(states: States, groups: Tensor, count: int) -> Tensor:
 
 
 def survivors_with(states: States, kept: Tensor, places: Tensor, made: Tensor) -> Tensor:
-    """The `kept` states, with those at `places` replaced by the `made`. A place that is not kept is ignored."""
+    """The `kept` states, with those at `places` replaced by the `made`. Places not kept are ignored."""
     slots = kept.new_full((len(states.places) + 1,), len(kept))
     slots[kept] = torch.arange(len(kept), device=kept.device)
     own = states.source.index_select(0, states.places[torch.cat([kept, kept[:1]])])

@@ -18,7 +18,7 @@ PAIRS_AT_A_TIME = BLOCK_NUMBERS // 32  # of a word and an image token, in each h
 
 @dataclass(frozen=True, kw_only=True)
 class SparseVLM(ProgressiveMethod):
-    """Three cuts by the attention of the words that bear on the image, recycling some of the rest (arXiv:2410.04417)."""
+    """Three cuts by the attention of the relevant words, recycling some of the rest (arXiv:2410.04417)."""
 
     needs = ("keys",)
 
