@@ -2,6 +2,8 @@
 version: 1
 model: llava-hf/llava-1.5-7b-hf
 dtype: float16
+system_prompt: vicuna
+doc_to_text: true
 tasks:
   - gqa
   - mme:mme_perception_score

@@ -5,6 +5,8 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from vlmprune.methods import METHODS
+
 settings.register_profile(
     "seeded",
     derandomize=True,
@@ -48,3 +50,11 @@ def pytest_collection_finish():
 def no_gradients():
     with torch.no_grad():
         yield
+
+
+@pytest.fixture(autouse=True)
+def only_our_methods():
+    """What a test registers is forgotten after it."""
+    yield
+    for name in [name for name, method in METHODS.items() if not method.is_builtin]:
+        del METHODS[name]

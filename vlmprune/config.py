@@ -31,6 +31,7 @@ TEXT_SETTINGS = frozenset(
         "pages",
         "system_prompt",
         "arm",
+        "label",
         "source",
     )
 )

@@ -23,7 +23,7 @@ from vlmprune.options import NO_METHOD
 
 ENTRY_POINTS = "vlmprune.methods"
 # A config, or `prune`, would take an option of such a name for itself.
-RESERVED_OPTIONS = ("method", "config", "processor", "model", "version", "plugin")
+RESERVED_OPTIONS = ("method", "config", "processor", "model", "version", "plugin", "label")
 Registered = TypeVar("Registered", bound=type[Method])
 
 

@@ -9,6 +9,7 @@ import pytest
 import torch
 from PIL import Image
 from support.paths import ROOT
+from support.registry import VISION_METHODS
 from support.tiny import decoder_of, save_checkpoint
 
 from vlmprune import last_report, pruned
@@ -101,7 +102,7 @@ def test_every_method_on_offer_answers_as_it_does_directly(folder, studio, views
     ):
         assert shown(studio, folder, 0, **plan) in page
     assert page.count('class="vp-answer"') == len(METHODS) + 1
-    assert page.count("patches, averaged over layers") == 4
+    assert page.count("patches, averaged over layers") == len(VISION_METHODS) + 1  # and auto
 
 
 def test_stop_halts_the_model_at_its_next_layer_for_that_visitor_alone(folder, studio, views):

@@ -5,17 +5,13 @@ import shutil
 
 import pytest
 from support.documents import write_pages
-from support.paths import ROOT
+from support.plugins import programs
 
 from vlmprune import last_report
 from vlmprune.evaluate.tasks.generated import dense_text
 from vlmprune.io.images import SAMPLE_IMAGE
 
 pytestmark = pytest.mark.weights
-
-
-def programs(page):
-    return re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
 
 
 @pytest.fixture

@@ -6,7 +6,6 @@ from support.paths import ROOT
 
 from vlmprune import FastV, LookM, SnapKV, VLMPruneError, Window
 from vlmprune.methods import METHODS
-from vlmprune.methods.auto import caveats
 from vlmprune.models import FAMILIES
 from vlmprune.plan import Plan, make_plan
 
@@ -126,5 +125,5 @@ def test_what_auto_chooses(model_class, expected):
     fitted = plan("auto+snapkv", effort=0.3).fitted(family, 32)
     assert fitted.name == f"{expected}+snapkv"
     assert fitted.cuts(32) == ((8,) if model_class == "Gemma4Unified" else (0,))
-    assert bool(caveats(fitted.methods)) == (model_class != "SmolVLM")
-    assert not caveats(plan(expected).fitted(family, 32).methods)
+    assert any(x.caveat for x in fitted.methods) == (model_class != "SmolVLM")
+    assert not any(x.caveat for x in plan(expected).fitted(family, 32).methods)

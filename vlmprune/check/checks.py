@@ -206,7 +206,7 @@ class Checks:
         if kept[0] != kept[1]:
             return (
                 False,
-                "one prompt kept different image tokens under two answers: keep no state, and seed what is random",
+                "two answers left different image tokens: keep no state, and seed what is random",
             )
         return self._compare(*firsts, is_pruned=False)
 

@@ -36,7 +36,7 @@ class Meter:
         self.totals: Counter[str] = Counter()
 
     def sizing(self, inputs: Mapping[str, Any]) -> dict[str, Any] | None:
-        """What to add to the call. None if the batch's rows need different sizes, and so calls of their own."""
+        """What to add to the call. None if the rows need different sizes, and so calls of their own."""
         if self.tokens is None or (plan := plan_of(self.model)) is None or plan.tokens is None:
             return {}
         model = self.model.get_base_model() if hasattr(type(self.model), "get_base_model") else self.model

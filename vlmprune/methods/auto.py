@@ -1,6 +1,5 @@
 """The best plan that we know for a family."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass
 
 from vlmprune.errors import OptionError
@@ -12,7 +11,6 @@ from vlmprune.options import share
 
 GROUP = 576  # an image of this many tokens is compared whole, as in DivPrune's published figures
 UNMEASURED = "auto chose this plan from published results, and we have not measured it on this family"
-UNMEASURED_MARK = "_is_unmeasured_choice"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,7 +38,7 @@ class Auto(Method):
         if plan not in plans:
             raise OptionError(f"a family's auto_plan must be one of {', '.join(plans)}, not {plan!r}")
         # The mark is on the method, since front ends pass a fitted plan on as its methods.
-        plans[plan][-1]._normalise(**{UNMEASURED_MARK: True})
+        plans[plan][-1]._normalise(caveat=UNMEASURED)
         return plans[plan]
 
     def choice_for(self, is_measured: bool) -> Method:
@@ -56,8 +54,3 @@ class Auto(Method):
 def late_cut(layers: int) -> int:
     """With no encoder, tokens are little more than pixels until the decoder has worked on them."""
     return min(max(1, layers // 4), layers - 1)
-
-
-def caveats(methods: Iterable[Method]) -> list[str]:
-    """The notes that a report owes for what `auto` chose."""
-    return [UNMEASURED for method in methods if getattr(method, UNMEASURED_MARK, False)]

@@ -30,6 +30,7 @@ class Method:
     needs: ClassVar[Collection[str]] = ()  # what it reads beyond the basics
     offered: ClassVar[tuple[str, ...]] = ()  # what its stage lets it need
     is_builtin: ClassVar[bool] = True
+    caveat: ClassVar[str | None] = None  # a note for its reports; `auto` sets it on what it chooses
     source_digests: ClassVar[tuple[str, ...]] = ()  # of the user's code that it is made of
 
     def __init_subclass__(cls) -> None:

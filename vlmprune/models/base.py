@@ -49,6 +49,7 @@ class Family(ABC):
     takes_whole_conversation: ClassVar[bool] = False  # whether a later turn must bring the seen images again
     chat_template: ClassVar[str | None] = None  # for checkpoints that ship without one
     is_measured: ClassVar[bool] = False  # whether `auto` follows measurements on its real weights
+    misorders_repeated_images: ClassVar[bool] = False  # whether its class repeats each in place for beams
     overflows_float16: ClassVar[bool] = False
     two_way_layers: ClassVar[str] = "all"  # or "sliding": those in which `images_are_bidirectional` holds
     images_overrule_window: ClassVar[bool] = (

@@ -22,6 +22,7 @@ class Glm4v(QwenVL):
         "Glm46VForConditionalGeneration",
     )
     video_inputs = ("pixel_values_videos", "video_grid_thw")
+    misorders_repeated_images = True
 
     @property
     def closing_token_id(self) -> int | None:

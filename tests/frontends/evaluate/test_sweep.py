@@ -20,6 +20,7 @@ from support.release import run_in_release
 from support.tiny import tiny_model
 from support.videos import write_video
 from support.zoo import FAMILIES
+from transformers import AutoProcessor
 
 from vlmprune import last_report, prune
 from vlmprune.cli import main
@@ -76,13 +77,14 @@ def count_calls(monkeypatch, owner, name):
 @pytest.mark.parametrize(
     "variant", ["onevision", "video-llava", "qwen3-vl", "internvl", "gemma3", "smolvlm", "qwen3.5", "gemma4"]
 )
-def test_other_families_answer_of_images_and_video_as_they_do_live(sweep, questions, variant):
+def test_other_families_answer_of_images_and_video_as_they_do_live(sweep, questions, checkpoints, variant):
     write_video(questions.parent / "clip.mp4", 9)
     rows = [json.loads(line) for line in questions.read_text().splitlines()][1:3]
     questions.write_text(json.dumps([*rows, {**rows[0], "image": ["clip.mp4", "0.png"]}]))
     results = sweep("--methods", "fastv", "--k", "1", "--frames", "2", variant=variant)
     model, tasks = prune(tiny_model(variant), "fastv", k=1), [{"task": questions, "max_new_tokens": 4}]
-    live = evaluate_model(model, tiny_processor(variant), tasks, frames=2)["samples"]["mine"]
+    processor = AutoProcessor.from_pretrained(checkpoints(variant))  # some families bring a tokenizer class
+    live = evaluate_model(model, processor, tasks, frames=2)["samples"]["mine"]
     assert column(results, "fastv keep=0.5", "answer") == [x["filtered_resps"][0] for x in live]
     assert column(results, "unpruned", "image_tokens")[-1] == last_report(model).image_tokens_in
     if variant == "qwen3-vl":

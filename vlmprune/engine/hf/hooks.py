@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from torch import nn
+from transformers import GenerationMixin
 
 from vlmprune.engine.compat import PASS_KEYWORD
 from vlmprune.engine.decoder.forward import decoder_forward
@@ -95,6 +96,8 @@ class Hooks(Attachment):
             self.wrap(module, "__getstate__", guards.state_for_copies)
         if hasattr(model, "init_continuous_batching"):
             self.wrap(model, "init_continuous_batching", guards.refuse_continuous_batching)
+        if self.family.misorders_repeated_images and hasattr(model, "_expand_multimodal_outputs"):
+            self.wrap(model, "_expand_multimodal_outputs", Hooks._repeat_features)
         self.handles += [
             model.register_forward_pre_hook(self._enter_model),
             decoder.register_forward_pre_hook(self._enter_decoder),
@@ -155,6 +158,12 @@ class Hooks(Attachment):
             setting(SCOPE, Scope(self, request)),
         ):
             return original(**inputs) if request is None else generate(request, original, inputs)
+
+    def _repeat_features(self, model: Any, original: Method, inputs: dict[str, Any]) -> Any:
+        """transformers' general version keeps each row's images together."""
+        if scope_of(self).request is None or "image" not in inputs["mm_encoder_output"]:
+            return original(**inputs)
+        return GenerationMixin._expand_multimodal_outputs(model, **inputs)
 
     def _forward(self, model: nn.Module, original: Method, inputs: dict[str, Any]) -> Any:
         owner, request, arguments = scope_of(self)

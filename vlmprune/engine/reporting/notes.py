@@ -8,7 +8,6 @@ import torch
 
 from vlmprune.engine.context import Context
 from vlmprune.errors import VLMPruneWarning
-from vlmprune.methods.auto import caveats
 from vlmprune.methods.cache.base import BUDGET_FLOOR, CacheMethod
 from vlmprune.report import Report
 from vlmprune.spans import Kind
@@ -26,7 +25,8 @@ def explain(context: Context, report: Report, evicted: bool) -> dict[str, Any]:
         idle.append(_idle_tokens(context) if report.image_tokens_in else no_image)
     if context.plan.cache is not None and not evicted:
         idle.append(_idle_cache(context, context.plan.cache))
-    idle, notes = list(dict.fromkeys(idle)), _floor_notes(context) + caveats(context.plan.methods)
+    idle, notes = list(dict.fromkeys(idle)), _floor_notes(context)
+    notes += [method.caveat for method in context.plan.methods if method.caveat]
     if vision is not None and share < 1 and (shortfall := vision.shortfall(share)):
         notes.append(shortfall)
     notes += _moved_cuts(context)

@@ -167,7 +167,7 @@ def _seeds(options: Mapping[str, Any]) -> tuple[int, ...]:
 def _method_arms(entry: Mapping[str, Any], sweep: Sweep) -> Iterator[Arm]:
     """For every combination of the options that are lists."""
     bare = plan_for_call(entry["method"])
-    own = {key: value for key, value in entry.items() if key != "method"}
+    own = {key: value for key, value in entry.items() if key not in ("method", "label")}
     options = {key: x for key, x in sweep.options.items() if takes_option(bare, key) and key not in own} | own
     lists = {key: value for key, value in options.items() if isinstance(value, list)}
     if empty := [key for key, value in lists.items() if not value]:
@@ -183,20 +183,23 @@ def _method_arms(entry: Mapping[str, Any], sweep: Sweep) -> Iterator[Arm]:
         # A list of sizes makes one series, as budgets do. Any other value names a series of its own.
         named = {key: x for key, x in (own | chosen).items() if not (key in lists and key in sizes)}
         named = {key: x for key, x in named.items() if not (key == "seed" and seeds)}
-        yield from (replace(x, seeds=seeds) for x in _sized_arms(bare, options | chosen, named, sweep))
+        shown = named if "label" not in entry else {key: named[key] for key in named if key in lists}
+        series = str(entry.get("label", bare.name))
+        if shown:
+            series += f"({', '.join(f'{key}={value}' for key, value in shown.items())})"
+        yield from (
+            replace(x, seeds=seeds) for x in _sized_arms(bare, options | chosen, named, series, sweep)
+        )
 
 
 def _sized_arms(
-    bare: Plan, options: Mapping[str, Any], own: Mapping[str, Any], sweep: Sweep
+    bare: Plan, options: Mapping[str, Any], own: Mapping[str, Any], series: str, sweep: Sweep
 ) -> Iterator[Arm]:
-    """The `own` options go into the name of the series."""
+    """The `series` already stands for the `own` options."""
     plan = make_plan(bare.methods, None, options)
     given = {str(key).rpartition(".")[2] for key in options}
     free = [method.sized_by for method in plan.methods if method.sized_by not in given]
     free = [name for name in free if name != "keep" or "r" not in given]
-    series = plan.name
-    if own:
-        series += f"({', '.join(f'{key}={value}' for key, value in own.items())})"
 
     sized = False
     for budget in sweep.budgets if free else ():

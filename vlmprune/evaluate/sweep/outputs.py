@@ -39,7 +39,7 @@ def write_outputs(config: str, results: Mapping[str, Any] | None, folder: Path) 
 
 
 def remake(source: Path, folder: Path | None) -> tuple[dict[str, Any], Path]:
-    """Write the tables and plots of a sweep's folder or results.json again. Returns the results, and where."""
+    """Write the tables and plots of a sweep's folder or results.json again, and say where."""
     path = source / "results.json" if source.is_dir() else source
     try:
         results = json.loads(path.read_bytes())

@@ -1,0 +1,16 @@
+# VisionZip's table on Qwen2.5-VL, at the image size and frames of lmms-eval's own wrapper. Needs a GPU.
+version: 1
+model: Qwen/Qwen2.5-VL-7B-Instruct
+max_pixels: 1605632
+frames: 32
+doc_to_text: true
+tasks:
+  - {task: docvqa_val, name: DocVQA}
+  - {task: ocrbench, name: OCRBench}
+  - {task: mme, name: MME, metric: mme_perception_score+mme_cognition_score}
+methods: [visionzip, dart, divprune]
+budgets: [0.7, 0.5]
+published:
+  - {arm: unpruned, source: &own "VisionZip's authors", scores: {DocVQA: 95.1, OCRBench: 81.5, MME: 2316}}
+  - {arm: visionzip keep=0.7, source: *own, scores: {DocVQA: 94.5, OCRBench: 80.9, MME: 2334}}
+  - {arm: visionzip keep=0.5, source: *own, scores: {DocVQA: 93.8, OCRBench: 70.5, MME: 2209}}
