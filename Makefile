@@ -7,7 +7,7 @@ SITE := import sysconfig; print(sysconfig.get_path('purelib'))
 BENCH := $(BIN)/vlmprune bench --methods fastv,lookm,h2o,snapkv,window,focus,divprune,tome
 PYTEST := env OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadgroup
 
-.PHONY: run test lint test-newest test-oldest browser gpu gpu-kvpress
+.PHONY: run test lint test-newest test-oldest browser latex gpu gpu-kvpress
 
 run: .venv/.run
 	$(BIN)/vlmprune run --compare --also auto $(ARGS)
@@ -19,7 +19,7 @@ lint: .venv/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-test-newest: .venv/.dev browser $(OLDEST)/.done
+test-newest: .venv/.dev browser latex $(OLDEST)/.done
 	$(PYTEST)
 
 # The oldest transformers that we support, laid over the same environment. Its older huggingface_hub lacks
@@ -51,6 +51,11 @@ browser: .venv/.dev
 	command -v chromium || command -v chromium-browser || command -v google-chrome \
 		|| { [ "$$(id -u)" = 0 ] && apt-get update -qq && apt-get install -y -qq chromium; } \
 		|| $(BIN)/playwright install chromium
+
+# For the test that compiles a table. Where it cannot be installed, that part is skipped.
+latex:
+	kpsewhich booktabs.sty || [ "$$(id -u)" != 0 ] \
+		|| { apt-get update -qq && apt-get install -y -qq --no-install-recommends texlive-latex-recommended; }
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -75,9 +75,12 @@ class KeyNormOracle(CacheOracle):
 
 
 @pytest.mark.parametrize(
-    ("variant", "settings"), [("llava", {}), ("llava", COMPILED), ("gemma3", {}), ("qwen3.5", {})], ids=str
+    ("variant", "settings"),
+    [("llava", {}), ("llava", COMPILED), ("next-mistral", {}), ("qwen2.5-vl", {})],
+    ids=str,
 )
 def test_the_cache_example_after_the_encoder_example_equals_the_oracle(examples, variant, settings):
+    """Not on a family that normalises its keys, whose lengths would all tie."""
     torch.compiler.reset()
     model, request = (
         prune(tiny_model(variant), "salient+keynorm", keep=0.5, budget=18),
