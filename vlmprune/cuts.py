@@ -44,7 +44,9 @@ def sized_for(method: TokenMethod, average: int, total: int, layers: Sequence[La
     def sized(count: int) -> TokenMethod:
         return method.with_options({"keep": as_keep(count)})
 
-    above = bisect_left(range(total), average, key=lambda n: sized(n).layer_average(total, depth, cuts))
+    above = bisect_left(
+        range(total), float(average), key=lambda n: sized(n).layer_average(total, depth, cuts)
+    )
     candidates = map(sized, (above, above - 1))
     return min(candidates, key=lambda x: abs(x.layer_average(total or 1, depth, cuts) - average))
 

@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 from support.pairwise import pairwise
-from support.registry import fits, removing
+from support.registry import PACKED, fits, removing
 from support.release import run_in_release
 from support.release_cases import SHAPES, USES, run_case
 
@@ -45,6 +45,11 @@ PLANS = [
 ]
 
 
+def was_taken(variant, method):
+    """The release had no vision stage for a packed encoder, so `auto` too has changed its plan there."""
+    return fits(variant, method) and not (variant in PACKED and method in ("ink", "auto"))
+
+
 @pytest.mark.newest_only
 def test_logits_kept_tokens_cache_positions_and_reports(tmp_path, monkeypatch):
     def as_released(request, inputs):  # it took a sliding window's steps one by one, which rounds otherwise
@@ -52,7 +57,7 @@ def test_logits_kept_tokens_cache_positions_and_reports(tmp_path, monkeypatch):
 
     monkeypatch.setattr("vlmprune.engine.decoder.forward.can_loop", as_released)
     axes = VARIANTS, PLANS, SHAPES, USES, ["sdpa", "eager"]
-    cases = pairwise(*axes, allowed=lambda variant, plan, *_: fits(variant, plan["method"]))
+    cases = pairwise(*axes, allowed=lambda variant, plan, *_: was_taken(variant, plan["method"]))
     (tmp_path / "cases.json").write_text(json.dumps(cases))
     run_in_release(tmp_path, "-m", "support.release_cases", "cases.json", "results.pt")
     for case, released in zip(cases, torch.load(tmp_path / "results.pt"), strict=True):

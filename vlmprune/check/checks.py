@@ -208,7 +208,7 @@ class Checks:
                 False,
                 "two answers left different image tokens: keep no state, and seed what is random",
             )
-        return self._compare(*firsts, is_pruned=False)
+        return self._compare(firsts[0], firsts[1], is_pruned=False)
 
     def holds_sizes(self, plan: Plan) -> tuple[bool, str]:
         (result, held), found, passed = self._watched(plan), [], True

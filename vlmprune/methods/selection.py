@@ -48,7 +48,7 @@ def select_rows(method: TokenMethod, rows: Sequence[tuple[ImageTokens, Cut, bool
 
 
 def merge_rows(method: TokenMethod, rows: Sequence[tuple[ImageTokens, Tensor]]) -> list[Tensor]:
-    """What each prompt's survivors carry on, given their indices, with one read from the device."""
+    """What each prompt's survivors carry on, given their indices. Checking a user's waits for the device."""
     merged = []
     for tokens, kept in rows:
         like = tokens.states.source
@@ -56,7 +56,7 @@ def merge_rows(method: TokenMethod, rows: Sequence[tuple[ImageTokens, Tensor]]) 
         merged.append(
             method.checked("merge_dropped", given, (len(kept), like.shape[1]), like.device).to(like)
         )
-    if not torch.stack([x.isfinite().all() for x in merged]).all():
+    if not method.is_builtin and not torch.stack([x.isfinite().all() for x in merged]).all():
         raise method.nan_error("merge_dropped", "NaN or infinity")
     return merged
 

@@ -1,11 +1,9 @@
 """What each token method keeps, and how a user's own plugs in."""
 
-import re
 from itertools import pairwise
 
 import pytest
 import torch
-from support.paths import ROOT
 from support.tiny import batch, prompt, tiny_model
 
 from vlmprune import TokenMethod, VLMPruneError, VLMPruneWarning, last_report, prune
@@ -65,10 +63,13 @@ def test_a_last_token_that_is_an_image_is_one_of_the_kept():
     assert kept("grid", prompt("llava", 2, "image", tile_tokens=64), keep=2) == [[0, 63]]
 
 
-def test_the_method_in_the_docs_runs():
-    page = (ROOT / "docs" / "custom-methods.md").read_text()
-    model = tiny_model()
-    exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], {"model": model})
+def test_a_method_written_for_the_first_release_runs():
+    class Central(TokenMethod):
+        def score(self, tokens):
+            centres = (tokens.boxes[:, :2] + tokens.boxes[:, 2:]) / 2
+            return -(centres - 0.5).norm(dim=1)
+
+    model = prune(tiny_model(), method=Central(k=2, keep=0.25))
     model(**batch(prompt("llava", 2, "image", 2)))
     assert last_report(model).plan.startswith("central(")
     assert last_report(model).rows[0].images[0].kept_indices == (5, 6, 9, 10)

@@ -51,6 +51,7 @@ def test_a_key_holds_the_options_that_were_changed_however_they_were_written():
 def test_a_new_option_orphans_nothing_until_it_is_used():
     @dataclass(frozen=True, kw_only=True)
     class FastV(methods.FastV):
+        __module__ = methods.FastV.__module__  # as in a later release
         sharpen: bool = False
 
     before = plan_keys(Plan(tokens=methods.FastV(k=2)))

@@ -26,6 +26,7 @@ class Evictor:
         self.step_weight = float(method.query_weights(torch.ones(1, 1, dtype=torch.long)))
         self.shared: dict[str, Tensor] = {}
         self._weights: dict[object, QueryWeights] = {}
+        self._starts: dict[object, dict[tuple[int, ...], Tensor]] = {}
         self._nans: list[Tensor] = []  # what a compiled step could not read for itself
 
     def evict_one(self, banks: Sequence[Bank], masses: Sequence[Tensor]) -> None:
@@ -103,6 +104,7 @@ class Evictor:
         seen, budgets = tokens.seen_on_device.to(slots.index.device), state.budgets(index)
         entries = Entries(slots.index, slots.kinds, slots.scores, seen, budgets, self.shared, slots.in_order)
         entries.most_seen, entries.read = max(tokens.seen), partial(read_layers, [layer], slots)
+        entries.starts = self._starts.setdefault((tokens, seen.device), {})
         entries.may_hold_answers = not self.is_prompt or slots.counts != tokens.slots.counts
         if self.method.scored:
             self._rescore(entries, tokens, attention, budgets)

@@ -98,7 +98,7 @@ def warn_of_shortfalls(context: Context) -> None:
     if is_guided and context.decoder.training and context.request.prompt is None and spans.labelled is None:
         _warn(
             "this training step has no labels, so its answer counts as prompt and helps to choose what is "
-            "kept: pass answer_mask=, or use a method that ignores the question, such as divprune"
+            "kept: pass answer_mask=, or use a method that ignores the question"
         )
     if (plan.tokens or plan.cache) and (spans.image.any(dim=1) & ~_prunable(context).any(dim=1)).any():
         _warn(

@@ -63,7 +63,7 @@ def score_arm(
         for request, responses in zip(loaded.requests[document.doc_id], document.responses[arm], strict=True):
             request.resps = responses
     task.apply_filters()
-    items = []
+    items: list[Any] = []
     for document, doc in zip(answered, docs, strict=True):
         filtered = [
             next(iter(request.filtered_resps.values())) for request in loaded.requests[document.doc_id]

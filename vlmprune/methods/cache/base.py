@@ -43,6 +43,8 @@ class Entries:
     most_seen: int | None = None  # in prefill, the largest of `tokens_seen`, without a wait for the device
     may_hold_answers: bool = True
     read: Callable[[str], Tensor] | None = None  # gathers the keys, values or positions, if they are wanted
+    # Where the newest entries start, by their counts. Layers that have seen the same tokens share it.
+    starts: dict[tuple[int, ...], Tensor] = field(default_factory=dict, repr=False)
     _known: dict[str, Tensor] = field(default_factory=dict, repr=False)
 
     @property
@@ -80,11 +82,16 @@ class Entries:
 
     def newest(self, count_for: Callable[[Any], Any]) -> Tensor:
         """Marks the newest `count_for(budget)` entries of each row. It must take a tensor too."""
-        count = count_for(self.budgets if isinstance(self.budgets, Tensor) else self.budgets[0])
-        if not isinstance(self.budgets, Tensor) and min(self.budgets) < max(self.budgets):
-            counts = torch.tensor([count_for(budget) for budget in self.budgets], dtype=self.index.dtype)
-            count = counts.to(self.index.device, non_blocking=True)[:, None, None]
-        return self.index >= (self.tokens_seen - count).clamp_(min=0)
+        if isinstance(self.budgets, Tensor):
+            return self.index >= (self.tokens_seen - count_for(self.budgets)).clamp_(min=0)
+        counts = tuple(map(count_for, self.budgets))
+        if counts not in self.starts:
+            count: Any = counts[0]
+            if min(counts) < max(counts):
+                count = torch.tensor(counts, dtype=self.index.dtype).to(self.index.device, non_blocking=True)
+                count = count[:, None, None]
+            self.starts[counts] = (self.tokens_seen - count).clamp_(min=0)
+        return self.index >= self.starts[counts]
 
 
 def at_most(count: Any, limit: int) -> Any:

@@ -12,7 +12,7 @@ from vlmprune.methods.tokens.merging import group_means, survivors_with
 from vlmprune.methods.tokens.progressive import ProgressiveMethod
 from vlmprune.options import Amount, amount, choice
 
-CUTS, DEPTH, HEADS_READ = (3, 7, 16), 32, 14 / 32  # as published, for LLaVA-1.5-7B
+CUTS, DEPTH, HEADS_READ = (3, 7, 16), 32, 14 / 32  # as published, for a decoder of 32 layers and 32 heads
 PAIRS_AT_A_TIME = BLOCK_NUMBERS // 32  # of a word and an image token, in each head
 
 
@@ -22,7 +22,7 @@ class SparseVLM(ProgressiveMethod):
 
     needs = ("keys",)
 
-    k: int | None = option(None, "the first cut, if not after 3/32 of the layers")  # type: ignore[assignment]
+    k: int | None = option(None, "the first cut, if not after 3/32 of the layers")
     keep: Amount | None = option(0.2, KEEP_HELP)
     variant: str = option("v1", "v1, or v2, which corrects for RoPE, reads fewer heads and recycles nothing")
     first: Amount | None = option(None, "what the first cut leaves, if not an equal step towards keep")
@@ -73,13 +73,13 @@ class SparseVLM(ProgressiveMethod):
         assert tokens.attention is not None
         if not (words := len(tokens.question)):
             return tokens.attention
-        raters, size, parts = _raters(tokens), max(1, PAIRS_AT_A_TIME // len(tokens)), []
+        raters, size = _raters(tokens), max(1, PAIRS_AT_A_TIME // len(tokens))
+        by_head = torch.zeros_like(tokens.attention)
         for own in (slice(start, start + size) for start in range(0, words, size)):
             weights = tokens.question_attention(own)
             if self.variant == "v2":
                 weights = weights / (tokens.question_rope[own] @ tokens.rope.T)
-            parts = [sum(parts, (weights * raters[own, None]).sum(dim=1))]
-        (by_head,) = parts
+            by_head = by_head + (weights * raters[own, None]).sum(dim=1)
         if self.variant == "v2":
             most = by_head.sum(dim=1).argsort(descending=True, stable=True)
             by_head = by_head[most[: max(1, round(len(by_head) * HEADS_READ))]]
