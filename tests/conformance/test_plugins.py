@@ -86,6 +86,7 @@ def test_the_cache_example_after_the_encoder_example_equals_the_oracle(examples,
         prune(tiny_model(variant), "salient+keynorm", keep=0.5, budget=18),
         prompt(variant, 3, "image", "image", 4),
     )
+    settings = {**settings, "no_repeat_ngram_size": 1}  # a word's keys in the first layer would tie too
     output = generate(model, batch(prompt(variant, 20, "image", 2, seed=1), request), 16, **settings)
     dropped = set(request.image_positions) - set(kept_positions(model, 1))
     oracle = KeyNormOracle(variant, "keynorm", 18, cut=0, dropped=dropped)

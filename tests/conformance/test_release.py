@@ -11,6 +11,7 @@ from support.release_cases import SHAPES, USES, run_case
 
 from vlmprune.engine.compat import given_cache
 from vlmprune.engine.decoder.loop import can_loop
+from vlmprune.methods.auto import UNMEASURED
 
 # These lists are the release's, so they do not grow. The families are those that differ most in the engine.
 VARIANTS = ["llava", "idefics3", "next-mistral", "qwen3-vl", "gemma3"]
@@ -65,4 +66,6 @@ def test_logits_kept_tokens_cache_positions_and_reports(tmp_path, monkeypatch):
             assert torch.equal(logits, expected), case
             if case[1]["method"] == "auto":  # its groups came later, and each of these prompts fits in one
                 rest[1]["plan"] = rest[1]["plan"].replace(", group=576", "")
+                if case[0] != "idefics3":  # and so did its note
+                    rest[1]["notes"].remove(UNMEASURED)
             assert rest == expected_rest, case
