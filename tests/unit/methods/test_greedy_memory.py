@@ -2,6 +2,7 @@
 
 import weakref
 from contextlib import nullcontext
+from functools import partial
 
 import pytest
 import torch
@@ -10,8 +11,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from vlmprune import DivPrune, prune
-from vlmprune.methods import Auto
-from vlmprune.methods.selection import image_tokens, select
+from vlmprune.methods import METHODS, Auto
+from vlmprune.methods.selection import image_tokens, merge_rows, select
 from vlmprune.methods.tokens.lazy import States
 from vlmprune.methods.tokens.loops import launcher
 from vlmprune.spans import ImageSpan, Tile
@@ -63,6 +64,37 @@ def test_auto_is_small_and_linear(has_triton, monkeypatch):
         assert peaks[more] - peaks[fewer] <= (more - fewer) * 2.1 * FRAME**2 * 4
     if has_triton:
         assert peak(DivPrune(), 32, 16) > 1300 * MB
+
+
+@pytest.mark.parametrize("name", ["sparsevlm", "visionzip", "dart", "vispruner", "vidcom2"])
+def test_the_baselines_fit_in_as_much_as_auto_may(name, monkeypatch):
+    monkeypatch.setattr(torch, "autocast", lambda *_, **__: nullcontext())
+    method, count = METHODS[name](), 64 * FRAME
+    images = [ImageSpan((Tile(24, 24, start=i * FRAME),), (i + 1) * FRAME, i) for i in range(64)]
+    embeds, empty = (
+        torch.empty(count + 40, WIDTH, dtype=torch.bfloat16, device="meta"),
+        partial(torch.empty, device="meta"),
+    )
+    states = States(embeds, torch.arange(count, device="meta"))
+    readers = {
+        "encoder_attention": lambda: empty(count),
+        "encoder_features": lambda: empty(count, 1024),
+        "encoder_keys": lambda: empty(count, 64),
+        "class_features": lambda: empty(64, 1024),
+        "project": lambda features: empty(len(features), WIDTH),
+        "keys": lambda: empty(count, 32, 128, dtype=embeds.dtype),
+        "question_keys": lambda: empty(40, 32, 128),
+        "question_hidden": lambda: empty(40, WIDTH),
+        "question_attention": lambda queries: empty(32, len(range(40)[queries]), count),
+        "image_embeddings": lambda: states,
+        "final_norm": torch.clone,
+    }
+    given = images, torch.arange(count), states, count // 2, embeds[-40:], empty(count)
+    with Meter() as meter:
+        select(method, tokens := image_tokens(*given, readers=readers))
+        if method.merges:
+            merge_rows(method, [(tokens, torch.arange(count // 2))])
+    assert 50 * MB < meter.peak <= 600 * MB
 
 
 def test_the_engine_hands_over_the_states_uncopied():

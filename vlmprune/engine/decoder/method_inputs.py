@@ -109,7 +109,7 @@ def _of_the_layer(observed: Observed, columns: Tensor, question: Tensor, device:
         return upload(torch.isin(observed.columns, wanted).nonzero()[:, 0], new_keys.device)
 
     def keys(wanted: Tensor) -> Tensor:
-        return upload(new_keys[:, places(wanted)].transpose(0, 1), device).float()
+        return upload(new_keys[:, places(wanted)].transpose(0, 1), device)
 
     def rope(wanted: Tensor) -> Tensor:
         ones = torch.ones(1, len(wanted), new_keys.shape[2], device=new_keys.device)

@@ -45,4 +45,5 @@ class DART(TokenMethod):
 
 
 def _heaviest(keys: Tensor, count: int) -> Tensor:
-    return keys.abs().sum(dim=(1, 2)).argsort(descending=True, stable=True)[:count]
+    weights: Tensor = torch.linalg.vector_norm(keys, ord=1, dim=(1, 2), dtype=torch.float32)
+    return weights.argsort(descending=True, stable=True)[:count]

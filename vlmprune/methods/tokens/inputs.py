@@ -64,7 +64,7 @@ class ImageTokens:
     encoder_features = _needing("encoder")  # [N, any width], as the projector receives them
     encoder_keys = _needing("encoder_keys")  # [N, head_dim], averaged over heads
     class_features = _needing("class_tokens")  # [tiles, any width], or None if `project` takes none
-    keys = _needing("keys")  # [N, kv_heads, head_dim] in layer k-1, after RoPE
+    keys = _needing("keys")  # [N, kv_heads, head_dim] in layer k-1, after RoPE, in the model's dtype
     question_keys = _needing("keys")  # [T, kv_heads, head_dim]
     rope = _needing("keys")  # [N, head_dim]: a key of ones, turned as that layer turns each token's
     question_rope = _needing("keys")  # [T, head_dim]
