@@ -42,7 +42,10 @@ FRAMES = 4
 
 @cache
 def _build(variant, *shape):
-    config = tiny_config(variant, *shape)
+    return randomised(variant, tiny_config(variant, *shape))
+
+
+def randomised(variant, config):
     with torch.random.fork_rng():
         torch.manual_seed(0)
         model = getattr(transformers, f"{ZOO[variant][0]}ForConditionalGeneration")(config).eval()

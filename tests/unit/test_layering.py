@@ -9,7 +9,7 @@ from support.paths import ROOT
 
 from vlmprune.methods import METHODS
 
-FRONT_ENDS = ("cli", "evaluate", "tune", "bench", "check", "batch", "demo")
+FRONT_ENDS = ("cli", "evaluate", "tune", "bench", "check", "batch", "demo", "serving")
 # A part imports only from those before it.
 PARTS = ("methods", "models", "plan", "engine", "api", "runner", *FRONT_ENDS[1:], "cli")
 ENGINE = ("scores", "kv", "vision", "prompt", "request", "layout", "context", "reporting", "decoder", "hf")

@@ -74,9 +74,14 @@ def visuals_of(family: Family, inputs: Mapping[str, Any]) -> Iterator[Visual]:
 
 
 @torch.no_grad()
-def encode(family: Family, visual: Visual, plan: EncoderPlan | None = None) -> Encoded:
-    model = family.model
-    running = None if plan is None else encoder_pass(plan, family.tower(visual.modality), visual.images, {})
+def encode(
+    family: Family, visual: Visual, plan: EncoderPlan | None = None, decided: Tensor | None = None
+) -> Encoded:
+    """`decided` is what the plan leaves out, if that was worked out ahead."""
+    model, running = family.model, None
+    if plan is not None:
+        running = encoder_pass(plan, family.tower(visual.modality), visual.images, {})
+        running.decided = decided
     with nullcontext() if running is None else encoding(family, running), Stopwatch() as selection:
         encoder = getattr(model.base_model, f"get_{visual.modality}_features")
         (_, pixels), *others = visual.inputs.items()

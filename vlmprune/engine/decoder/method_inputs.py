@@ -57,8 +57,8 @@ def method_inputs(
     }
     if method.reads_encoder:
         outputs = context.encoder_outputs[turn.row][turn.numbers]
-        readers |= _of_the_encoder(outputs, candidates, device, method.needs)
-        readers["project"] = partial(_projected, family.project, embeds)
+        readers |= encoder_readers(outputs, candidates, device, method.needs)
+        readers["project"] = partial(projected, family.project, embeds)
     mass = None
     if observed is not None:
         is_all = len(columns) == len(observed.candidates)
@@ -78,7 +78,7 @@ def method_inputs(
     )
 
 
-def _of_the_encoder(
+def encoder_readers(
     outputs: Sequence[EncoderOutput], candidates: Tensor, device: torch.device, needs: Any
 ) -> Readers:
     def by_token(field: str) -> Tensor:
@@ -135,5 +135,5 @@ def _final_norm(decoder: nn.Module, hidden: Tensor) -> Tensor:
     return normed.to(hidden)
 
 
-def _projected(project: Callable[[Tensor], Tensor], like: Tensor, features: Tensor) -> Tensor:
+def projected(project: Callable[[Tensor], Tensor], like: Tensor, features: Tensor) -> Tensor:
     return project(features.to(like.dtype)).to(features)

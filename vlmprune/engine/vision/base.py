@@ -25,6 +25,7 @@ class EncoderPass(ABC):
         self.tower, self.images, self.last_used = tower, list(images), tower.last_used(arguments)
         self.arguments: Mapping[str, Any] = {}  # the tower's
         self.open_ended: Sequence[int] = ()  # the images whose last token ends a prompt, and so must stay
+        self.decided: Tensor | None = None  # what to leave out, if `ahead.decide` has said so already
         self.splits_attention = False  # whether `attend` calls the backend once for each image
         self._masses: list[Tensor] = []
         self._last_keys: list[Tensor] = []

@@ -14,6 +14,14 @@ from vlmprune.models.patch_layout import Grid, PatchLayout
 from vlmprune.spans import ImageSpan, Tile
 
 
+def tile_batch(images: Sequence[ImageSpan], pixels: Tensor) -> TileBatch:
+    tiles = [
+        (n, x.thumbnail) for n, image in enumerate(images) for x in image.tiles for _ in range(x.squares)
+    ]
+    numbers, thumbnails = torch.tensor(tiles).unbind(dim=1)
+    return TileBatch(pixels, numbers, thumbnails.bool())
+
+
 def dropped_tokens(
     method: VisionMethod, layout: PatchLayout, pixels: Tensor, grids: Sequence[Grid]
 ) -> Tensor:

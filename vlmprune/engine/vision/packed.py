@@ -34,7 +34,7 @@ class PackedPass(EncoderPass):
     ) -> None:
         super().__init__(plan, tower, images, arguments)
         assert tower.layout is not None
-        self.layout, self._grids = tower.layout, [_grid_of(image) for image in images]
+        self.layout, self._grids = tower.layout, [grid_of(image) for image in images]
         self._cells = [rows * columns for rows, columns in self._grids]
         self._dropped = torch.zeros(sum(self._cells), dtype=torch.bool)  # by cell
         self._places: Tensor | None = None  # each cell's, if the layers get them in another order
@@ -56,7 +56,10 @@ class PackedPass(EncoderPass):
         if self.method is None:
             return
         with selecting(pixels.device), torch.no_grad():
-            self._dropped = dropped_tokens(self.method, self.layout, pixels, self._grids)
+            if self.decided is None:
+                self._dropped = dropped_tokens(self.method, self.layout, pixels, self._grids)
+            else:
+                self._dropped = self.decided.clone()
         ends = list(accumulate(self._cells))
         self._dropped[[ends[number] - 1 for number in self.open_ended]] = False
         if self._dropped.any():
@@ -138,15 +141,15 @@ class PackedPass(EncoderPass):
         ):
             area = self.layout.merge**2
             yield EncoderOutput(
-                skipped=_among_tokens(image, dropped),
-                effort=_among_tokens(image, (~dropped).float()),
+                skipped=among_tokens(image, dropped),
+                effort=among_tokens(image, (~dropped).float()),
                 tiles=1,
                 tiles_encoded=1,
                 patches=len(dropped) * area,
                 patches_layer_average=float((~dropped).sum()) * area,
-                features=_among_tokens(image, features[number]) if features else None,
-                saliency=_among_tokens(image, saliency[number]) if saliency else None,
-                keys=_among_tokens(image, keys[number]) if keys else None,
+                features=among_tokens(image, features[number]) if features else None,
+                saliency=among_tokens(image, saliency[number]) if saliency else None,
+                keys=among_tokens(image, keys[number]) if keys else None,
             )
 
     def _recorded(self) -> tuple[Sequence[Tensor], Sequence[Tensor], Sequence[Tensor]]:
@@ -166,12 +169,12 @@ class PackedPass(EncoderPass):
         return features.split(self._cells), saliency.split(self._cells), keys
 
 
-def _grid_of(image: ImageSpan) -> Grid:
+def grid_of(image: ImageSpan) -> Grid:
     tile = image.tiles[0]  # an image whose rows are marked in the prompt has a tile for each
     return tile.rows * tile.mosaic[0], tile.columns * tile.mosaic[1]
 
 
-def _among_tokens(image: ImageSpan, cells: Tensor) -> Tensor:
+def among_tokens(image: ImageSpan, cells: Tensor) -> Tensor:
     """By token, with zeros for those that show nothing, such as newlines."""
     if len(cells) == image.tokens:
         return cells

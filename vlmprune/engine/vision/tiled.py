@@ -10,7 +10,7 @@ from torch import Tensor
 from vlmprune.engine.stopwatch import selecting
 from vlmprune.engine.vision.attention import Backend, MergedAttention
 from vlmprune.engine.vision.base import EncoderPass
-from vlmprune.engine.vision.dropping import dropped_patches
+from vlmprune.engine.vision.dropping import dropped_patches, tile_batch
 from vlmprune.engine.vision.outputs import EncoderOutput
 from vlmprune.engine.vision.patches import PackedPatches
 from vlmprune.engine.vision.pooling import by_token
@@ -39,10 +39,9 @@ class TiledPass(EncoderPass):
         self.features = features
 
     def _begin(self, hidden: Tensor, mask: Tensor | None) -> None:
-        tiles = [(n, x) for n, image in enumerate(self.images) for x in image.tiles for _ in range(x.squares)]
-        if len(tiles) != len(hidden):
+        if (tiles := sum(x.squares for image in self.images for x in image.tiles)) != len(hidden):
             raise UnsupportedError(
-                f"the encoder got {len(hidden)} tiles, and the prompt's images have {len(tiles)}: "
+                f"the encoder got {len(hidden)} tiles, and the prompt's images have {tiles}: "
                 "pass pixels for just the images in the prompt; "
                 "and in a family of your own, give one Tile for each tile that is encoded"
             )
@@ -51,16 +50,16 @@ class TiledPass(EncoderPass):
         self._patches = hidden.shape[1]
         if self.method is None:
             return
-        images, thumbnails = torch.tensor([(n, x.thumbnail) for n, x in tiles]).unbind(dim=1)
-        batch = TileBatch(self.arguments["pixel_values"].detach(), images, thumbnails.bool())
+        batch = tile_batch(self.images, self.arguments["pixel_values"].detach())
         with selecting(hidden.device), torch.no_grad():
-            encoded = ~self.method.skipped(batch)
+            encoded = ~(self.method.skipped(batch) if self.decided is None else self.decided.all(dim=1))
         self._tiles = batch.only(encoded)
         if not encoded.all():
             self.packed = PackedPatches(hidden, encoded)
         if self.method.drops_in_tiles:
             with selecting(hidden.device), torch.no_grad():
-                dropped = dropped_patches(self.method, batch, self.images, self._patches, self.open_ended)
+                if (dropped := self.decided) is None:
+                    dropped = dropped_patches(self.method, batch, self.images, self._patches, self.open_ended)
             if dropped.any():
                 self.packed = self.packed or PackedPatches(hidden, encoded)
                 self.packed.drop(dropped[encoded])

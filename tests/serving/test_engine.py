@@ -1,0 +1,101 @@
+"""Each listed class answers in vLLM as it does under the same plan on transformers."""
+
+from functools import cache
+
+import pytest
+from support.served import (
+    ENGINE,
+    VARIANTS,
+    assert_same,
+    checkpoint,
+    forked,
+    on_transformers,
+    on_vllm,
+    requests,
+)
+from support.zoo import ZOO, has_mrope, is_tiled
+from vllm import LLM
+
+from vlmprune.serving.vllm.support import CLASSES
+
+pytestmark = pytest.mark.filterwarnings("ignore::vlmprune.VLMPruneWarning")
+CHUNK = 7  # tokens in a step, so that every image is split
+# The first of each is the server's, and requests bring the others.
+PLANS = {
+    "stock encoder": [
+        {"method": "divprune", "keep": 0.5},
+        {"method": "novel", "keep": 5},
+        {"method": "random", "keep": 0.25, "positions": "compact"},
+        {"method": "grid", "keep": 0.3, "per": "tile"},
+        {"method": "vidcom2", "keep": 1.0},
+    ],
+    "own encoder": [
+        {"method": "pixelprune+divprune", "keep": 0.3},
+        {"method": "auto"},
+        {"method": "ink"},
+        {"method": "tiles+novel", "keep": 0.4, "positions": "compact"},
+        {"method": "tome"},
+        {"method": "visionzip", "keep": 0.5},
+        {"method": "vispruner", "keep": 0.25},
+        {"method": "scope", "keep": 3},
+    ],
+}
+
+
+def plans_for(variant, server):
+    def fits(plan):
+        if has_mrope(variant):
+            return "positions" not in plan and plan["method"] != "tome"
+        return variant != "llava" or "tiles" not in plan["method"]
+
+    return list(filter(fits, PLANS[server]))
+
+
+def as_served(variant, plan):
+    """What the log tells a user to evaluate."""
+    per = "tile" if is_tiled(variant) else "image"
+    if plan["method"] == "auto" and not is_tiled(variant):
+        method = "pixelprune+divprune" if variant.startswith("qwen3") else "divprune"
+        return {"method": method, "keep": 0.5, "group": 576, "per": per}
+    return {"per": per, **plan} if "keep" in plan else plan
+
+
+def _run(variant, server):
+    folder, (own, *others) = checkpoint(variant), plans_for(variant, server)
+    chunks = {"max_num_batched_tokens": CHUNK, "max_num_seqs": 4, "enable_prefix_caching": True}
+    engine = LLM(folder, hf_overrides={"vlmprune": own}, **ENGINE, **chunks)
+    first, *rest = requests(0)
+    found = [on_vllm(engine, folder, x, [first]) + on_vllm(engine, folder, x, rest) for x in [None, *others]]
+    return found, on_vllm(engine, folder, [None, *others], [requests(9)[2]] * (1 + len(others)))
+
+
+@cache
+def answers(variant, server):
+    checkpoint(variant)
+    return forked(_run, variant, server)
+
+
+def test_these_are_the_listed_classes():
+    assert {f"{ZOO[x][0]}ForConditionalGeneration" for x in VARIANTS} == set(CLASSES)
+
+
+@pytest.mark.parametrize(
+    ("variant", "server", "plan"),
+    [(x, server, plan) for x in VARIANTS for server in PLANS for plan in plans_for(x, server)],
+    ids=lambda x: x["method"] if isinstance(x, dict) else x,
+)
+def test_two_images_in_split_chunks_with_prefix_hits_and_other_requests(variant, server, plan):
+    number, (alone, mixed) = plans_for(variant, server).index(plan), answers(variant, server)
+    for found, parts in zip([*alone[number], mixed[number]], [*requests(0), requests(9)[2]], strict=True):
+        assert_same(found, on_transformers(checkpoint(variant), as_served(variant, plan), parts))
+    first, second = alone[number][:2]
+    assert first[3] == 0, "it hit the blocks of another plan"
+    assert second[3] > second[2] - 300, "the hit does not cover both images"
+
+
+@pytest.mark.parametrize("variant", ["llava", "idefics3"])
+def test_the_comparison_can_tell_positions_apart(variant):
+    plan, parts = as_served(variant, PLANS["stock encoder"][0]), requests(0)[2]
+    with pytest.raises(AssertionError):
+        compact = on_transformers(checkpoint(variant), {**plan, "positions": "compact"}, parts)
+        assert_same(answers(variant, "stock encoder")[0][0][2], compact)

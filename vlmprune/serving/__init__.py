@@ -1,0 +1,1 @@
+"""Serving a pruned model: a plug-in for vLLM, and transformers' own server."""

@@ -1,0 +1,1 @@
+"""`vlmprune serve`: transformers' OpenAI-style server, on one model under one plan."""

@@ -1,0 +1,98 @@
+"""The model half: encoding each image, and handing the decoder its survivors at their positions."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from vllm.distributed import get_tp_group
+
+from vlmprune.errors import UnsupportedError
+from vlmprune.runner.lone_image import LoneImage, survivors
+from vlmprune.serving.vllm.encoder import loaded_family, weightless_family
+from vlmprune.serving.vllm.plans import served
+from vlmprune.serving.vllm.positions import Offsets, prompt_positions, with_offsets
+from vlmprune.serving.vllm.startup import stored_plan
+from vlmprune.serving.vllm.ticket import FIELD, Ticket, batch_of_one
+
+
+class PrunedModel:
+    """Goes before one of vLLM's model classes."""
+
+    supports_mrope = True
+
+    def __init__(self, *, vllm_config: Any, prefix: str = "") -> None:
+        self._stock().__init__(vllm_config=vllm_config, prefix=prefix)
+        config, device = vllm_config.model_config, torch.empty(0).device
+        self._family = weightless_family(config)
+        self._has_own_encoder = served(stored_plan(config), self._family).encoder is not None
+        if self._has_own_encoder:
+            self._family = loaded_family(config, device)
+        self._most_tokens = vllm_config.scheduler_config.max_num_batched_tokens
+        self._offsets = Offsets(self._most_tokens, device)
+
+    def _stock(self) -> Any:
+        return super()
+
+    def embed_multimodal(self, **inputs: Any) -> list[Tensor]:
+        if FIELD not in inputs:
+            raise UnsupportedError("these images did not pass through vlmprune's processor")
+        tickets = [Ticket.unpacked(x) for x in inputs.pop(FIELD)]
+        return [x for group in self._groups(tickets) for x in self._embedded(inputs, tickets, group)]
+
+    def _groups(self, tickets: Sequence[Ticket]) -> Iterator[range]:
+        """The scheduler counts pruned tokens, so it may send more images than the encoder was profiled on."""
+        first = tokens = 0
+        for number, ticket in enumerate(tickets):
+            if number and (
+                tokens + len(ticket.ids) > self._most_tokens or ticket.plan != tickets[first].plan
+            ):
+                yield range(first, number)
+                first, tokens = number, 0
+            tokens += len(ticket.ids)
+        yield range(first, len(tickets))
+
+    def _embedded(
+        self, inputs: Mapping[str, Any], tickets: Sequence[Ticket], group: range
+    ) -> Iterator[Tensor]:
+        images = []
+        for number in group:
+            ticket, own = tickets[number], _part(inputs, tickets, range(number, number + 1))
+            item = {name: x[0] if ticket.rows[name] is None else x for name, x in own.items()}
+            arguments = batch_of_one(self._family, item)
+            images.append(LoneImage(self._family, ticket.plan, ticket.ids, arguments, ticket.decided))
+        if self._has_own_encoder:
+            features = [image.encode() for image in images]
+        else:
+            features = list(self._stock().embed_multimodal(**_part(inputs, tickets, group)))
+        for image, (kept, own) in zip(images, survivors(images, features), strict=True):
+            offsets = image.positions()[:, torch.tensor(image.span.positions())[kept]]
+            # Ranks that round in different ways would choose different tokens.
+            yield get_tp_group().broadcast(with_offsets(own, offsets * (not image.plan.renumbers)))
+
+    def embed_input_ids(
+        self, input_ids: Tensor, multimodal_embeddings: Any = None, *, is_multimodal: Tensor | None = None
+    ) -> Any:
+        given = () if multimodal_embeddings is None else multimodal_embeddings
+        embeddings = self._offsets.take(given, is_multimodal)
+        return self._stock().embed_input_ids(input_ids, embeddings, is_multimodal=is_multimodal)
+
+    def get_mrope_input_positions(
+        self, input_tokens: list[int], mm_features: Sequence[Any]
+    ) -> tuple[Tensor, int]:
+        images = [(x.mm_position.offset, Ticket.unpacked(x.data[FIELD].data).positions) for x in mm_features]
+        return prompt_positions(len(input_tokens), sorted(images, key=lambda image: image[0]))
+
+    def forward(self, input_ids: Tensor | None, positions: Tensor, *args: Any, **kwargs: Any) -> Any:
+        positions = self._offsets.applied(positions)
+        own = positions if self._family.spatial_positions else positions[0]
+        return self._stock().forward(input_ids, own, *args, **kwargs)
+
+
+def _part(inputs: Mapping[str, Any], tickets: Sequence[Ticket], images: range) -> dict[str, Any]:
+    """A batch of inputs, cut down to these images."""
+
+    def start(name: str, number: int) -> int:
+        return sum(ticket.rows[name] or 1 for ticket in tickets[:number])
+
+    return {name: x[start(name, images.start) : start(name, images.stop)] for name, x in inputs.items()}

@@ -1,0 +1,65 @@
+"""Original positions. Text gets its own from the counts; each survivor's rides behind its embedding.
+
+So a prefix-cache hit needs no encoder output, and a prefill chunk may end anywhere in an image.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+AXES, DIGITS, BASE = 3, 3, 128  # bfloat16 holds such a digit exactly
+COLUMNS = AXES * DIGITS
+
+
+def prompt_positions(length: int, images: Sequence[tuple[int, Tensor]]) -> tuple[Tensor, int]:
+    """[3, length], and how far an answer's positions are ahead of its tokens' places.
+
+    `images` has each one's place in the prompt and its ticket's positions, in order.
+    """
+    positions, ahead = torch.arange(length).repeat(AXES, 1), 0
+    for start, own in images:
+        end = start + own.shape[1] - 1
+        positions[:, start:end] = own[:, :-1] + (start + ahead)
+        ahead += int(own[0, -1]) - (end - start)
+        positions[:, end:] = torch.arange(end, length) + ahead
+    return positions, ahead
+
+
+def with_offsets(features: Tensor, offsets: Tensor) -> Tensor:
+    """`offsets` is [3, tokens] on the CPU."""
+    digits = offsets.T[..., None] // BASE ** torch.arange(DIGITS) % BASE
+    return torch.cat([features, digits.flatten(1).to(features, non_blocking=True)], dim=1)
+
+
+class Offsets:
+    """Takes a step's offsets from its embeddings to its forward, in tensors that never move.
+
+    A CUDA graph replays `applied` without running its Python, so that reads and writes only these.
+    """
+
+    def __init__(self, most_tokens: int, device: torch.device) -> None:
+        self._waiting = torch.zeros(most_tokens, AXES, dtype=torch.long, device=device)
+        # One spare column, as in vLLM's own: a compiled decoder expects rows that are not contiguous.
+        self._positions = torch.zeros(AXES, most_tokens + 1, dtype=torch.long, device=device)
+        self._weights = BASE ** torch.arange(DIGITS, device=device)
+        self._has_written = False
+
+    def take(self, embeddings: Sequence[Tensor], is_image: Tensor | None) -> list[Tensor]:
+        """Once for each step. Returns the embeddings without their offsets."""
+        if self._has_written:  # an assertion on the device, which the host does not wait for
+            torch._assert_async(~self._waiting.any(), "vlmprune: a step ran without its images' positions")
+        self._has_written = bool(len(embeddings))
+        if len(embeddings):
+            assert is_image is not None
+            digits = torch.cat([x[:, -COLUMNS:] for x in embeddings]).long().unflatten(1, (AXES, DIGITS))
+            mask = is_image.to(digits.device, non_blocking=True)[:, None]
+            self._waiting[: len(mask)].masked_scatter_(mask, (digits * self._weights).sum(dim=2))
+        return [x[:, :-COLUMNS] for x in embeddings]
+
+    def applied(self, positions: Tensor) -> Tensor:
+        """`positions` is [3, tokens], padding included."""
+        own, waiting = self._positions[:, : positions.shape[1]], self._waiting[: positions.shape[1]]
+        own.copy_(positions).add_(waiting.T)
+        waiting.zero_()
+        return own

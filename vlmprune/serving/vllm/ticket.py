@@ -1,0 +1,49 @@
+"""What the processor half tells the model half of each image. It is cached and sent with the pixels."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Self
+
+import torch
+from safetensors.torch import load, save
+from torch import Tensor
+
+from vlmprune.models import Family
+from vlmprune.plan import Plan, plan_for_call
+
+FIELD = "vlmprune_ticket"
+
+
+@dataclass(frozen=True)
+class Ticket:
+    plan: Plan
+    rows: dict[str, int | None]  # by input: its rows in a batch of images; None for one that is stacked
+    ids: Tensor  # what stands for the image in a stock prompt
+    decided: Tensor | None  # what the vision method leaves out
+    # [3, shortened ids + 1]: each one's position from the image's start, and then the next token's.
+    # A survivor's is not known yet, and is added when the decoder runs.
+    positions: Tensor
+
+    def packed(self) -> Tensor:
+        plan = {name: x for name, x in self.plan.to_config().items() if name != "version"}
+        text = json.dumps({"plan": plan if self.plan.methods else None, "rows": self.rows}).encode()
+        tensors = {"text": _as_tensor(text), "ids": self.ids, "positions": self.positions.contiguous()}
+        return _as_tensor(save(tensors | ({} if self.decided is None else {"decided": self.decided})))
+
+    @classmethod
+    def unpacked(cls, packed: Tensor) -> Self:
+        tensors = load(packed.numpy().tobytes())
+        text = json.loads(tensors["text"].numpy().tobytes())
+        plan = Plan() if text["plan"] is None else plan_for_call(text["plan"])
+        return cls(plan, text["rows"], tensors["ids"], tensors.get("decided"), tensors["positions"])
+
+
+def batch_of_one(family: Family, item: Mapping[str, Any]) -> dict[str, Tensor]:
+    """One image's inputs, from vLLM's shapes to transformers'. Packed patches have no batch axis."""
+    packed = () if family.encodes_tiles else family.image_inputs[:1]
+    return {x: item[x] if x in packed else item[x][None] for x in family.image_inputs if x in item}
+
+
+def _as_tensor(content: bytes) -> Tensor:
+    return torch.frombuffer(bytearray(content), dtype=torch.uint8)
