@@ -32,7 +32,7 @@ PLANS = {
     "own encoder": [
         {"method": "pixelprune+divprune", "keep": 0.3},
         {"method": "auto"},
-        {"method": "ink"},
+        {"method": "ink", "blank": 0.1},
         {"method": "tiles+novel", "keep": 0.4, "positions": "compact"},
         {"method": "tome"},
         {"method": "visionzip", "keep": 0.5},
@@ -63,6 +63,10 @@ def as_served(variant, plan):
 def _run(variant, server):
     folder, (own, *others) = checkpoint(variant), plans_for(variant, server)
     chunks = {"max_num_batched_tokens": CHUNK, "max_num_seqs": 4, "enable_prefix_caching": True}
+    if (
+        variant == "onevision"
+    ):  # vLLM sizes its encoder cache by an image that is not the tiny model's largest
+        chunks |= {"max_num_batched_tokens": 128, "long_prefill_token_threshold": CHUNK}
     engine = LLM(folder, hf_overrides={"vlmprune": own}, **ENGINE, **chunks)
     first, *rest = requests(0)
     found = [on_vllm(engine, folder, x, [first]) + on_vllm(engine, folder, x, rest) for x in [None, *others]]

@@ -26,7 +26,7 @@ QWEN_NAMES = {
     "<open>": "vision_start",
     "<close>": "vision_end",
 }
-TOKENS = 8
+TOKENS, BANNED = 8, dict.fromkeys(range(FIRST_WORD), -100)
 _FOLDER = tempfile.TemporaryDirectory()
 
 
@@ -38,8 +38,10 @@ def checkpoint(variant):
     text.max_position_embeddings = 1024
     if variant.startswith("qwen"):
         text.rope_parameters["mrope_section"] = [4, 4, 4] if variant == "qwen3.5" else [6, 5, 5]
+    if variant.startswith("qwen3"):
+        text.rope_parameters["mrope_interleaved"] = True  # as published; transformers takes it for granted
     if variant == "qwen3.5":
-        text.linear_key_head_dim = text.linear_value_head_dim = 32
+        text.linear_key_head_dim = text.linear_value_head_dim = 128
     if variant == "onevision":
         config.vision_aspect_ratio = "anyres_max_9"
     model = randomised(variant, config)
@@ -48,6 +50,8 @@ def checkpoint(variant):
     processor = tiny_processor(variant)
     if variant == "onevision":
         processor.vision_aspect_ratio = config.vision_aspect_ratio
+    if variant == "qwen3.5":  # it is always loaded as Qwen's own tokenizer, which would drop whole words
+        processor.tokenizer.add_tokens(list(processor.tokenizer.get_vocab()))
     processor.save_pretrained(folder)
     for path in [*folder.glob("*.json"), *folder.glob("*.jinja")] if variant.startswith("qwen") else ():
         for ours, theirs in QWEN_NAMES.items():
@@ -114,6 +118,16 @@ def on_transformers(folder, plan, parts):
     return tokens.tolist(), chances.tolist(), inputs["input_ids"].shape[1] - dropped
 
 
+def next_position(folder, parts):
+    """That of the stock model's first answer token."""
+    (model, processor), (text, images) = _loaded(folder), prompt_of(folder, parts)
+    inputs = processor(text=text, images=images, return_tensors="pt")
+    if not hasattr(model.model, "get_rope_index"):
+        return inputs["input_ids"].shape[1]
+    names = ("input_ids", "mm_token_type_ids", "image_grid_thw")
+    return int(model.model.get_rope_index(**{x: inputs[x] for x in names})[0].max()) + 1
+
+
 def on_vllm(engine, folder, plan, asked):
     """`on_transformers` for concurrent requests, and then the tokens that each found in the prefix cache."""
     from vllm import SamplingParams
@@ -123,8 +137,7 @@ def on_vllm(engine, folder, plan, asked):
         text, images = prompt_of(folder, parts)
         prompts.append({"prompt": text, **({"multi_modal_data": {"image": images}} if images else {})})
         prompts[-1] |= {} if own is None else {"mm_processor_kwargs": {"vlmprune": own}}
-    banned = dict.fromkeys(range(FIRST_WORD), -100.0)
-    settings = SamplingParams(temperature=0, max_tokens=TOKENS, logprobs=0, logit_bias=banned)
+    settings = SamplingParams(temperature=0, max_tokens=TOKENS, logprobs=0, logit_bias=BANNED)
     found = []
     for output in engine.generate(prompts, settings, use_tqdm=False):
         (answer,) = output.outputs

@@ -94,6 +94,6 @@ class _CheckedRedirects(HTTPRedirectHandler):
     def __init__(self, media: Media) -> None:
         self.media = media
 
-    def redirect_request(self, *arguments: Any) -> Any:  # type: ignore[override]
+    def redirect_request(self, *arguments: Any) -> Any:
         self.media.check_host(arguments[-1])
         return super().redirect_request(*arguments)

@@ -65,10 +65,10 @@ class PrunedModel:
             features = [image.encode() for image in images]
         else:
             features = list(self._stock().embed_multimodal(**_part(inputs, tickets, group)))
-        for image, (kept, own) in zip(images, survivors(images, features), strict=True):
+        for image, (kept, rows) in zip(images, survivors(images, features), strict=True):
             offsets = image.positions()[:, torch.tensor(image.span.positions())[kept]]
             # Ranks that round in different ways would choose different tokens.
-            yield get_tp_group().broadcast(with_offsets(own, offsets * (not image.plan.renumbers)))
+            yield get_tp_group().broadcast(with_offsets(rows, offsets * (not image.plan.renumbers)))
 
     def embed_input_ids(
         self, input_ids: Tensor, multimodal_embeddings: Any = None, *, is_multimodal: Tensor | None = None

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
 from vlmprune.errors import OptionError
 from vlmprune.methods import EVS, TokenMethod
@@ -22,7 +23,7 @@ def servers_plan(given: object, model: str) -> Plan:
 
 def requests_plan(given: object, servers: Plan) -> Plan:
     """With no method named, its options are laid over the server's plan."""
-    options = dict(given) if isinstance(given, Mapping) else {"method": given}
+    options: dict[str, Any] = dict(given) if isinstance(given, Mapping) else {"method": given}
     if "config" in options:
         raise OptionError("a request's plan cannot name a config, which is a file of the server's")
     if options == {"method": "none"}:
