@@ -59,9 +59,8 @@ def test_a_compiled_decoder(variant):
         assert_same(found, on_transformers(folder, PLAN, parts))
 
 
-MANY = [
-    x for seed in range(30) for x in (picture(seed, 32, 32), "w1")
-]  # 480 image tokens, and 120 once pruned
+# 480 image tokens, and 120 once pruned
+MANY = [x for seed in range(30) for x in (picture(seed, 32, 32), "w1")]
 
 
 def _limits(folder):
@@ -69,6 +68,7 @@ def _limits(folder):
     for _ in range(2):  # the second time, the processor finds the images in its cache
         with pytest.raises(ValueError, match=r"spans 1,1\d\d, and the model's limit is 1,024"):
             on_vllm(engine, folder, None, [[*MANY, "w2 " * 600]])
+        on_vllm(engine, folder, None, [MANY])  # the refused request's images never reached the engine
     with pytest.raises(ValueError, match="cannot end in an image"):
         engine.generate(
             {"prompt": "w1 <image>", "multi_modal_data": {"image": MANY[0]}}, SamplingParams(max_tokens=1)

@@ -13,7 +13,7 @@ import torch
 import vllm
 from vllm.config import ModelConfig, VllmConfig
 
-from vlmprune.errors import OptionError
+from vlmprune.errors import OptionError, VLMPruneError
 from vlmprune.serving.vllm.support import CLASSES, KEY, check_engine, check_version, is_supported
 
 PREFIX = "VLMPrune"  # of our subclasses' names. With no plan, vLLM never meets them
@@ -114,14 +114,21 @@ class _Processor:
 
     prompts: Any
     plan: Any
+    hashes: dict[str, list[str]]
 
     def _stock(self) -> Any:
         return super()
 
     def apply(self, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         settings, own = dict(inputs.hf_processor_mm_kwargs), copy(self)  # a copy for each request's plan
-        own.plan = self.prompts.plan_for(settings.pop(KEY, None))
-        return own._stock().apply(replace(inputs, hf_processor_mm_kwargs=settings), *args, **kwargs)
+        own.plan, own.hashes = self.prompts.plan_for(settings.pop(KEY, None)), {}
+        try:
+            return own._stock().apply(replace(inputs, hf_processor_mm_kwargs=settings), *args, **kwargs)
+        except VLMPruneError:
+            # The cache now takes it that the engine has these images, and would not send them again.
+            for key in own.hashes.get("image", ()) if inputs.cache is not None else ():
+                inputs.cache.invalidate(key)
+            raise
 
     def get_dummy_inputs(self, *args: Any, **kwargs: Any) -> Any:
         """Memory is profiled on the worst case, which is an image that loses nothing."""
@@ -131,7 +138,8 @@ class _Processor:
     def _get_mm_hashes(self, inputs: Any) -> Any:
         """These key the processor's cache, the encoder's and the prefix cache's blocks."""
         settings = {**inputs.hf_processor_mm_kwargs, KEY: str(self.plan)}
-        return self._stock()._get_mm_hashes(replace(inputs, hf_processor_mm_kwargs=settings))
+        self.hashes = self._stock()._get_mm_hashes(replace(inputs, hf_processor_mm_kwargs=settings))
+        return self.hashes
 
     def _get_mm_prompt_updates(self, items: Any, settings: Any, processed: Any) -> Any:
         from vllm.multimodal.inputs import MultiModalBatchedField, MultiModalFieldElem
