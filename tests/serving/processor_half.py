@@ -13,7 +13,7 @@ from vlmprune.serving.vllm.ticket import FIELD, Ticket
 
 
 def processed(folder, plan):
-    config = EngineArgs(folder, hf_overrides={"vlmprune": plan}, **ENGINE).create_engine_config().model_config
+    config = EngineArgs(folder, hf_overrides={"vlmprune": plan}, **ENGINE).create_model_config()
     processor = MULTIMODAL_REGISTRY.create_processor(config)
     text, images = prompt_of(folder, requests(0)[0])
     items = processor.info.parse_mm_data({"image": images})

@@ -2,6 +2,7 @@
 
 from functools import cache
 
+import numpy as np
 import pytest
 from support.served import (
     ENGINE,
@@ -63,9 +64,8 @@ def as_served(variant, plan):
 def _run(variant, server):
     folder, (own, *others) = checkpoint(variant), plans_for(variant, server)
     chunks = {"max_num_batched_tokens": CHUNK, "max_num_seqs": 4, "enable_prefix_caching": True}
-    if (
-        variant == "onevision"
-    ):  # vLLM sizes its encoder cache by an image that is not the tiny model's largest
+    # vLLM sizes its encoder cache by an image that is not the tiny model's largest.
+    if variant == "onevision":
         chunks |= {"max_num_batched_tokens": 128, "long_prefill_token_threshold": CHUNK}
     engine = LLM(folder, hf_overrides={"vlmprune": own}, **ENGINE, **chunks)
     first, *rest = requests(0)
@@ -80,7 +80,7 @@ def answers(variant, server):
 
 
 def test_these_are_the_listed_classes():
-    assert {f"{ZOO[x][0]}ForConditionalGeneration" for x in VARIANTS} == set(CLASSES)
+    assert {f"{ZOO[x][0]}ForConditionalGeneration" for x in [*VARIANTS, "qwen3.5"]} == set(CLASSES)
 
 
 @pytest.mark.parametrize(
@@ -103,3 +103,29 @@ def test_the_comparison_can_tell_positions_apart(variant):
     with pytest.raises(AssertionError):
         compact = on_transformers(checkpoint(variant), {**plan, "positions": "compact"}, parts)
         assert_same(answers(variant, "stock encoder")[0][0][2], compact)
+
+
+# Longer than a hybrid's cache block, which is as large as its recurrent state.
+LONG = [[*parts[:4], "w7 " * 1200, *parts[5:]] for parts in requests(0)[:2]]
+
+
+def _hybrid(folder, plan):
+    chunks = {"max_num_batched_tokens": 1280, "long_prefill_token_threshold": CHUNK, "max_num_seqs": 4}
+    settings = ENGINE | chunks | {"dtype": "bfloat16", "enable_prefix_caching": True, "max_model_len": 2048}
+    engine = LLM(folder, hf_overrides={"vlmprune": plan}, **settings)
+    return on_vllm(engine, folder, None, LONG[:1]) + on_vllm(engine, folder, None, LONG[1:] + requests(0)[2:])
+
+
+@pytest.mark.parametrize("method", ["grid", "pixelprune+grid"])
+def test_a_hybrid_decoder(method):
+    """The CPU build runs it in bfloat16 alone, where near ties flip. So we score the tokens that it chose."""
+    folder, plan = checkpoint("qwen3.5"), {"method": method, "keep": 0.3, "per": "image"}
+    found = forked(_hybrid, folder, plan)
+
+    def gap(answer, plan, parts):
+        return np.abs(np.subtract(answer[1], on_transformers(folder, plan, parts, answer[0])[1])).max()
+
+    for answer, parts in zip(found, LONG + requests(0)[2:], strict=True):
+        assert answer[2] == on_transformers(folder, plan, parts)[2] and gap(answer, plan, parts) < 0.1
+    assert found[1][3] >= 640, "it hit no block"
+    assert gap(found[2], plan | {"method": method.replace("grid", "random")}, requests(0)[2]) > 0.3

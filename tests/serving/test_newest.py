@@ -15,7 +15,9 @@ from vlmprune.serving.vllm.support import NEWEST
 
 def test_the_processor_half():
     plan = {"method": "pixelprune+divprune", "keep": 0.3}
-    asked = [(checkpoint(x), {**plan, "per": "tile" if is_tiled(x) else "image"}) for x in VARIANTS]
+    asked = [
+        (checkpoint(x), {**plan, "per": "tile" if is_tiled(x) else "image"}) for x in [*VARIANTS, "qwen3.5"]
+    ]
     path = os.pathsep.join(map(str, [Path(sys.prefix, "newest"), ROOT / "tests"]))
     done = subprocess.run(
         [sys.executable, Path(__file__).with_name("processor_half.py"), json.dumps(asked)],

@@ -18,7 +18,7 @@ from support.tiny import randomised
 from support.zoo import FIRST_WORD, tiny_config
 from vlmprune import last_report, prune
 
-VARIANTS = ["llava", "next-vicuna", "onevision", "idefics3", "smolvlm", "qwen2.5-vl", "qwen3-vl", "qwen3.5"]
+VARIANTS = ["llava", "next-vicuna", "onevision", "idefics3", "smolvlm", "qwen2.5-vl", "qwen3-vl"]
 ENGINE = dict(dtype="float32", enforce_eager=True, max_model_len=1024, kv_cache_memory_bytes=10**8)
 QWEN_NAMES = {
     "<image>": "image_pad",
@@ -42,6 +42,7 @@ def checkpoint(variant):
         text.rope_parameters["mrope_interleaved"] = True  # as published; transformers takes it for granted
     if variant == "qwen3.5":
         text.linear_key_head_dim = text.linear_value_head_dim = 128
+        text.max_position_embeddings = 2048
     if variant == "onevision":
         config.vision_aspect_ratio = "anyres_max_9"
     model = randomised(variant, config)
@@ -100,22 +101,24 @@ def prompt_of(folder, parts):
     return text, [x for x in parts if not isinstance(x, str)]
 
 
-def on_transformers(folder, plan, parts):
-    """The greedy tokens, their log-probabilities, and the prompt's length once it is pruned."""
+def on_transformers(folder, plan, parts, forced=None):
+    """The greedy or `forced` tokens, their log-probabilities, and the prompt's length once it is pruned."""
     (model, processor), (text, images) = _loaded(folder), prompt_of(folder, parts)
     inputs = processor(text=text, images=images or None, return_tensors="pt")
     prune(model, **plan)
+    start = inputs["input_ids"].shape[1]
     output = model.generate(
         **inputs,
         max_new_tokens=TOKENS,
         suppress_tokens=list(range(FIRST_WORD)),
+        prefix_allowed_tokens_fn=forced and (lambda _, ids: [forced[len(ids) - start]]),
         return_dict_in_generate=True,
         output_logits=True,
     )
     tokens, report = output.sequences[0, -TOKENS:], last_report(model)
     chances = torch.cat(output.logits).log_softmax(dim=1).gather(1, tokens[:, None])[:, 0]
     dropped = report.image_tokens_in - report.image_tokens_out
-    return tokens.tolist(), chances.tolist(), inputs["input_ids"].shape[1] - dropped
+    return tokens.tolist(), chances.tolist(), start - dropped
 
 
 def next_position(folder, parts):
