@@ -23,7 +23,7 @@ from support.zoo import VARIANTS, has_frames_with_image_ids, has_video_tokens
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
-from vlmprune import VLMPruneError, image_prefix, last_report, prune
+from vlmprune import VLMPruneError, VLMPruneWarning, image_prefix, last_report, prune
 from vlmprune.models import family_of
 from vlmprune.plan import make_plan
 from vlmprune.runner.encoder_cache import DiskEncoderCache, EncoderCache
@@ -183,9 +183,11 @@ def test_gradients_reach_the_encoder_and_no_dropped_pixel(variant):
         pixels = inputs["pixel_values"].requires_grad_()
         model(**inputs).logits[:, -1].square().sum().backward()
     assert pixels.grad.ne(0).float().mean() == pytest.approx((~repeats(IMAGES[0])).mean())
+    expected, pixels.grad = pixels.grad, None
     model.train().gradient_checkpointing_enable()
-    with torch.enable_grad(), pytest.raises(VLMPruneError, match="gradient checkpointing"):
-        model(**inputs)
+    with torch.enable_grad(), pytest.warns(VLMPruneWarning, match="layers are not checkpointed"):
+        model(**inputs).logits[:, -1].square().sum().backward()
+    assert_close(pixels.grad, expected)
 
 
 @pytest.mark.parametrize("variant", ["llava", "qwen2-vl"])

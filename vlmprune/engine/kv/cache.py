@@ -242,7 +242,7 @@ class PrunedCache(DynamicCache):
                 f"this cache cannot be cropped to {columns} tokens, as {cause}: "
                 "to return to a point, fork() the cache there"
             )
-        accumulates = bound is not None and bound.observation_window(0, is_prompt=True) == ALL_QUERIES
+        accumulates = bound and bound.scored and bound.observation_window(0, is_prompt=True) == ALL_QUERIES
         if method is not None and any(row.was_decided_after(n) for row, n in rows):
             effect = f"helped {method.name} choose which image tokens to keep, and that choice stays"
         elif accumulates and (
