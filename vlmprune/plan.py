@@ -12,6 +12,7 @@ from vlmprune.config import CONFIG_VERSION, read_config
 from vlmprune.errors import OptionError, suggestion
 from vlmprune.methods import ALIASES, METHODS, Auto, CacheMethod, Method, TokenMethod, VisionMethod
 from vlmprune.methods.auto import late_cut
+from vlmprune.methods.cache.quantising import Quantiser
 from vlmprune.models import Family
 from vlmprune.plugins import known_methods
 from vlmprune.saved_plan import config_file
@@ -32,7 +33,7 @@ class EncoderPlan:
 @dataclass(frozen=True)
 class Plan:
     tokens: TokenMethod | None = None
-    cache: CacheMethod | None = None
+    cache: CacheMethod | Quantiser | None = None
     vision: VisionMethod | None = None
     auto: Auto | None = None  # until the plan is `fitted`
 
@@ -46,8 +47,17 @@ class Plan:
 
     @property
     def bound(self) -> CacheMethod | None:
-        """The cache method, unless its budget is everything."""
-        return None if self.cache is None or self.cache.unbounded else self.cache
+        """The cache method, if it evicts: its budget may be everything."""
+        return self.cache if isinstance(self.cache, CacheMethod) and not self.cache.unbounded else None
+
+    @property
+    def quantiser(self) -> Quantiser | None:
+        return self.cache if isinstance(self.cache, Quantiser) else None
+
+    @property
+    def compressor(self) -> Method | None:
+        """What changes the cache once a prompt has run."""
+        return self.bound or self.quantiser
 
     @property
     def evicts_while_decoding(self) -> bool:
@@ -180,7 +190,7 @@ def _parse_methods(spec: object) -> list[Method]:
     for part in spec if isinstance(spec, list | tuple) else [spec]:
         if isinstance(part, str):
             methods += [_method_named(name) for name in part.split("+")]
-        elif isinstance(part, Auto | VisionMethod | TokenMethod | CacheMethod):
+        elif isinstance(part, Auto | VisionMethod | TokenMethod | CacheMethod | Quantiser):
             part.check_needs()
             methods.append(part)
         elif isinstance(part, type) and issubclass(part, Method) and not isabstract(part):

@@ -108,6 +108,18 @@ def test_every_method_keeps_on_the_gpu_what_it_keeps_on_the_cpu(variant, method)
     torch.testing.assert_close(runs[0][0], runs[1][0], atol=2e-3, rtol=1e-2)
 
 
+@pytest.mark.parametrize("read", [1.0, 0.5])
+def test_a_packed_cache_answers_on_the_gpu_as_on_the_cpu(read):
+    """At 8 bits, where a number that rounds the other way changes little."""
+    inputs, logits = batch(prompt("llava", 3, *["image"] * 8, 4), prompt("llava", *["image"] * 5, 9)), []
+    for device in ("cpu", DEVICE):
+        model = prune(tiny_model().to(device), "kivi", bits=8, read=read)
+        with torch.backends.cudnn.flags(allow_tf32=False):
+            logits.append(torch.stack(generate(model, moved(inputs, model), 6, **FORCED).logits).cpu())
+        assert last_report(model).reason is None
+    assert torch.cosine_similarity(*logits, dim=-1).min() > 0.99
+
+
 @pytest.mark.parametrize("method", ["divprune", "novel", "cdpruner", "scope", "mmtok"])
 @pytest.mark.parametrize("group", [None, 48])
 def test_a_greedy_method_runs_in_triton_and_chooses_as_on_the_cpu(method, group, monkeypatch):

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from support.pairwise import pairwise
-from support.registry import fits, removing
+from support.registry import QUANTISERS, fits, removing
 from support.tiny import (
     CACHE,
     assert_close,
@@ -46,7 +46,8 @@ def test_a_row_is_pruned_as_it_is_alone(variant, method, shape):
     model, request = prune(tiny_model(variant), **removing(method)), prompt(variant, *REQUEST)
     alone = generate(model, batch(request), 3)
     kept, reason = kept_positions(model), last_report(model).reason
-    assert reason is None or METHODS[method].stage in ("vision", "auto")  # these may find nothing blank
+    # These may find nothing blank, or too few entries to pack.
+    assert reason is None or METHODS[method].stage in ("vision", "auto") or method in QUANTISERS
 
     others, padding, samples = SHAPES[shape]
     inputs = batch(*(prompt(variant, *parts, seed=1) for parts in others), request, extra_padding=padding)

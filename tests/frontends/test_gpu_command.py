@@ -12,7 +12,7 @@ import pytest
 import torch
 from support.gpu_machine import OLDEST, broken_part, link_packages, troubled_part
 from support.paths import ROOT
-from support.registry import CACHE_METHODS, TOKEN_METHODS
+from support.registry import CACHE_METHODS, QUANTISERS, TOKEN_METHODS
 
 from vlmprune.bench.gpu import __main__ as command
 from vlmprune.bench.gpu.graphs import counting_graphs
@@ -53,7 +53,7 @@ def test_a_rehearsal_needs_no_install_and_only_the_usual_packages(tmp_path):
     tests, first, decoding, compiled = (part["steps"] for part in results["parts"].values())
     assert results["version"] == 1 and results["parts"]["tests"]["setup"]["transformers"].startswith("5.17.")
     assert list(statuses(tests).values()).count("done") >= 6
-    assert set(first) == {*TOKEN_METHODS, "auto"} and set(decoding) == {*CACHE_METHODS, "stock"}
+    assert set(first) == {*TOKEN_METHODS, "auto"} and set(decoding) == {*CACHE_METHODS, *QUANTISERS, "stock"}
     for result in (step["result"] for step in first.values()):
         gain, share = (result[x]["first_token"]["median"] for x in ("speed_up", "of_flop_ratio"))
         assert result["flop_ratio"] > 1 and share == pytest.approx(gain / result["flop_ratio"])

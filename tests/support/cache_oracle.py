@@ -26,6 +26,7 @@ class Entry:
     value: torch.Tensor
     score: float = 0.0
     judged: bool = False
+    block: int | None = None  # if it is packed: the position of the first in its block
 
 
 def pool(scores, how, kernel):
@@ -175,6 +176,8 @@ class CacheOracle:
                 )
             allowed = self.stock[number][1]["attention_mask"][0, 0, positions] == 0
             for i, seen in enumerate(allowed[:, [entry.position for entry in entries]]):
+                unread = self._unread(entries, rotated[i], kinds)
+                seen = seen & torch.tensor([x.block not in unread for x in entries]) if unread else seen
                 rows = (rotated[i] @ all_keys[seen].T * scaling).softmax(dim=1)
                 output[i, query_heads] = rows @ all_values[seen]
                 weights[i, seen] = rows.mean(dim=0)
@@ -185,6 +188,9 @@ class CacheOracle:
             for entries, weights in zip(heads, by_head, strict=True):
                 self._evict(number, entries, weights, kinds)
         return output[None], None
+
+    def _unread(self, entries, queries, kinds):
+        return set()
 
     def _evict(self, number, entries, weights, kinds):
         is_answer, window, budget = kinds[0] == "answer", self.windows[number], self.budgets[number]

@@ -1,7 +1,7 @@
 """The methods to test, from the package's own registry, so that a new one cannot be missed."""
 
 from support.zoo import VARIANTS, ZOO
-from vlmprune.methods import METHODS
+from vlmprune.methods import METHODS, CacheMethod
 from vlmprune.models import FAMILIES
 
 
@@ -9,7 +9,9 @@ def _of_stage(stage):
     return [name for name, method in METHODS.items() if method.stage == stage]
 
 
-VISION_METHODS, TOKEN_METHODS, CACHE_METHODS = map(_of_stage, ("vision", "tokens", "cache"))
+VISION_METHODS, TOKEN_METHODS = map(_of_stage, ("vision", "tokens"))
+CACHE_METHODS = [name for name, method in METHODS.items() if issubclass(method, CacheMethod)]  # they evict
+QUANTISERS = [name for name in _of_stage("cache") if name not in CACHE_METHODS]
 
 
 def fits(variant, method):
@@ -30,6 +32,6 @@ PACKED = [x for x in VARIANTS if fits(x, "pixelprune") and not fits(x, "tome")]
 
 def removing(method):
     """`prune`'s arguments for these methods, at which each removes something from a tiny prompt."""
-    by_stage = {"tokens": {"keep": 0.25}, "cache": {"budget": 20}}
-    options = {k: v for name in method.split("+") for k, v in by_stage.get(METHODS[name].stage, {}).items()}
+    sizes = {METHODS[name].sized_by for name in method.split("+")}
+    options = {name: size for name, size in {"keep": 0.25, "budget": 20}.items() if name in sizes}
     return {"method": method, **options, **({"k": 2} if "fastv" in method else {})}

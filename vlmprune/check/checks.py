@@ -15,7 +15,7 @@ from vlmprune.check.reference import forced, logits_of, reference
 from vlmprune.cuts import place_cuts
 from vlmprune.errors import first_line
 from vlmprune.io.chat import Part, Turn, chat_inputs, placed
-from vlmprune.methods import METHODS, FastV
+from vlmprune.methods import METHODS, CacheMethod, FastV
 from vlmprune.models import family_of
 from vlmprune.models.layers import describe_layers, layers_with_keys
 from vlmprune.plan import Plan, make_plan
@@ -51,7 +51,7 @@ def run_checks(model: Any, processor: Any, image: Part, plan: Plan | None = None
     with features.replaying(solo):  # also for the batch, which shows the same image twice
         checks = Checks(Runner(model), solo)
         cache_methods = [
-            name for name, method in METHODS.items() if method.stage == "cache" and method.is_builtin
+            name for name, method in METHODS.items() if issubclass(method, CacheMethod) and method.is_builtin
         ]
         named: dict[str, Callable[[], tuple[bool, str]]] = {
             "keep=1.0 equals stock": checks.keeps_everything,

@@ -29,6 +29,7 @@ from vlmprune.cli.request import check_prompt
 from vlmprune.errors import OptionError
 from vlmprune.evaluate.extra import require_lmms_eval
 from vlmprune.evaluate.tasks.entry import TaskEntry
+from vlmprune.evaluate.tasks.metrics import METRICS
 from vlmprune.io.load_options import LOAD_OPTIONS
 from vlmprune.io.video import DEFAULT_FRAMES
 from vlmprune.io.visuals import split_pages
@@ -79,6 +80,7 @@ def add_arguments(parser: Parser) -> None:
     add("--longest-edge", type=positive, metavar="PX", help="what a tiled model scales images to")
     add("--frames", type=positive, metavar="N", help=f"taken from each video (default: {DEFAULT_FRAMES})")
     add("--prompt", metavar="TEXT", help="what to ask of each image or page named in --tasks")
+    add("--metric", choices=list(METRICS), help="for your own files; transcript scores a PDF by its own text")
     add("--system-prompt", metavar="TEXT", help="put before each question; vicuna is LLaVA-1.5's")
     add(
         "--doc-to-text",
@@ -171,6 +173,7 @@ def _with_task_flags(tasks: Sequence[TaskEntry], arguments: argparse.Namespace) 
         "dpi": lambda task: task.is_local,
         "encoding": lambda task: task.is_file,
         "pages": lambda task: task.files is not None,
+        "metric": lambda task: task.is_local,
     }
     for name, fits in applies.items():
         if (value := getattr(arguments, name)) is not None:

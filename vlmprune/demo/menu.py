@@ -72,9 +72,10 @@ class Menu:
     def _sized(self, name: str, share: float, k: int) -> dict[str, Any]:
         methods = self._plan(name).methods
         if name == SAVED:
-            return _arguments(make_plan(methods, None, {f"{x.name}.{x.sized_by}": share for x in methods}))
+            sizes = {f"{x.name}.{x.sized_by}": x.size_for(share) for x in methods}
+            return _arguments(make_plan(methods, None, sizes))
         layer = {"k": k} if any(x.name == "fastv" for x in methods) else {}
-        return {"method": name, **layer, **{x.sized_by: share for x in methods}}
+        return {"method": name, **layer, **{x.sized_by: x.size_for(share) for x in methods}}
 
 
 def _arguments(plan: Plan) -> dict[str, Any]:

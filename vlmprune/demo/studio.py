@@ -117,7 +117,7 @@ class Studio:
         report, split, notes = result.report, None, []
         if plan is None or report is None:
             image, kept = side_by_side([x.copy() for x in asked.shown]), float(asked.image_tokens)
-        elif plan.cache is None:
+        elif not isinstance(plan.cache, CacheMethod):
             image, kept = overlay(asked.shown, report, processor), report.image_tokens_out
         else:
             held, images, split = share_held(result.cache), report.rows[0].images, cache_split(result.cache)

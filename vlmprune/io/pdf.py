@@ -51,6 +51,15 @@ class PdfPages:
             raise InputError(f"{name} is damaged") from None
         return image
 
+    def text(self, number: int) -> str:
+        """The page's text layer. A word that a hyphen breaks at the end of a line is joined."""
+        try:
+            with _PDFIUM, closing(self._file[number - 1]) as page, closing(page.get_textpage()) as layer:
+                text: str = layer.get_text_range()
+        except pdfium.PdfiumError:
+            raise InputError(f"{self.name}, page {number} is damaged") from None
+        return text.replace("\ufffe", "").replace("\x02", "")
+
     def close(self) -> None:
         with _PDFIUM:
             self._file.close()

@@ -5,6 +5,7 @@ from vlmprune.methods.base import Method
 from vlmprune.methods.cache.base import CacheMethod, Entries
 from vlmprune.methods.cache.focus import Focus
 from vlmprune.methods.cache.h2o import H2O
+from vlmprune.methods.cache.kivi import KIVI
 from vlmprune.methods.cache.lookm import LookM
 from vlmprune.methods.cache.mixkv import MixKV
 from vlmprune.methods.cache.snapkv import SnapKV
@@ -52,7 +53,7 @@ _TOKENS = (
     Random,
     Grid,
 )
-_CACHE = (LookM, H2O, SnapKV, MixKV, Window, Focus)
+_CACHE = (LookM, H2O, SnapKV, MixKV, Window, Focus, KIVI)
 METHODS: dict[str, type[Method]] = {method.name: method for method in (Auto, *_VISION, *_TOKENS, *_CACHE)}
 ALIASES = {"sink": "window"}
 
@@ -61,6 +62,7 @@ __all__ = [
     "DART",
     "EVS",
     "H2O",
+    "KIVI",
     "METHODS",
     "SCOPE",
     "Auto",

@@ -84,6 +84,10 @@ class Method:
         defaults = type(self)().options()
         return {name: value for name, value in self.options().items() if value != defaults[name]}
 
+    def size_for(self, budget: Any) -> Any:
+        """The value of `sized_by` for a budget that several methods share, such as 0.25."""
+        return budget
+
     def with_options(self, options: dict[str, Any]) -> Self:
         switches = {x: switch(x, options[x]) for x in options if isinstance(getattr(self, x, None), bool)}
         return replace(self, **options | switches) if options else self

@@ -5,6 +5,7 @@ from pathlib import Path
 from random import Random
 
 from vlmprune.errors import InputError, OptionError
+from vlmprune.evaluate.tasks.metrics import TRANSCRIPT
 from vlmprune.evaluate.tasks.pages import page_rows
 from vlmprune.evaluate.tasks.records import FILE_SUFFIXES
 from vlmprune.evaluate.tasks.rows import Row, read_rows
@@ -25,7 +26,7 @@ def read_items(
             raise OptionError("images need a --prompt to ask of each; or give a file of questions")
         if encoding is not None:
             raise OptionError("--encoding is for a file of questions, and none was given")
-        return page_rows(paths, prompt, pages)
+        return page_rows(paths, prompt, pages, metric if metric == TRANSCRIPT else None)
     if len(paths) > 1 or prompt is not None or pages is not None:
         raise OptionError(
             "a question file names its own images and questions: give it alone, with no --prompt or --pages"

@@ -40,7 +40,8 @@ class Asking:
         return (user_turn(text, visuals, self.frames),)
 
     def settings(self, row: Row, has_markup: bool) -> dict[str, Any]:
-        tags = {"skip_special_tokens": False} if has_markup and not self.by_labels else {}
+        reads_markup = not self.by_labels or METRICS[row.metric].reads_markup
+        tags = {"skip_special_tokens": False} if has_markup and reads_markup else {}
         tokens = self.max_new_tokens or METRICS[row.metric].max_new_tokens
         return {"max_new_tokens": tokens, "do_sample": False, **tags}
 

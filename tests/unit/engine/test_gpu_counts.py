@@ -15,7 +15,7 @@ from support.tiny import batch, prompt, tiny_model
 from support.zoo import FIRST_WORD, tiny_config
 from transformers import LlavaForConditionalGeneration
 
-from vlmprune import prune, unprune
+from vlmprune import KIVI, prune, unprune
 from vlmprune.engine import blocks
 from vlmprune.methods.cache import merging
 
@@ -56,6 +56,16 @@ def test_the_limits(method, rows, monkeypatch):
     assert prefill["kernels"] <= (4 if method in ("h2o", "lookm") else 2.5) * stock_prefill["kernels"]
     assert prefill["waits"] <= 16 and prefill["uploads"] <= 16 and prefill["bytes_down"] <= 2_000_000
     assert step["kernels"] <= 1.1 * stock_step["kernels"]
+    assert step["waits"] <= stock_step["waits"] and not step["uploads"]
+
+
+@pytest.mark.parametrize("rows", [1, 4])
+@pytest.mark.parametrize("read", [1.0, 0.1])
+def test_a_packed_cache_launches_more_in_a_step_and_waits_no_more(read, rows):
+    (prefill, step), (stock_prefill, stock_step) = counts(KIVI(read=read), rows), counts(None, rows)
+    print(f"\nkivi, read={read}, {rows} row(s): prefill {dict(prefill)}, a step {dict(step)}")
+    assert prefill["kernels"] <= 2.5 * stock_prefill["kernels"]
+    assert prefill["waits"] <= 16 and prefill["uploads"] <= 16 and prefill["bytes_down"] <= 2_000_000
     assert step["waits"] <= stock_step["waits"] and not step["uploads"]
 
 

@@ -11,6 +11,7 @@ from vlmprune.engine.decoder.masks import additive, mask_format, step_mask
 from vlmprune.engine.kv.cache import PrunedCache
 from vlmprune.engine.kv.keyless import StaticStates
 from vlmprune.engine.kv.layer import Memo, PrunedLayer
+from vlmprune.engine.kv.packed import PackedLayer
 from vlmprune.engine.kv.slots import Slots
 from vlmprune.engine.kv.workspace import Workspace, bucket
 from vlmprune.engine.scores import attend_once
@@ -31,6 +32,8 @@ class AppendingDecode:
         self.kinds = {
             x.index: (self.layers[x.source].slots, x.window) for x in state.layers if x.source is not None
         }
+        sources = {x.index: self.layers[x.source] for x in state.layers if x.source is not None}
+        self.packed = {i: x for i, x in sources.items() if isinstance(x, PackedLayer)}
         self.present: dict[Kind, Tensor] = {}
         self.last_steps: dict[Kind, Tensor] = {}
         for kind, layer in {self.kinds[i]: layer for i, layer in self.layers.items()}.items():
@@ -65,6 +68,10 @@ class AppendingDecode:
         self, module: Any, backend: Backend, query: Tensor, key: Tensor, value: Tensor, scale: float
     ) -> Any:
         mask = self.masks.get(kind := self.kinds[module.layer_idx])
+        if (packed := self.packed.get(module.layer_idx)) is not None:
+            if packed.reads_some:
+                return packed.attend_to_some(query, key, value, self.present.get(kind), scale), None
+            key, value = packed.unpacked(key, value)
         if mask is not None and mask.device != query.device:
             mask = self.masks[kind] = mask.to(query.device)
         if self.is_direct:

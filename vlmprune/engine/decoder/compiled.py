@@ -24,6 +24,7 @@ def compiled_step(config: Any, state: BatchState, backend: str) -> Callable[...,
     plan, slides = state.plan, any(layer.slides for layer in state.layers)
     obstacles = {
         "original positions": plan.renumbers,
+        "a cache that is not packed": plan.quantiser is not None,
         'a cache method with decode="bounded", as this model has a sliding window': slides
         and not plan.evicts_while_decoding,
         "every cut before the layers whose keys are shared": state.cut_after_source() is not None,

@@ -9,6 +9,8 @@ from vlmprune.engine.context import Context
 from vlmprune.engine.decoder.base import Backend, BasePass, Stock
 from vlmprune.engine.kv.evictor import Evictor
 from vlmprune.engine.kv.group import LayerGroup, group_layers
+from vlmprune.engine.kv.layer import PrunedLayer
+from vlmprune.engine.kv.packed import PackedLayer
 from vlmprune.engine.reporting.counts import Work
 from vlmprune.engine.scores import Attention, step_logits, step_probabilities
 
@@ -40,6 +42,10 @@ class DecodePass(BasePass):
         return output
 
     def update(self, key: Tensor, value: Tensor, layer: int) -> tuple[Tensor, Tensor]:
+        if (
+            isinstance(own := self.layers[layer], PackedLayer) and own.reads_some
+        ):  # so nothing is unpacked yet
+            return PrunedLayer.append(own, key, value, self.tokens(layer).slots, self.memo)
         return (
             super().update(key, value, layer)
             if self.evictor is None
@@ -47,6 +53,12 @@ class DecodePass(BasePass):
         )
 
     def attend_in(self, layer: int, backend: Backend, attention: Attention, value: Tensor) -> Any:
+        source = self.layers.get(self.state.layers[layer].source or 0)
+        if isinstance(source, PackedLayer) and source.reads_some:
+            visible = attention.index[:, 0] >= 0
+            return source.attend_to_some(
+                attention.queries, attention.keys, value, visible, attention.scale
+            ), None
         output = super().attend_in(layer, backend, attention, value)
         if layer not in self.layers:  # it shares the keys of one that is
             return output

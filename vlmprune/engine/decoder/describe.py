@@ -39,7 +39,7 @@ def describe(request: Request, arguments: Mapping[str, Any], inputs: dict[str, A
     turns, pools = [], []
     if (method := plan.tokens) is not None:
         # Under a cache method, what follows the first prompt runs in a pass of its own, after every cut.
-        turns = list(prompt_turns(spans, method, plan.bound is None or not max(state.cuts)))
+        turns = list(prompt_turns(spans, method, plan.compressor is None or not max(state.cuts)))
         pools = [
             pool
             for turn in turns
@@ -91,9 +91,9 @@ def _cache_to_fill(plan: Plan, decoder: Any, inputs: Mapping[str, Any]) -> Any:
         cache, use_cache = None, False
     if cache is None and (decoder.config.use_cache if use_cache is None else use_cache):
         cache = DynamicCache()
-    if cache is None and plan.bound is not None:
+    if cache is None and plan.compressor is not None:
         raise UnsupportedError(
-            f"{plan.bound.name} acts on the cache, and this call has none: "
+            f"{plan.compressor.name} acts on the cache, and this call has none: "
             "it needs use_cache=True, and no gradient checkpointing"
         )
     return cache
@@ -123,7 +123,7 @@ def _encoder_outputs(request: Request, spans: SpanMap) -> list[list[EncoderOutpu
 
 def _chunks(spans: SpanMap, plan: Plan, size: int | None, is_bidirectional: bool) -> Iterator[Chunk]:
     width, has_prompt, answer = spans.real.shape[1], bool(spans.prompt.any()), spans.real & ~spans.prompt
-    if not has_prompt or not ((size or width) < width or (plan.bound is not None and answer.any())):
+    if not has_prompt or not ((size or width) < width or (plan.compressor is not None and answer.any())):
         yield Chunk(slice(0, width), spans.real, has_prompt)
         return
     # An answer follows in a chunk of its own, so that it meets the cache as the prompt alone left it.
@@ -151,6 +151,8 @@ def _check(context: Context, has_mask: bool) -> None:
         )
     if len(context.chunks) > 1 and context.wants_attentions:
         raise UnsupportedError("output_attentions cannot be given for a prompt that runs in several passes")
+    if context.wants_attentions and (quantiser := context.plan.quantiser) and quantiser.read != 1:
+        raise UnsupportedError("output_attentions needs a step to read every block: set read=1.0")
     if context.removes_tokens and wants_router_logits(context.decoder, inputs):
         raise UnsupportedError(
             "output_router_logits needs every token in every layer, and this plan drops some: turn it off"

@@ -15,6 +15,7 @@ from vlmprune.engine.decoder.recurrence import without_padding
 from vlmprune.engine.decoder.selection import Selection
 from vlmprune.engine.decoder.shortcuts import allows_shortcuts, narrowed
 from vlmprune.engine.kv.evictor import Evictor
+from vlmprune.engine.kv.packed import PackedLayer
 from vlmprune.engine.kv.slots import Counts
 from vlmprune.engine.layout import IGNORED_LABEL
 from vlmprune.engine.reporting.counts import Work
@@ -142,7 +143,7 @@ class PrefillPass(BasePass):
         if not tokens.slots.has_padding:
             return
         # A request that loses nothing pads as stock does, and so stays identical to it.
-        is_pruned = context.removes_tokens or self.state.has_lost or context.plan.bound is not None
+        is_pruned = context.removes_tokens or self.state.has_lost or context.plan.compressor is not None
         own = None if context.cache is None else context.cache.layers[layer]
         if own is not None and is_pruned and (own.has_state or not tokens.slots.in_order):
             module = context.decoder.layers[layer].get_submodule(RECURRENCE)
@@ -181,8 +182,11 @@ class PrefillPass(BasePass):
         if self.evictor is not None:
             with selecting(value.device):
                 self.evictor.compress(self.layers[layer], tokens, self.inputs, attention, self.end)
+        elif isinstance(own := self.layers[layer], PackedLayer) and self.chunk.is_prompt:
+            with selecting(value.device):
+                own.pack(self.memo)
         else:
-            self.layers[layer].slide(self.end, self.memo)
+            own.slide(self.end, self.memo)
         return output
 
     def _output(self, layer: int, backend: Backend, attention: Attention, value: Tensor) -> Any:

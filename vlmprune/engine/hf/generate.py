@@ -72,9 +72,9 @@ def _prepare(request: Request, inputs: dict[str, Any]) -> None:
     given = inputs.get("use_cache", getattr(inputs.get("generation_config"), "use_cache", None))
     if given is None and defaults.use_cache is False:
         cause = "this checkpoint's generation_config turns the cache off"
-        if plan.bound is not None:
+        if plan.compressor is not None:
             raise UnsupportedError(
-                f"{cause}, and {plan.bound.name} needs one: pass use_cache=True to generate"
+                f"{cause}, and {plan.compressor.name} needs one: pass use_cache=True to generate"
             )
         message = f"{cause}, so the prompt is run and pruned again for each new token: pass use_cache=True"
         warnings.warn(message, VLMPruneWarning, stacklevel=2)

@@ -18,6 +18,7 @@ from transformers.cache_utils import DynamicCache, DynamicLayer, LinearAttention
 from vlmprune.engine.compat import tokens_to_crop
 from vlmprune.engine.kv.keyless import KeylessLayer, RecurrentLayer
 from vlmprune.engine.kv.layer import NEEDS_ITS_PLAN, Memo, PrunedLayer
+from vlmprune.engine.kv.packed import PackedLayer
 from vlmprune.engine.kv.state import BatchState
 from vlmprune.errors import UnsupportedError, VLMPruneWarning
 from vlmprune.methods.cache.base import ALL_QUERIES
@@ -66,6 +67,8 @@ def state_of(cache: Any, plan: Plan, decoder: Any) -> BatchState:
 
 
 def _layer_for(state: BatchState, spec: LayerSpec) -> Any:
+    if state.plan.quantiser is not None and spec.has_keys and not spec.slides:
+        return PackedLayer(state, spec)
     return (PrunedLayer if spec.has_keys else RecurrentLayer if spec.is_recurrent else KeylessLayer)(
         state, spec
     )
@@ -175,12 +178,9 @@ class PrunedCache(DynamicCache):
             report = replace(report, reason=None, notes=notes)
         entries, stock_bytes = [0] * len(self.layers), sum(x.nbytes for x in recurrent_states(self))
         for layer in self.kv_layers:
-            keys, values = layer.buffers
-            width = keys.shape[2]
-            entries[layer.spec.index] = width - layer.has_free_slot
-            stock_bytes += (
-                (keys.nbytes + values.nbytes) // (width or 1) * layer.spec.retained(self.state.columns)
-            )
+            entries[layer.spec.index] = layer.packed_width + layer.buffers[0].shape[2] - layer.has_free_slot
+            by_slot = sum(len(x) * x.shape[1] * x.shape[3] * x.element_size() for x in layer.buffers)
+            stock_bytes += by_slot * layer.spec.retained(self.state.columns)
         return replace(
             report, cache_entries=tuple(entries), cache_bytes=self.nbytes(), stock_cache_bytes=stock_bytes
         )
@@ -188,7 +188,7 @@ class PrunedCache(DynamicCache):
     def nbytes(self) -> int:
         """The storage behind keys, values, states and bookkeeping, which is more than a view shows."""
         layers = self.kv_layers
-        tensors = [buffer for layer in layers for buffer in layer.buffers] + recurrent_states(self)
+        tensors = [x for layer in layers for x in layer.tensors()] + recurrent_states(self)
         tensors += [x for slots in {layer.slots for layer in layers} for x in slots.tensors()]
         return sum(tensor.untyped_storage().nbytes() for tensor in tensors)
 

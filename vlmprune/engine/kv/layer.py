@@ -28,7 +28,7 @@ Memo = dict[tuple[Any, ...], Any]
 """For one change to all layers: those that share their slots compute it once, and go on sharing them."""
 
 
-def _once(memo: Memo, change: Callable[..., Result], *arguments: Any) -> Result:
+def once(memo: Memo, change: Callable[..., Result], *arguments: Any) -> Result:
     if (key := (change, *arguments)) not in memo:
         memo[key] = change(*arguments)
     result: Result = memo[key]
@@ -60,7 +60,7 @@ class PrunedLayer(CacheLayerMixin):
 
     @property
     def keys(self) -> Tensor | None:
-        return self._read(self.buffers[0]) if self.buffers else None
+        return self._read(self._states(0)) if self.buffers else None
 
     @keys.setter
     def keys(self, keys: Tensor | None) -> None:
@@ -68,11 +68,14 @@ class PrunedLayer(CacheLayerMixin):
 
     @property
     def values(self) -> Tensor | None:
-        return self._read(self.buffers[1]) if self.buffers else None
+        return self._read(self._states(1)) if self.buffers else None
 
     @values.setter
     def values(self, values: Tensor | None) -> None:
         self._assign(1, values)
+
+    def _states(self, number: int) -> Tensor:
+        return self.buffers[number]
 
     def _assign(self, number: int, tensor: Tensor | None) -> None:
         """As moving or offloading the cache does."""
@@ -139,6 +142,15 @@ class PrunedLayer(CacheLayerMixin):
         """Reached only outside a plan, where nothing says which tokens the keys belong to."""
         raise UnsupportedError(NEEDS_ITS_PLAN.format(plan=self.state.plan, other="an unpruned model"))
 
+    @property
+    def packed_width(self) -> int:
+        """The slots that come before those of `buffers`."""
+        return 0
+
+    def tensors(self) -> list[Tensor]:
+        """All that holds its keys and values."""
+        return self.buffers
+
     def own(self, tensor: Tensor) -> Tensor:
         """This layer's heads of a tensor of `slots`."""
         return tensor if self.heads is None else tensor[:, self.heads]
@@ -160,7 +172,7 @@ class PrunedLayer(CacheLayerMixin):
             self.dtype, self.device = keys.dtype, keys.device  # where `prefetch` returns it to
             self.slots = new if bound is None else new.per_head(keys.shape[1], bound.scored, keys.device)
         else:
-            self.slots = _once(memo if bound is None else {}, Slots.followed_by, self.slots, new)
+            self.slots = once(memo if bound is None else {}, Slots.followed_by, self.slots, new)
         return self.write(keys, values)
 
     def write(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
@@ -201,10 +213,10 @@ class PrunedLayer(CacheLayerMixin):
         self.slots = self._flushed_slots(memo)
 
     def _flushed_slots(self, memo: Memo) -> Slots:
-        if (count := self.buffers[0].shape[2] - self.slots.width) <= 0:
+        if (count := self.packed_width + self.buffers[0].shape[2] - self.slots.width) <= 0:
             return self.slots
         firsts = tuple(seen - self.state.unflushed for seen in self.state.tokens_seen(self.spec.index))
-        return _once(memo, _with_answer, self.slots, firsts, count)
+        return once(memo, _with_answer, self.slots, firsts, count)
 
     # Removing and moving entries.
 
@@ -237,17 +249,17 @@ class PrunedLayer(CacheLayerMixin):
     def _slide(self, column: int, memo: Memo) -> None:
         held = self.slots.counts
         if (counts := self.state.record_shrinking(self.spec.index, held, held, column)) != held:
-            self.keep(*_once(memo, Slots.newest, self.slots, counts))
+            self.keep(*once(memo, Slots.newest, self.slots, counts))
 
     def trim(self, memo: Memo, was_cropped: bool) -> None:
         """Free the slots that are padding in every row, or whose tokens were cropped."""
         self.leave_group()
         seen = self.state.tokens_seen(self.spec.index) if was_cropped else None
-        if kept := _once(memo, Slots.trimmed, self.slots, seen):
+        if kept := once(memo, Slots.trimmed, self.slots, seen):
             self.keep(*kept)
 
     def change_rows(self, change: Callable[[Tensor], Tensor], rows: list[int], memo: Memo) -> None:
-        slots = _once(memo, Slots.map, self.slots, change, tuple(self.slots.counts[row] for row in rows))
+        slots = once(memo, Slots.map, self.slots, change, tuple(self.slots.counts[row] for row in rows))
         self._replace([change(buffer) for buffer in self.buffers], slots)
 
     # In a workspace, for compiled decoding.

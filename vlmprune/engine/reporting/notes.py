@@ -9,6 +9,7 @@ import torch
 from vlmprune.engine.context import Context
 from vlmprune.errors import VLMPruneWarning
 from vlmprune.methods.cache.base import BUDGET_FLOOR, CacheMethod
+from vlmprune.methods.cache.quantising import BLOCK
 from vlmprune.report import Report
 from vlmprune.spans import Kind
 
@@ -23,18 +24,24 @@ def explain(context: Context, report: Report, evicted: bool) -> dict[str, Any]:
         idle.append(vision.why_idle() if report.image_tokens_in else no_image)
     if context.plan.tokens is not None and not context.pools:
         idle.append(_idle_tokens(context) if report.image_tokens_in else no_image)
-    if context.plan.cache is not None and not evicted:
+    layers = context.cache.kv_layers if context.cache is not None else []
+    is_packed = any(layer.packed_width for layer in layers)
+    if isinstance(context.plan.cache, CacheMethod) and not evicted:
         idle.append(_idle_cache(context, context.plan.cache))
+    elif context.plan.quantiser is not None and not is_packed:
+        idle.append(_idle_quantiser(context) if report.image_tokens_in else no_image)
     idle, notes = list(dict.fromkeys(idle)), _floor_notes(context)
     notes += [method.caveat for method in context.plan.methods if method.caveat]
     if vision is not None and share < 1 and (shortfall := vision.shortfall(share)):
         notes.append(shortfall)
     notes += _moved_cuts(context)
+    if is_packed and (sliding := sum(layer.spec.slides for layer in layers)):
+        notes.append(f"{sliding} of {len(layers)} layers have a sliding window, and were not packed")
     if context.pools and (spans.image & ~_prunable(context)).any():
         notes.append(
             "some images come after the first label and count as part of the answer, so they were kept whole"
         )
-    if share < 1 or context.removes_tokens or evicted:
+    if share < 1 or context.removes_tokens or evicted or is_packed:
         return {"reason": None, "notes": (*idle, *notes)}
     return {"reason": "; ".join(idle), "notes": tuple(notes)}
 
@@ -77,6 +84,12 @@ def _idle_cache(context: Context, method: CacheMethod) -> str:
     return f"the cache is within its budget of {budgets} entries" + " after the prompt" * (
         method.decode == "grow"
     )
+
+
+def _idle_quantiser(context: Context) -> str:
+    if all(layer.slides for layer in context.state.layers if layer.has_keys):
+        return "every layer has a sliding window, and only the others are packed"
+    return f"the image entries fill no block of {BLOCK}"
 
 
 def _floor_notes(context: Context) -> list[str]:

@@ -84,7 +84,10 @@ class Arm:
             )
         else:  # as many image tokens as fill the same cache, beside all the text and as long an answer
             others = cost.prompt_tokens - cost.image_tokens + cost.answer_tokens_cached
-            tokens = round(cost.cache_entries) - others
+            entries = cost.cache_entries
+            if plan.quantiser is not None:  # its entries are smaller
+                entries = cost.cache_bytes * measured[UNPRUNED].cache_entries / measured[UNPRUNED].cache_bytes
+            tokens = round(entries) - others
             k, keep = 0, as_keep(tokens)
         if self.series == "resize":
             return Treatment(image_tokens=max(1, tokens), share=tokens / max(1, cost.image_tokens))
@@ -151,7 +154,8 @@ def _level(arm: Arm) -> object:
         tokens.per,
         len(tokens.cuts(ANY_SIZE)) > 1 and (tokens.name, tokens.layer_average(ANY_SIZE, ANY_SIZE)),
     )
-    return arm.plan.vision, size, cache and (str(cache.budget), cache.decode)
+    held = cache and (str(cache.options()[cache.sized_by]), cache.options().get("decode"))
+    return arm.plan.vision, size, held
 
 
 def _seeds(options: Mapping[str, Any]) -> tuple[int, ...]:
@@ -204,8 +208,9 @@ def _sized_arms(
     sized = False
     for budget in sweep.budgets if free else ():
         sized = True
-        size = " ".join(f"{name}={budget}" for name in free)
-        yield Arm(series, size, make_plan(plan.methods, None, dict.fromkeys(free, budget)), is_swept=True)
+        values = {x.sized_by: x.size_for(budget) for x in plan.methods if x.sized_by in free}
+        size = " ".join(f"{name}={value}" for name, value in values.items())
+        yield Arm(series, size, make_plan(plan.methods, None, values), is_swept=True)
     for target in sweep.tokens if "keep" in free else ():
         if plan.tokens is not None and plan.tokens.per is not None:
             raise OptionError(f"tokens is for a whole prompt, and per={plan.tokens.per} is not: use budgets")

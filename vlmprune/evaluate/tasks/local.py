@@ -49,10 +49,11 @@ class LocalTask(ConfigurableTask):
             return {label: METRICS[doc["metric"]].score(results[0], doc["answers"])}
 
         aggregate = METRICS[self._rows[0].metric].aggregate
-        tokens, tags = max(METRICS[name].max_new_tokens for name in names), {}
+        tokens = max(METRICS[name].max_new_tokens for name in names)
+        reads_markup = self.is_unlabelled or all(METRICS[name].reads_markup for name in names)
+        tags = {"skip_special_tokens": UNLESS_MARKUP} if reads_markup else {}
         if self.is_unlabelled:
             label, aggregate, tokens = AGREEMENT, fmean, LONG_ANSWER_TOKENS
-            tags = {"skip_special_tokens": UNLESS_MARKUP}
         super().__init__(
             config={
                 "task": entry.name or _default_name(entry),
@@ -80,14 +81,14 @@ Source = tuple[list[Row], Callable[[Mapping[str, Any]], list[Any]]]
 
 
 def _from_files(entry: TaskEntry, limit: int | None, needs_answers: bool) -> Source:
-    entry.refuse("seed", "data", *(("metric", "encoding") if entry.files else ("pages",)))
+    entry.refuse("seed", "data", *(("encoding",) if entry.files else ("pages",)))
     dpi = resolution(entry.dpi)
     if entry.files and entry.prompt is not None:
-        if needs_answers:
+        if needs_answers and entry.metric is None:
             raise OptionError(
                 f"task {entry.task} has no answers to score against: vlmprune eval can do without"
             )
-        rows = page_rows(entry.files, entry.prompt, entry.pages)
+        rows = page_rows(entry.files, entry.prompt, entry.pages, entry.metric)
     else:
         read = partial(read_rows, Path(entry.task), entry.metric, limit, encoding=entry.encoding)
         rows = read(needs_answers=needs_answers or entry.metric is not None)

@@ -6,7 +6,10 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
 
+from vlmprune.evaluate.tasks.transcript import transcript_score
+
 QUESTION = "{question}"  # in an instruction that should not simply follow it
+TRANSCRIPT = "transcript"
 SHORT = "Answer the question using a single word or phrase."
 
 
@@ -78,6 +81,7 @@ class Metric:
     instruction: str = SHORT
     max_new_tokens: int = 32
     aggregate: Callable[[Sequence[Any]], float] = fmean
+    reads_markup: bool = False  # whether an answer keeps its tags, which part the cells of a table
 
 
 METRICS = {
@@ -88,6 +92,7 @@ METRICS = {
     "yes_no": Metric(_yes_no, "Answer yes or no.", 4),
     "contains": Metric(_contains),
     "caption": Metric(_caption, "", 64, cider),
+    TRANSCRIPT: Metric(transcript_score, "", 2048, reads_markup=True),
 }
 DEFAULT_METRIC = "exact"
 

@@ -37,7 +37,7 @@ def served(plan: Plan, family: Family) -> Plan:
     plan = plan.fitted(type(family), layers)
     if plan.cache is not None:
         raise OptionError(
-            f"{plan.cache.name} evicts single entries, and vLLM's cache holds blocks: {INSTEAD}"
+            f"{plan.cache.name} rearranges the cache, and vLLM's holds blocks of its own: {INSTEAD}"
         )
     if (method := plan.tokens) is None:
         return plan

@@ -1,0 +1,67 @@
+"""KIVI (arXiv:2402.02750), for image entries."""
+
+from dataclasses import dataclass
+from numbers import Integral
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from vlmprune.errors import OptionError
+from vlmprune.methods.base import option
+from vlmprune.methods.cache.bits import WIDTHS, pack_bits, unpack_bits
+from vlmprune.methods.cache.quantising import Blocks, Quantiser
+from vlmprune.options import amount
+
+CHANNELS = 32  # of a value, that share a range
+
+
+@dataclass(frozen=True, kw_only=True)
+class KIVI(Quantiser):
+    """Forget nothing: hold image entries in a few bits, and text and answers whole (arXiv:2402.02750)."""
+
+    sized_by = "bits"
+
+    bits: int = option(4, "for each number of an image's keys and values: 2, 3, 4 or 8")
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.bits, Integral) or self.bits not in WIDTHS:
+            raise OptionError(f"bits must be 2, 3, 4 or 8, not {self.bits!r}")
+        self._normalise(bits=int(self.bits))
+        super().__post_init__()
+
+    def size_for(self, budget: Any) -> Any:
+        """The bits that are nearest to a share of 16, with the one that the ranges add."""
+        if isinstance(wanted := amount("budget", budget), int):
+            return wanted
+        return min(WIDTHS, key=lambda bits: abs(bits + 1 - 16 * wanted))
+
+    def pack(self, keys: Tensor, values: Tensor) -> Blocks:
+        """A key's outliers keep to their channels, so each channel of a block has a range of its own."""
+        width = values.shape[4]
+        key_codes, key_ranges = self._rounded(keys, dim=3)
+        groups = values.unflatten(4, (-1, width if width % CHANNELS else CHANNELS))
+        value_codes, value_ranges = self._rounded(groups, dim=5)
+        codes = pack_bits(torch.stack([key_codes, value_codes.flatten(4)], dim=3), self.bits)
+        return [codes, *key_ranges, *value_ranges]
+
+    def _rounded(self, numbers: Tensor, dim: int) -> tuple[Tensor, list[Tensor]]:
+        """Their codes, and each range's least value and step, in 16 bits."""
+        half = torch.bfloat16 if numbers.dtype == torch.bfloat16 else torch.float16
+        levels, most = 2**self.bits - 1, torch.finfo(half).max
+        numbers = numbers.float().clamp(-most, most)
+        low, high = numbers.aminmax(dim=dim, keepdim=True)
+        low, step = low.to(half), ((high - low) / levels).to(half)
+        codes = (numbers - low).div_(step.float().clamp(min=1e-30)).round_().clamp_(0, levels)
+        return codes.byte(), [low, step]
+
+    def unpack(self, blocks: Blocks, like: Tensor) -> tuple[Tensor, Tensor]:
+        keys, values = unpack_bits(blocks[0], self.bits).to(like.dtype).unbind(dim=3)
+        key_low, key_step, value_low, value_step = (x.to(like.dtype) for x in blocks[1:])
+        values = value_low.addcmul(values.unflatten(4, (value_low.shape[4], -1)), value_step).flatten(4)
+        return key_low.addcmul(keys, key_step).flatten(2, 3), values.flatten(2, 3)
+
+    def highest_logits(self, blocks: Blocks, queries: Tensor) -> Tensor:
+        """The ranges of a block's keys bound their logits, as in Quest (arXiv:2406.10774)."""
+        low, step = (x[:, :, :, 0].to(queries.dtype).mT for x in blocks[1:3])
+        return (queries @ low).add_(queries.clamp(min=0) @ step, alpha=2**self.bits - 1)

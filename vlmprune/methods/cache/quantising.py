@@ -1,0 +1,36 @@
+"""The interface of a cache method that evicts nothing, and stores image entries in fewer bits."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from vlmprune.methods.base import Method, option
+from vlmprune.options import share
+
+BLOCK = 32  # entries that are packed, and read, together
+Blocks = Sequence[Tensor]
+"""The method's own tensors, each [batch, kv_heads, blocks, ...]."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Quantiser(Method, ABC):
+    stage, reads_question = "cache", False
+
+    read: float | str = option(1.0, "the share of packed blocks that a decoding step reads, the likeliest")
+
+    def __post_init__(self) -> None:
+        self._normalise(read=share("read", self.read))
+
+    @abstractmethod
+    def pack(self, keys: Tensor, values: Tensor) -> Blocks:
+        """Both are [batch, kv_heads, blocks, BLOCK, head_dim]."""
+
+    @abstractmethod
+    def unpack(self, blocks: Blocks, like: Tensor) -> tuple[Tensor, Tensor]:
+        """The keys and values, [batch, kv_heads, entries, head_dim], in the dtype of `like`."""
+
+    @abstractmethod
+    def highest_logits(self, blocks: Blocks, queries: Tensor) -> Tensor:
+        """[batch, kv_heads, queries, blocks]: about the greatest product of each query with a block's keys."""
