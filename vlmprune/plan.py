@@ -11,7 +11,7 @@ from typing import Any
 from vlmprune.config import CONFIG_VERSION, read_config
 from vlmprune.errors import OptionError, suggestion
 from vlmprune.methods import ALIASES, METHODS, Auto, CacheMethod, Method, TokenMethod, VisionMethod
-from vlmprune.methods.auto import late_cut
+from vlmprune.methods.auto import UNMEASURED, late_cut
 from vlmprune.methods.cache.quantising import Quantiser
 from vlmprune.models import Family
 from vlmprune.plugins import known_methods
@@ -79,11 +79,15 @@ class Plan:
         own = () if self.tokens is None else self.tokens.cuts(layers)
         return tuple(sorted({*own, *([0] if self.vision else [])}))
 
-    def fitted(self, family: type[Family], layers: int) -> Plan:
-        """The plan with `auto` resolved. One that this model cannot follow is refused."""
+    def fitted(self, family: type[Family], layers: int, needs_counts: bool = False) -> Plan:
+        """The plan with `auto` resolved. One that this model cannot follow is refused.
+
+        A host that `needs_counts` must know how many tokens stay from the size of an image alone.
+        """
         if self.auto is not None:
             cut = 0 if family.has_encoder else late_cut(layers)
-            methods = self.auto.methods_for(family.auto_plan, family.is_measured, cut)
+            is_fixed = needs_counts or not family.has_encoder
+            methods = self.auto.methods_for(family.auto_plan, family.is_measured, cut, is_fixed)
             chosen: dict[str, Any] = {method.stage: method for method in methods}
             return replace(self, auto=None, **chosen).fitted(family, layers)
         if family.spatial_positions and self.renumbers:
@@ -117,6 +121,11 @@ class Plan:
         if self.vision is not None and self.vision.needs_tiles and not family.tiled:
             return f"{family.name} models make no tiles to leave out: use ink or tome"
         return None
+
+    def caveats(self, family: Family) -> list[str]:
+        """A Hub id alone tells a checkpoint from its fine-tunes, so a local copy counts as unmeasured."""
+        is_measured = family.config.name_or_path in family.measured_checkpoints
+        return [x.caveat for x in self.methods if x.caveat and not (is_measured and x.caveat == UNMEASURED)]
 
     def unnamed_methods(self) -> list[str]:
         """The classes, of a user's own, that a config has no name for."""

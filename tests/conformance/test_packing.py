@@ -104,7 +104,7 @@ def test_each_beam_scores_as_its_tokens_do_alone():
             model,
             batch(request),
             4,
-            prefix_allowed_tokens_fn=lambda _, x, a=ids, n=len(request): [a[len(x) - n]],
+            prefix_allowed_tokens_fn=lambda _, x, a=ids, r=request: [a[len(x) - len(r)]],
         )
         assert_close(step_logits(alone).log_softmax(dim=1).gather(1, ids[:, None]).sum(), score)
 

@@ -47,8 +47,10 @@ PLANS = [
 
 
 def was_taken(variant, method):
-    """The release had no vision stage for a packed encoder, so `auto` too has changed its plan there."""
-    return fits(variant, method) and not (variant in PACKED and method in ("ink", "auto"))
+    """The release had no vision stage for a packed encoder. `auto` has kept its plan only on Idefics3."""
+    if method == "auto":
+        return variant == "idefics3"
+    return fits(variant, method) and not (variant in PACKED and method == "ink")
 
 
 @pytest.mark.newest_only
@@ -64,8 +66,6 @@ def test_logits_kept_tokens_cache_positions_and_reports(tmp_path, monkeypatch):
     for case, released in zip(cases, torch.load(tmp_path / "results.pt"), strict=True):
         for (logits, *rest), (expected, *expected_rest) in zip(run_case(*case), released, strict=True):
             assert torch.equal(logits, expected), case
-            if case[1]["method"] == "auto":  # its groups came later, and each of these prompts fits in one
-                rest[1]["plan"] = rest[1]["plan"].replace(", group=576", "")
-                if case[0] != "idefics3":  # and so did its note
-                    rest[1]["notes"].remove(UNMEASURED)
+            if case[1]["method"] == "auto":  # its note came later
+                rest[1]["notes"].remove(UNMEASURED)
             assert rest == expected_rest, case

@@ -193,7 +193,7 @@ def test_auto_follows_its_dial_and_leaves_no_trace(variant):
         noted.append("we have not measured it" in str(report))
     assert work == sorted(set(work))
     assert torch.equal(logits, stock) and report.reason
-    assert noted == [not is_tiled(variant)] * 3 + [False]
+    assert noted == [True] * 3 + [False]
     prune(model, "mmtok" if fits(variant, "mmtok") else "novel")(**inputs)
     assert torch.equal(unprune(model)(**inputs).logits, stock)
     assert not any("forward" in vars(x) or x._forward_pre_hooks for x in model.modules())

@@ -27,8 +27,16 @@ def rounded_block(keys, values, bits):
     ]
 
 
+def highest_logits(blocks, queries):
+    """By block of keys. Outside a quarter of the channels, a key counts as the middle of its block's range."""
+    sway = sum((x.amax(dim=0) - x.amin(dim=0)) ** 2 for x in blocks) * (queries**2).sum(dim=0)
+    is_read = sway >= sway.sort().values[-(len(sway) // 4)]
+    seen = [torch.where(is_read, x, (x.amax(dim=0) + x.amin(dim=0)) / 2) for x in blocks]
+    return [(x @ queries.T).amax(dim=0) for x in seen]
+
+
 class PackingOracle(CacheOracle):
-    """A number or a range may round either way. So it checks each block of the `cache`, and goes on with it."""
+    """A number may round either way. So it checks each block of the `cache`, and goes on with that."""
 
     def __init__(self, variant, cache, row=0, bits=4, read=1.0, **settings):
         super().__init__(variant, "kivi", 10**6, **settings)
@@ -56,11 +64,8 @@ class PackingOracle(CacheOracle):
         blocks = sorted({x.block for x in entries} - {None})
         if kinds != ["answer"] or not blocks:
             return set()
-        bounds = []
-        for block in blocks:
-            keys = torch.stack([x.key for x in entries if x.block == block])
-            bounds.append((queries * keys.amin(dim=0)).maximum(queries * keys.amax(dim=0)).sum(dim=1))
-        bounds = torch.stack(bounds)
+        keys = [torch.stack([x.key for x in entries if x.block == block]) for block in blocks]
+        bounds = torch.stack(highest_logits(keys, queries))
         worth = (bounds - bounds.amax(dim=0)).amax(dim=1).tolist()
         ranked = sorted(range(len(blocks)), key=lambda i: -worth[i])
         return {blocks[i] for i in ranked[math.ceil(round(self.read * len(blocks), 6)) :]}

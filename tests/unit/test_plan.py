@@ -112,9 +112,9 @@ def test_a_bad_config_is_named(tmp_path, text, message):
 @pytest.mark.parametrize(
     ("model_class", "expected"),
     [
-        ("Qwen2_5_VL", "divprune"),
-        ("Qwen3VL", "pixelprune+divprune"),
-        ("Qwen3_5Moe", "pixelprune+divprune"),
+        ("Qwen2_5_VL", "novel"),
+        ("Qwen3VL", "pixelprune+novel"),
+        ("Qwen3_5Moe", "pixelprune+novel"),
         ("GlmOcr", "ink"),
         ("Gemma4Unified", "divprune"),
         ("SmolVLM", "ink"),
@@ -125,5 +125,5 @@ def test_what_auto_chooses(model_class, expected):
     fitted = plan("auto+snapkv", effort=0.3).fitted(family, 32)
     assert fitted.name == f"{expected}+snapkv"
     assert fitted.cuts(32) == ((8,) if model_class == "Gemma4Unified" else (0,))
-    assert any(x.caveat for x in fitted.methods) == (model_class != "SmolVLM")
+    assert any(x.caveat for x in fitted.methods)
     assert not any(x.caveat for x in plan(expected).fitted(family, 32).methods)

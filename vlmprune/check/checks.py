@@ -214,7 +214,7 @@ class Checks:
         (result, held), found, passed = self._watched(plan), [], True
         report = result.report
         assert report is not None
-        if plan.tokens is not None and plan.tokens.per is None:
+        if plan.tokens is not None and plan.tokens.per is None and not plan.tokens.follows_print:
             wanted = plan.tokens.survivors(report.image_tokens_in)
             found.append(f"{report.image_tokens_out} image tokens stay, and keep allows {wanted}")
             passed = report.image_tokens_out <= wanted

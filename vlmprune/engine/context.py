@@ -11,6 +11,7 @@ from vlmprune.engine.kv.state import BatchState
 from vlmprune.engine.request import Request
 from vlmprune.engine.turns import Pool, PromptTurn
 from vlmprune.engine.vision.outputs import EncoderOutput
+from vlmprune.engine.vision.overview import Shares
 from vlmprune.plan import Plan
 from vlmprune.spans import SpanMap
 
@@ -43,6 +44,7 @@ class Context:
     encoded: Tensor  # all real tokens but those of tiles that the vision stage left out
     turns: Sequence[PromptTurn]  # those that a token method may prune
     pools: Sequence[Pool]  # of those turns: the ones from which it drops something
+    printed: Shares  # if the token method follows them
     removes_tokens: bool  # by either stage
     deepstack_features: Sequence[Tensor]  # by layer: what is added to the image tokens after it
     is_bidirectional: bool  # whether an image's tokens attend to one another in both directions

@@ -54,6 +54,7 @@ class Request:
     family: Family
     publish: Callable[[Report], None] | None = None
     encoded_ahead: list[EncodedAhead] = field(default_factory=list)
+    warned: list[Plan] = field(default_factory=list)  # the model's plans that have warned of long answers
     # Read from `generate`'s arguments:
     prompt: Prompt | None = None
     samples: int = 1  # the beams or samples that each prompt becomes
@@ -67,6 +68,8 @@ class Request:
     cache: PrunedCache | None = None  # the longest of them, whose report is the request's
     last_width: int = 0
     has_compiled: bool = False
+    has_cut: bool = False  # whether the token method has dropped anything
+    last_report: Report | None = None
     first_selection: FirstSelection | None = None
 
     @property
@@ -114,5 +117,6 @@ class Request:
         return 1 if self.prompt is None else max(1, rows // len(self.prompt.ids))
 
     def report(self, report: Report | None) -> None:
+        self.last_report = report or self.last_report
         if self.publish is not None and report is not None:
             self.publish(report)

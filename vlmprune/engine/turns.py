@@ -1,6 +1,6 @@
 """The sets of image tokens that a token method chooses among, each with the prompt that may guide it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from itertools import groupby
 
@@ -36,6 +36,7 @@ class Pool:
 
     turn: PromptTurn
     members: Tensor  # [columns]
+    sized: TokenMethod  # the method, with that `keep`
 
 
 def prompt_turns(spans: SpanMap, method: TokenMethod, with_later: bool) -> Iterator[PromptTurn]:
@@ -74,9 +75,20 @@ def _turn(spans: SpanMap, row: int, prompt: Tensor, numbers: slice) -> PromptTur
     return PromptTurn(row, prompt, numbers, images, spans.image[row] & within)
 
 
-def pools_of(turn: PromptTurn, method: TokenMethod, has_tiles: bool) -> list[Pool]:
-    if method.per is None:
-        return [Pool(turn, turn.is_image & turn.prompt)]
+def pools_of(
+    turn: PromptTurn, method: TokenMethod, has_tiles: bool, printed: Mapping[ImageSpan, float]
+) -> list[Pool]:
+    """`printed` has the share of print in each of the row's images, if the method follows that."""
+    if method.per is None and not method.follows_print:
+        return [Pool(turn, turn.is_image & turn.prompt, method)]
+    shares = [printed.get(image) for image in turn.images]
+    images = tile_numbers(turn.images, False)
+    own = tile_numbers(turn.images, has_tiles and method.per == "tile")
+    if method.per is None:  # images without print share one keep, and none can take a page's
+        own = torch.tensor([i if x else shares.index(x) for i, x in enumerate(shares)])[images]
     numbers = torch.full(turn.prompt.shape, -1)
-    numbers[turn.is_image] = tile_numbers(turn.images, has_tiles and method.per == "tile")
-    return [Pool(turn, (numbers == x) & turn.prompt) for x in numbers[turn.is_image].unique()]
+    numbers[turn.is_image] = own
+    return [
+        Pool(turn, (numbers == x) & turn.prompt, method.for_print(shares[images[own == x][0]]))
+        for x in own.unique()
+    ]

@@ -4,18 +4,22 @@ from dataclasses import dataclass
 
 from vlmprune.errors import OptionError
 from vlmprune.methods.base import Method, option
+from vlmprune.methods.tokens.base import TokenMethod
 from vlmprune.methods.tokens.divprune import DivPrune
+from vlmprune.methods.tokens.novel import Novel
 from vlmprune.methods.vision.ink import Ink
 from vlmprune.methods.vision.pixelprune import PixelPrune
 from vlmprune.options import share
 
 GROUP = 576  # an image of this many tokens is compared whole, as in DivPrune's published figures
-UNMEASURED = "auto chose this plan from published results, and we have not measured it on this family"
+NOVEL_GROUP = 144  # a step of its loop is ten kernels where there is no Triton, and a group takes this many
+PLANS = ("tokens", "pixelprune+tokens", "ink")
+UNMEASURED = "auto chose this plan for the model's family, and we have not measured it on this checkpoint"
 
 
 @dataclass(frozen=True, kw_only=True)
 class Auto(Method):
-    """The best plan that we know for the model: ink, or divprune, which pixelprune may precede."""
+    """The best plan that we know for the model: ink, or novel sized by the print, after any pixelprune."""
 
     stage, sized_by, reads_question = "auto", "effort", False
 
@@ -24,27 +28,27 @@ class Auto(Method):
     def __post_init__(self) -> None:
         self._normalise(effort=share("effort", self.effort))
 
-    def methods_for(self, plan: str, is_measured: bool, k: int) -> list[Method]:
-        """From a family's `auto_plan`. Tokens are cut before layer `k`."""
-        if is_measured or self.effort == 1:  # divprune with keep=1.0 is the stock model on any family
-            return [self.choice_for(is_measured)]
-        divprune = self.choice_for(is_measured).with_options({"k": k})
-        plans: dict[str, list[Method]] = {
-            "divprune": [divprune],
-            # `keep` counts from all image tokens, so divprune takes only what pixelprune leaves above it.
-            "pixelprune+divprune": [PixelPrune(), divprune],
-            "ink": [self.as_ink()],
-        }
-        if plan not in plans:
-            raise OptionError(f"a family's auto_plan must be one of {', '.join(plans)}, not {plan!r}")
+    def methods_for(self, plan: str, is_measured: bool, k: int, is_fixed: bool) -> list[Method]:
+        """From a family's `auto_plan`. Tokens are cut before layer `k`, to a share that may be fixed."""
+        if self.effort == 1:  # the stock model, on any family
+            return [DivPrune(keep=1.0, group=GROUP)]
+        if is_measured:
+            return [self.as_ink()]
+        if plan not in PLANS:
+            raise OptionError(f"a family's auto_plan must be one of {', '.join(PLANS)}, not {plan!r}")
+        last = self.as_ink() if plan == "ink" else self._cut(k, is_fixed)
         # The mark is on the method, since front ends pass a fitted plan on as its methods.
-        plans[plan][-1]._normalise(caveat=UNMEASURED)
-        return plans[plan]
+        last._normalise(caveat=UNMEASURED)
+        # `keep` counts from all image tokens, so the cut takes only what pixelprune leaves above it.
+        return [PixelPrune(), last] if plan.startswith("pixelprune") else [last]
 
     def choice_for(self, is_measured: bool) -> Method:
-        if is_measured and self.effort != 1:
-            return self.as_ink()
-        return DivPrune(keep=float(self.effort), group=GROUP)
+        return self.methods_for(PLANS[0], is_measured, 0, False)[0]
+
+    def _cut(self, k: int, is_fixed: bool) -> TokenMethod:
+        if is_fixed:
+            return DivPrune(k=k, keep=float(self.effort), group=GROUP)
+        return Novel(k=k, keep="auto", photo_keep=max(0.01, round(float(self.effort) ** 2, 4)), group=NOVEL_GROUP)
 
     def as_ink(self) -> Ink:
         effort = float(self.effort)

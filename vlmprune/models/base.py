@@ -44,11 +44,12 @@ class Family(ABC):
     tiled: ClassVar[bool] = False  # whether an image can be tiles and a thumbnail
     encodes_tiles: ClassVar[bool] = True  # whether the encoder takes a batch of equal square tiles
     has_encoder: ClassVar[bool] = True  # False if patches are projected straight into the decoder
-    auto_plan: ClassVar[str] = "divprune"  # or "pixelprune+divprune" or "ink"; see methods/auto.py
+    auto_plan: ClassVar[str] = "tokens"  # or "pixelprune+tokens" or "ink"; see methods/auto.py
     spatial_positions: ClassVar[bool] = False  # whether a position has three axes (M-RoPE)
     takes_whole_conversation: ClassVar[bool] = False  # whether a later turn must bring the seen images again
     chat_template: ClassVar[str | None] = None  # for checkpoints that ship without one
-    is_measured: ClassVar[bool] = False  # whether `auto` follows measurements on its real weights
+    is_measured: ClassVar[bool] = False  # whether `auto` is `ink`, and was measured on all its checkpoints
+    measured_checkpoints: ClassVar[tuple[str, ...]] = ()  # the Hub ids of those on which it was
     misorders_repeated_images: ClassVar[bool] = False  # whether its class repeats each in place for beams
     overflows_float16: ClassVar[bool] = False
     two_way_layers: ClassVar[str] = "all"  # or "sliding": those in which `images_are_bidirectional` holds

@@ -27,7 +27,12 @@ class Idefics3(Family):
     model_classes = ("Idefics3ForConditionalGeneration", "SmolVLMForConditionalGeneration")
     decoder_path = "model.text_model"
     tower_path, projector_path = "model.vision_model", "model.connector.modality_projection"
-    resizable = tiled = is_measured = True
+    resizable = tiled = True
+    auto_plan = "ink"
+    measured_checkpoints = (
+        "HuggingFaceTB/SmolVLM-256M-Instruct",
+        "ibm-granite/granite-docling-258M",
+    )
     image_inputs = ("pixel_values", "pixel_attention_mask")
 
     def __init__(self, model: Any, processor: Any = None) -> None:

@@ -149,4 +149,4 @@ class Qwen3VL(QwenVL):
 
     name = "qwen_vl"
     model_classes: ClassVar[tuple[str, ...]] = ("Qwen3VLForConditionalGeneration",)
-    auto_plan = "pixelprune+divprune"
+    auto_plan = "pixelprune+tokens"

@@ -38,7 +38,11 @@ class Result:
     @property
     def key_value_bytes(self) -> int:
         """With recurrent states, and without bookkeeping or free slots."""
-        held = [x for layer in layers_with_keys(self.cache) for x in (layer.keys, layer.values)]
+        held = [
+            x
+            for layer in layers_with_keys(self.cache)
+            for x in (layer.tensors() if getattr(layer, "packed_width", 0) else (layer.keys, layer.values))
+        ]
         return sum(x.nbytes for x in held + recurrent_states(self.cache))
 
     @property

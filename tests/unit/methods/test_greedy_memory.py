@@ -56,8 +56,8 @@ def test_auto_is_small_and_linear(has_triton, monkeypatch):
     monkeypatch.setattr(torch, "autocast", lambda *_, **__: nullcontext())  # it refuses the meta device
     monkeypatch.setattr(launcher, "uses_triton", lambda _: has_triton)
     monkeypatch.setattr(launcher, "launch", lambda *_, **__: None)  # a kernel allocates nothing
-    auto = Auto().choice_for(is_measured=False)
-    assert 64 * FRAME**2 * 4 < peak(auto, 64, auto.survivors(64 * FRAME)) <= 600 * MB
+    auto = Auto().choice_for(is_measured=False).for_print(None)
+    assert 64 * FRAME * auto.group * 4 < peak(auto, 64, auto.survivors(64 * FRAME)) <= 600 * MB
     peaks = {frames: peak(auto, frames, 16) for frames in (8, 64, 80)}  # few steps, for the test's speed
     # Each further frame adds at most its own pairs, twice over while they are joined into one batch.
     for fewer, more in [(8, 64), (64, 80)]:

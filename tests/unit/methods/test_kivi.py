@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support.packing_oracle import rounded_block
+from support.packing_oracle import highest_logits, rounded_block
 
 from vlmprune import KIVI
 from vlmprune.methods.cache.bits import pack_bits, unpack_bits
@@ -40,12 +40,15 @@ def test_equal_or_huge_numbers_stay_finite(number):
     assert all((x == min(number, 65504)).all() for x in KIVI().unpack(KIVI().pack(same, same), same))
 
 
-@pytest.mark.parametrize("seed", range(5))
-def test_no_key_of_a_block_passes_its_highest_logit(seed):
-    blocks = KIVI().pack(*(x[None, None, None] for x in block(16, seed)))
-    queries = torch.randn(1, 1, 50, 16, generator=torch.Generator().manual_seed(seed))
-    logits = queries @ KIVI().unpack(blocks, queries)[0].mT
-    assert (logits <= KIVI().highest_logits(blocks, queries) + 1e-3).all()
+@each_width
+def test_highest_logits_equal_the_oracles_and_ignore_padding(bits):
+    method, seeded = KIVI(bits=bits), torch.Generator().manual_seed(bits)
+    keys, queries = torch.randn(1, 1, 4, 32, 16, generator=seeded), torch.randn(1, 1, 3, 16, generator=seeded)
+    keys[:, :, 3, :, :4] *= 100
+    blocks = method.pack(keys, keys)
+    expected = highest_logits(method.unpack(blocks, keys)[0][0, 0].split(32)[:3], queries[0, 0])
+    found = method.highest_logits(blocks, queries, torch.tensor([[True, True, True, False]]))
+    torch.testing.assert_close(found[0, 0, :, :3], torch.stack(expected).T)
 
 
 def test_a_shared_budget_becomes_bits():

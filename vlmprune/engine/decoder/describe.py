@@ -17,6 +17,7 @@ from vlmprune.engine.layout import detect_spans
 from vlmprune.engine.request import Request
 from vlmprune.engine.turns import pools_of, prompt_turns
 from vlmprune.engine.vision.outputs import EncoderOutput
+from vlmprune.engine.vision.overview import Shares, print_shares
 from vlmprune.errors import UnsupportedError
 from vlmprune.models.base import modality_of
 from vlmprune.plan import Plan
@@ -36,15 +37,15 @@ def describe(request: Request, arguments: Mapping[str, Any], inputs: dict[str, A
     for row, own in enumerate(outputs):
         if own:
             encoded[row, spans.image[row]] = ~torch.cat([output.skipped for output in own])
-    turns, pools = [], []
+    turns, pools, printed = [], [], _print_shares(request, arguments, spans)
     if (method := plan.tokens) is not None:
         # Under a cache method, what follows the first prompt runs in a pass of its own, after every cut.
         turns = list(prompt_turns(spans, method, plan.compressor is None or not max(state.cuts)))
         pools = [
             pool
             for turn in turns
-            for pool in pools_of(turn, method, family.encodes_tiles)
-            if method.survivors(int(pool.members.sum())) < (pool.members & encoded[turn.row]).sum()
+            for pool in pools_of(turn, method, family.encodes_tiles, printed[turn.row])
+            if pool.sized.survivors(int(pool.members.sum())) < (pool.members & encoded[turn.row]).sum()
         ]
     is_one_token = (
         embeds.shape[1] == 1 and state.columns > 0 and bool(spans.real.all()) and not any(spans.images)
@@ -65,6 +66,7 @@ def describe(request: Request, arguments: Mapping[str, Any], inputs: dict[str, A
         encoded=encoded,
         turns=turns,
         pools=pools,
+        printed=printed,
         removes_tokens=bool(pools) or not torch.equal(encoded, spans.real),
         deepstack_features=family.take_deepstack_features(inputs),
         is_bidirectional=is_bidirectional,
@@ -77,6 +79,16 @@ def describe(request: Request, arguments: Mapping[str, Any], inputs: dict[str, A
     if cache is not None:
         PrunedCache.adopt(cache, state, records_past=request.has_drafts)
     return context
+
+
+def _print_shares(request: Request, arguments: Mapping[str, Any], spans: SpanMap) -> Shares:
+    method, prompt, rows = request.plan.tokens, request.prompt, len(spans.images)
+    if method is None or not method.follows_print or not any(spans.images):
+        return [{}] * rows
+    if prompt is None:
+        return print_shares(request.family, arguments, spans.images)
+    shares = print_shares(request.family, prompt.pixels, prompt.resent_images or prompt.images)
+    return [row for row in shares for _ in range(request.copies(rows))]
 
 
 def _targets(arguments: Mapping[str, Any]) -> torch.Tensor | None:

@@ -23,6 +23,7 @@ def decoder_forward(
     with nullcontext() if context.cache is None else context.cache.writing():
         context.state.advance(context.spans)
         output, work = decode(context, stock) if context.is_decode_step else prefill(context, stock)
+    request.has_cut |= bool(context.pools)
     report_forward(context, work)
     request.note_forward(context.cache, context.embeds.shape[1])
     return output

@@ -90,7 +90,7 @@ class Selection:
             turn = pool.turn
             columns = (pool.members & self._survivors()[turn.row]).nonzero()[:, 0]
             cut = Cut(number, len(self.own_cuts), int(pool.members.sum()), len(columns))
-            if (count := method.checked_passing(cut)) < len(columns):
+            if (count := pool.sized.checked_passing(cut)) < len(columns):
                 # If the prompt ends in an image token, that token's logits begin the answer.
                 ends_prompt = bool(columns[-1] == turn.prompt.nonzero()[-1])
                 tokens = method_inputs(

@@ -21,6 +21,7 @@ def current_plan(model: nn.Module) -> tuple[Plan, Family] | None:
 def set_plan(plan: Plan, family: Family) -> None:
     with LOCK, _attached(family, with_encoder=plan.encoder is not None) as hooks:
         hooks.mend(also_covered=True)
+        hooks.warned = hooks.warned if plan == hooks.plan else []
         hooks.plan, hooks.family = plan, family.bound_to(None)
 
 

@@ -16,6 +16,7 @@ from vlmprune.engine.kv.cache import PrunedCache, state_of
 from vlmprune.engine.kv.state import BatchState
 from vlmprune.engine.layout import locate_images, mrope_positions, real_tokens
 from vlmprune.engine.prompt import Prompt
+from vlmprune.engine.reporting.long_answers import with_warning
 from vlmprune.engine.request import Request
 from vlmprune.errors import InputError, UnsupportedError, VLMPruneError, VLMPruneWarning
 from vlmprune.models.base import MERGED, Family
@@ -27,7 +28,6 @@ def generate(request: Request, stock: Callable[..., Any], inputs: dict[str, Any]
         _prepare(request, inputs)
         output = stock(**inputs)
         _warn_if_nothing_was_compiled(request)
-        return output
     except VLMPruneError as error:
         if not getattr(inputs.get("generation_config"), "is_assistant", False):
             raise
@@ -42,6 +42,9 @@ def generate(request: Request, stock: Callable[..., Any], inputs: dict[str, Any]
                 cache.stop_recording_past()
         if isinstance(request.cache, PrunedCache):
             request.report(request.cache.last_report)
+    if request.last_report is not None:
+        request.report(with_warning(request, request.last_report))
+    return output
 
 
 def _warn_if_nothing_was_compiled(request: Request) -> None:

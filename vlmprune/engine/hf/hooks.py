@@ -56,6 +56,7 @@ class Hooks(Attachment):
         self.family, self._model_class = family.bound_to(None), type(family.model)
         self._users, self._has_encoder = 0, False
         self._parts: list[Weak] = []
+        self.warned: list[Plan] = []
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _users=0)
@@ -141,7 +142,7 @@ class Hooks(Attachment):
                 self.attach(family, with_encoder=plan.encoder is not None)
             with LOCK:
                 self.mend()
-            yield None if plan is None else Request(plan, family, report_log(model).publish)
+            yield None if plan is None else Request(plan, family, report_log(model).publish, warned=self.warned)
 
     # The wrappers, from the outside in.
 

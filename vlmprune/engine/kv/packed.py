@@ -116,21 +116,22 @@ class PackedLayer(PrunedLayer):
     def attend_to_some(
         self, query: Tensor, keys: Tensor, values: Tensor, visible: Tensor | None, scale: float
     ) -> Tensor:
-        """One query's attention to these whole entries and the likeliest blocks. `visible` is [batch, slots]."""
-        start, share = self.packed_width, float(self.method.read)
-        logits = self.method.highest_logits(self.blocks, grouped(query, keys))
+        """One query's attention to whole entries and the likeliest blocks. `visible` is [batch, slots]."""
+        start, share, present = self.packed_width, float(self.method.read), None
         if visible is not None:
             visible = visible.to(query.device)
-            has_entries = visible[:, :start].unflatten(1, (-1, BLOCK)).any(dim=2)[:, None, None]
-            logits.masked_fill_(~has_entries, torch.finfo(logits.dtype).min)
+            present = visible[:, :start].unflatten(1, (-1, BLOCK)).any(dim=2)
+        logits = self.method.highest_logits(self.blocks, grouped(query, keys), present)
+        if present is not None:
+            logits.masked_fill_(~present[:, None, None], torch.finfo(logits.dtype).min)
         # Query heads that share keys have logits on scales of their own, so each counts from its best.
         worth = (logits - logits.amax(dim=3, keepdim=True)).amax(dim=2)
         chosen = worth.argsort(dim=2, descending=True, stable=True)[
             ..., : math.ceil(share * start / BLOCK - 1e-4)
         ]
         mask = None
-        if visible is not None:  # each row reads its share of its own blocks
-            wanted = has_entries.sum(dim=3) * share - 1e-4
+        if visible is not None and present is not None:  # each row reads its share of its own blocks
+            wanted = present.sum(dim=1)[:, None, None] * share - 1e-4
             is_read = (torch.arange(chosen.shape[2], device=query.device) < wanted).repeat_interleave(
                 BLOCK, dim=2
             )

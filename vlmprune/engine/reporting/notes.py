@@ -31,10 +31,10 @@ def explain(context: Context, report: Report, evicted: bool) -> dict[str, Any]:
     elif context.plan.quantiser is not None and not is_packed:
         idle.append(_idle_quantiser(context) if report.image_tokens_in else no_image)
     idle, notes = list(dict.fromkeys(idle)), _floor_notes(context)
-    notes += [method.caveat for method in context.plan.methods if method.caveat]
+    notes += context.plan.caveats(context.request.family)
     if vision is not None and share < 1 and (shortfall := vision.shortfall(share)):
         notes.append(shortfall)
-    notes += _moved_cuts(context)
+    notes += _moved_cuts(context) + _unseen_images(context)
     if is_packed and (sliding := sum(layer.spec.slides for layer in layers)):
         notes.append(f"{sliding} of {len(layers)} layers have a sliding window, and were not packed")
     if context.pools and (spans.image & ~_prunable(context)).any():
@@ -63,6 +63,16 @@ def _moved_cuts(context: Context) -> list[str]:
         for cut in context.state.own_cuts
         if cut.reads not in (None, cut.asked - 1)
     ]
+
+
+def _unseen_images(context: Context) -> list[str]:
+    method = context.plan.tokens
+    if method is None or not method.follows_print:
+        return []
+    if all(x in context.printed[turn.row] for turn in context.turns for x in turn.images):
+        return []
+    cause = "the call has no pixels" if context.request.family.has_encoder else "this model has no encoder"
+    return [f"keep=auto could not look for print, as {cause}, so keep is {method.for_print(None).keep}"]
 
 
 def _idle_tokens(context: Context) -> str:

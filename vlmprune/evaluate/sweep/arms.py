@@ -79,9 +79,8 @@ class Arm:
         elif plan.cache is None:
             assert plan.tokens is not None
             tokens, (first, *later) = round(cost.image_tokens_layer_average), place_cuts(plan.tokens, layers)
-            k, keep, per = (
-                (0, as_keep(tokens), None) if later else (first.layer, plan.tokens.keep, plan.tokens.per)
-            )
+            is_plain = not later and not plan.tokens.follows_print
+            k, keep, per = (first.layer, plan.tokens.keep, plan.tokens.per) if is_plain else (0, as_keep(tokens), None)
         else:  # as many image tokens as fill the same cache, beside all the text and as long an answer
             others = cost.prompt_tokens - cost.image_tokens + cost.answer_tokens_cached
             entries = cost.cache_entries
@@ -149,7 +148,7 @@ def _level(arm: Arm) -> object:
     tokens, cache = arm.plan.tokens, arm.plan.cache
     size = tokens and (
         tokens.k,
-        tokens.keep,
+        tokens if tokens.follows_print else tokens.keep,
         arm.layer_average,
         tokens.per,
         len(tokens.cuts(ANY_SIZE)) > 1 and (tokens.name, tokens.layer_average(ANY_SIZE, ANY_SIZE)),

@@ -17,6 +17,6 @@ def word_pairs(text: str) -> set[tuple[str, str]]:
 
 
 def transcript_score(prediction: str, answers: Sequence[str]) -> float:
-    """The F1 of distinct pairs: invented text costs, a loop gains nothing, and blocks may come in any order."""
+    """The F1 of distinct pairs: invented text costs, a loop gains nothing, and blocks have no order."""
     own = word_pairs(prediction)
     return max(2 * len(own & x) / (len(own) + len(x)) if own or x else 1.0 for x in map(word_pairs, answers))

@@ -21,7 +21,8 @@ BUDGET_FLOOR = 32
 ALL_QUERIES = sys.maxsize
 SCHEDULE_HELP = "how layers share the total: flat, pyramid (most to the first) or middle"
 # Where answers were measured to read the image, as shares of the depth.
-MIDDLE, MIDDLE_WIDTH, LEAST_OUTSIDE_THE_MIDDLE = 0.62, 0.13, 16
+MIDDLE, MIDDLE_WIDTH = 0.62, 0.13
+LEAST_IN_A_LAYER = 16
 
 
 @dataclass
@@ -42,6 +43,7 @@ class Entries:
     in_order: bool = False  # whether the slots are known to be sorted by `index`
     most_seen: int | None = None  # in prefill, the largest of `tokens_seen`, without a wait for the device
     may_hold_answers: bool = True
+    layer: int | None = None  # in prefill: which of the layers with keys this is, from 0
     read: Callable[[str], Tensor] | None = None  # gathers the keys, values or positions, if they are wanted
     # Where the newest entries start, by their counts. Layers that have seen the same tokens share it.
     starts: dict[tuple[int, ...], Tensor] = field(default_factory=dict, repr=False)
@@ -197,15 +199,22 @@ class CacheMethod(Method, ABC):
         if self.schedule == "flat" or layers == 1:
             return (budget,) * layers
         if self.schedule == "middle":
-            least = min(budget, max(budget // 4, LEAST_OUTSIDE_THE_MIDDLE, self.fixed_parts()[0] + 1))
             depths = [((i + 0.5) / layers - MIDDLE) / MIDDLE_WIDTH for i in range(layers)]
-            sums = [0, *accumulate(math.exp(-(depth**2) / 2) for depth in depths)]
-            # Rounding the running total keeps the whole exact.
-            ends = [round((budget - least) * layers * (x / sums[-1])) for x in sums]
-            return tuple(least + end - start for start, end in pairwise(ends))
+            return self._shared_out(budget, [math.exp(-(depth**2) / 2) for depth in depths])
         swing = min(budget // 2, budget - self.fixed_parts()[0] - 1)
         # Rounding towards zero keeps the offsets symmetric, so the total is exact.
         return tuple(budget + int(Fraction(swing * (layers - 1 - 2 * i), layers - 1)) for i in range(layers))
+
+    def _shared_out(self, budget: int, weights: Sequence[float]) -> tuple[int, ...]:
+        """Each layer gets a little, and the rest of the total goes by these `weights`."""
+        least = min(budget, max(budget // 4, LEAST_IN_A_LAYER, self.fixed_parts()[0] + 1))
+        sums = [0, *accumulate(weights)]
+        # Rounding the running total keeps the whole exact.
+        ends = [round((budget - least) * len(weights) * (x / sums[-1])) for x in sums]
+        return tuple(least + end - start for start, end in pairwise(ends))
+
+    def check_heads(self, heads: Sequence[int]) -> None:
+        """Refuse a decoder that its options do not fit, given the KV heads of each layer with keys."""
 
     def _check_capacity(self, budget: int) -> None:
         fixed, cause = self.fixed_parts()

@@ -1,18 +1,23 @@
 """A cache for the place in the image that the question points to."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from vlmprune.errors import OptionError
 from vlmprune.methods.base import option
 from vlmprune.methods.cache.base import SCHEDULE_HELP, CacheMethod, Entries, at_most
 from vlmprune.methods.cache.pooling import pooled
 from vlmprune.methods.cache.snapkv import leaving_space_for_the_answer
+from vlmprune.methods.cache.weights import Weights, parse_weights, weights_text
+from vlmprune.methods.tokens.lazy import upload
 
 OBSERVATION_WINDOW, RECENT = 32, 4
 NEIGHBOURS = 0.45  # the share of a score that is the mean of three entries in a row
 SHARED, FADING = 0.9, 0.8  # the share that comes from all heads and earlier layers, and its fall a layer
+TUNED_FADING = 0.8
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,6 +27,35 @@ class Focus(CacheMethod):
     reads_question, needs = True, ("attention",)
 
     schedule: str = option("middle", SCHEDULE_HELP)
+
+    layer_shares: str | None = option(None, "in place of the schedule: each layer's share, as tune measures it")
+    head_weights: str | None = option(None, "by layer: how much each KV head's vote counts, as tune measures it")
+
+    def __post_init__(self) -> None:
+        for name in ("layer_shares", "head_weights"):
+            if (given := getattr(self, name)) is not None:
+                self._normalise(**{name: weights_text(parse_weights(name, str(given)))})
+        super().__post_init__()
+
+    @property
+    def _shares(self) -> list[float]:
+        rows = parse_weights("layer_shares", self.layer_shares) if self.layer_shares else ()
+        return [x for row in rows for x in row]
+
+    @property
+    def _heads(self) -> Weights:
+        return parse_weights("head_weights", self.head_weights) if self.head_weights else ()
+
+    def check_heads(self, heads: Sequence[int]) -> None:
+        fits = len(self._shares) in (0, len(heads)) and list(map(len, self._heads)) in ([], list(heads))
+        if not fits:
+            raise OptionError(
+                f"{self.name} was tuned for another model: this one has {len(heads)} layers with keys, of "
+                f"{' or '.join(map(str, dict.fromkeys(heads)))} KV heads. Run vlmprune tune on it"
+            )
+
+    def layer_budgets(self, budget: int, layers: int) -> tuple[int, ...]:
+        return self._shared_out(budget, self._shares) if self._shares else super().layer_budgets(budget, layers)
 
     def observation_window(self, budget: int, is_prompt: bool) -> int:
         return OBSERVATION_WINDOW if is_prompt else 0
@@ -37,9 +71,9 @@ class Focus(CacheMethod):
         index, earlier = entries.index.clamp(min=0).flatten(1).long(), entries.shared.get("votes")
         assert entries.most_seen is not None  # it scores prompts only
         width = entries.most_seen if earlier is None else earlier.shape[1]
-        votes = own.new_zeros(len(own), width).scatter_add_(1, index, own.flatten(1))
+        votes = own.new_zeros(len(own), width).scatter_add_(1, index, self._weighed(own, entries).flatten(1))
         if earlier is not None:  # a cut renumbers a row's tokens, and its votes then begin again
-            faded, seen = FADING * earlier.to(own.device), entries.shared["tokens_seen"]
+            faded, seen = (TUNED_FADING if self._heads else FADING) * earlier.to(own.device), entries.shared["tokens_seen"]
             votes += (
                 faded
                 if seen is entries.tokens_seen
@@ -49,6 +83,12 @@ class Focus(CacheMethod):
         shared = votes.gather(1, index).view_as(own) * is_image
         shared *= own.sum(dim=2, keepdim=True) / shared.sum(dim=2, keepdim=True).clamp(min=1e-30)
         return torch.where(is_image, own.lerp(shared, SHARED), mass)
+
+    def _weighed(self, own: Tensor, entries: Entries) -> Tensor:
+        if not self._heads:
+            return own
+        assert entries.layer is not None
+        return own * upload(torch.tensor(self._heads[entries.layer]), own.device)[:, None]
 
     def score(self, entries: Entries) -> Tensor:
         return leaving_space_for_the_answer(entries, lambda budget: at_most(budget // 2, RECENT))

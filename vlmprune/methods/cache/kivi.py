@@ -10,10 +10,11 @@ from torch import Tensor
 from vlmprune.errors import OptionError
 from vlmprune.methods.base import option
 from vlmprune.methods.cache.bits import WIDTHS, pack_bits, unpack_bits
-from vlmprune.methods.cache.quantising import Blocks, Quantiser
+from vlmprune.methods.cache.quantising import BLOCK, Blocks, Quantiser
 from vlmprune.options import amount
 
 CHANNELS = 32  # of a value, that share a range
+ONE_CHANNEL_IN = 4  # of a key's, is read to rank the blocks
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,7 +62,21 @@ class KIVI(Quantiser):
         values = value_low.addcmul(values.unflatten(4, (value_low.shape[4], -1)), value_step).flatten(4)
         return key_low.addcmul(keys, key_step).flatten(2, 3), values.flatten(2, 3)
 
-    def highest_logits(self, blocks: Blocks, queries: Tensor) -> Tensor:
-        """The ranges of a block's keys bound their logits, as in Quest (arXiv:2406.10774)."""
-        low, step = (x[:, :, :, 0].to(queries.dtype).mT for x in blocks[1:3])
-        return (queries @ low).add_(queries.clamp(min=0) @ step, alpha=2**self.bits - 1)
+    def highest_logits(self, blocks: Blocks, queries: Tensor, present: Tensor | None) -> Tensor:
+        """From the channels that sway them most, as in SparQ (arXiv:2312.04985); the rest count as mid-range.
+
+        The ranges alone, which Quest (arXiv:2406.10774) reads, miss the place that a transcription has reached.
+        """
+        low, step = (x[:, :, :, 0].float() for x in blocks[1:3])
+        queries, squares = queries.float(), step.square()
+        spread = (squares if present is None else squares * present[:, None, :, None]).sum(dim=2, keepdim=True)
+        sway = spread * queries.square().sum(dim=2, keepdim=True)
+        channels = sway.topk(max(1, sway.shape[3] // ONE_CHANNEL_IN)).indices
+
+        def chosen(x: Tensor) -> Tensor:
+            return x.gather(3, channels.expand(-1, -1, x.shape[2], -1))
+
+        packed = chosen(blocks[0][:, :, :, 0].flatten(2, 3)).unflatten(2, (low.shape[2], -1))
+        codes = unpack_bits(packed, self.bits).float().mul_(chosen(step)[:, :, :, None]).flatten(2, 3)
+        peaks = (chosen(queries) @ codes.mT).unflatten(3, (-1, BLOCK)).amax(dim=4)
+        return peaks + queries @ low.addcmul(step, torch.full_like(sway, (2**self.bits - 1) / 2).scatter_(3, channels, 0)).mT

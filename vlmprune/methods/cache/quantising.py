@@ -32,5 +32,8 @@ class Quantiser(Method, ABC):
         """The keys and values, [batch, kv_heads, entries, head_dim], in the dtype of `like`."""
 
     @abstractmethod
-    def highest_logits(self, blocks: Blocks, queries: Tensor) -> Tensor:
-        """[batch, kv_heads, queries, blocks]: about the greatest product of each query with a block's keys."""
+    def highest_logits(self, blocks: Blocks, queries: Tensor, present: Tensor | None) -> Tensor:
+        """[batch, kv_heads, queries, blocks]: about each query's greatest product with a block's keys.
+
+        `present` is [batch, blocks], if some are padding.
+        """

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from copy import copy
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import ClassVar, TypeVar
+from typing import ClassVar, Self, TypeVar
 
 from torch import Tensor
 
@@ -95,6 +95,15 @@ class TokenMethod(Method, ABC):
     @property
     def reads_encoder(self) -> bool:
         return any(need in self.needs for need in ENCODER_NEEDS)
+
+    @property
+    def follows_print(self) -> bool:
+        """Whether each image's `keep` comes from `for_print`."""
+        return False
+
+    def for_print(self, printed: float | None) -> Self:
+        """With the `keep` for an image of which this share is print; None if its pixels are not there."""
+        return self
 
     def cuts(self, layers: int) -> tuple[int, ...]:
         """The layers before which tokens go."""

@@ -34,7 +34,7 @@ def requests_plan(given: object, servers: Plan) -> Plan:
 def served(plan: Plan, family: Family) -> Plan:
     """The plan as it runs: the same one on transformers gives the same tokens."""
     layers = family.config.get_text_config().num_hidden_layers
-    plan = plan.fitted(type(family), layers)
+    plan = plan.fitted(type(family), layers, needs_counts=True)
     if plan.cache is not None:
         raise OptionError(
             f"{plan.cache.name} rearranges the cache, and vLLM's holds blocks of its own: {INSTEAD}"
@@ -57,6 +57,8 @@ def _misfit(method: TokenMethod, layers: int) -> str | None:
         return "does not say reads_question = False, and vLLM prunes each image without its prompt"
     if method.reads_question:
         return "reads the question, and vLLM prunes each image without its prompt"
+    if method.follows_print:
+        return "with keep=auto has no fixed count, which is what vLLM is given for each image"
     if isinstance(method, EVS):
         return "compares frames, and vLLM prunes each image alone"
     if type(method).spared is not TokenMethod.spared:

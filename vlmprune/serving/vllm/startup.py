@@ -29,7 +29,7 @@ def configure(config: Any) -> None:
         media.limit_per_prompt["video"] = VideoDummyOptions(count=0)
     if plan.encoder is not None:
         media.mm_device_do_normalize = False  # vision methods read normalised pixels
-    notes = [x.caveat for x in asked.fitted(type(family), text.num_hidden_layers).methods if x.caveat]
+    notes = asked.fitted(type(family), text.num_hidden_layers).caveats(family)
     notes += ["Video is refused"] if family.video_inputs else []
     logger.info("vlmprune serves %s under %s.%s", config.model, plan, "".join(f" {x}." for x in notes))
 

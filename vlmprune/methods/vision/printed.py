@@ -1,0 +1,18 @@
+"""How much of an image is print, from one view of the whole of it."""
+
+from torch import Tensor
+from torch.nn.functional import adaptive_avg_pool2d
+
+from vlmprune.methods.vision.content import brightness, fine_detail, holds_print
+
+SIDE = 384  # pixels. Every view is brought to this, so that one set of constants serves all families
+CELL, INK = 12, 0.1  # a cell holds print if its pixels span this share of the image's range
+FULL_OF_PRINT = 0.12  # the least share of such cells in a page or a receipt
+
+
+def printed_share(pixels: Tensor) -> Tensor:
+    """[images] from [images, planes, height, width]: the share of cells with print; 0 for a photograph."""
+    grey = brightness(adaptive_avg_pool2d(pixels.float(), SIDE)[:, None])
+    cells = grey[:, 0].unflatten(1, (-1, CELL)).unflatten(3, (-1, CELL))
+    is_inked = cells.amax(dim=(2, 4)) - cells.amin(dim=(2, 4)) > INK
+    return is_inked.float().mean(dim=(1, 2)) * holds_print(grey, fine_detail(grey))
