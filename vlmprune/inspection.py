@@ -92,13 +92,7 @@ def inspect(model: Any, *, budget: Amount = 0.2, max_new_tokens: int = 32, **inp
 
     def observe(attention: Attention) -> None:
         new = attention.queries.shape[2]
-        mass = attention.mass((torch.arange(new) == new - 1)[None])[0].cpu()
-        # Nothing is dropped, so indices are positions.
-        positions = attention.index[0, 0].to("cpu", torch.long)
-        in_prompt = (positions >= 0) & (positions < length)
-        masses.append(
-            mass.new_zeros(len(mass), length).index_copy_(1, positions[in_prompt], mass[:, in_prompt])
-        )
+        masses.append(attention.mass_by_position(torch.arange(new) == new - 1, length))
 
     with setting(OBSERVER, observe):
         run(SnapKV(budget=1.0), max_new_tokens=tokens, min_new_tokens=2, prefill_chunk_size=None)

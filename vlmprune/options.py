@@ -83,3 +83,9 @@ def parse_value(text: str) -> int | float | str:
         with suppress(ValueError):
             return kind(text)
     return text
+
+
+def abridged(value: object) -> str:
+    """An option's value within a name. A measured one is a long row of numbers."""
+    words = str(value).split()
+    return str(value) if len(words) <= 8 else " ".join([*words[:3], "..."])

@@ -12,7 +12,7 @@ from support.masking_oracle import MaskingOracle, assert_turn_matches
 from support.registry import fits
 from support.scenes import squares_of
 from support.tiny import CACHE, assert_close, batch, generate, kept_positions, next_turn, prompt, tiny_model
-from support.zoo import FAMILIES, VARIANTS, is_tiled
+from support.zoo import FAMILIES, VARIANTS
 
 from vlmprune import Ink, VLMPruneError, image_prefix, last_report, prune, unprune
 

@@ -35,7 +35,7 @@ from vlmprune.errors import InputError, OptionError
 from vlmprune.evaluate.agreement import LONG_ANSWER_TOKENS
 from vlmprune.io.files import write_text
 from vlmprune.tune.describe import config_text, held_out_finding, table_rows, verdict
-from vlmprune.tune.items import sample, split
+from vlmprune.tune.items import calibration_split, sample, split
 
 if TYPE_CHECKING:
     from vlmprune.plan import Plan
@@ -52,11 +52,16 @@ def add_arguments(parser: Parser) -> None:
         "--out",
         type=local_path,
         metavar="YAML",
-        help=f"where a safe plan goes (default for a search: {DEFAULT_OUT})",
+        help=f"where a safe plan goes (default for a search or --calibrate: {DEFAULT_OUT})",
     )
     add("--force", action="store_true", help="replace --out if it exists")
     add("--methods", metavar="M,M", help="what to search (default: a few of each stage)")
     add("--method", metavar="M", help="a plan to test: auto, methods joined by +, or a method with options")
+    add(
+        "--calibrate",
+        action="store_true",
+        help="first fit a given plan's focus to the model, as a search does",
+    )
     add_config_argument(parser)
     add("--seed", type=int, default=0, metavar="N", help="for the sample and its split (default: 0)")
     add(
@@ -73,7 +78,7 @@ def add_arguments(parser: Parser) -> None:
 
 def main(arguments: argparse.Namespace) -> None:
     floor, plan = floor_from(arguments), _given_plan(arguments)
-    out = arguments.out or (DEFAULT_OUT if plan is None else None)
+    out = arguments.out or (DEFAULT_OUT if plan is None or arguments.calibrate else None)
     if out is not None:
         _check_out(out, arguments.force)
     result, lines = _search(arguments, floor, out) if plan is None else _test(arguments, plan, floor, out)
@@ -86,7 +91,7 @@ def main(arguments: argparse.Namespace) -> None:
 
 def _given_plan(arguments: argparse.Namespace) -> Plan | None:
     """None for a search. `--method` with bare names is one, as `--methods` is."""
-    method, has_options = arguments.method, bool(options_from(arguments))
+    method, has_options = arguments.method, bool(options_from(arguments)) or arguments.calibrate
     if arguments.methods is not None:
         if method is not None or arguments.config is not None or has_options:
             raise OptionError(
@@ -94,7 +99,10 @@ def _given_plan(arguments: argparse.Namespace) -> Plan | None:
             )
         return None
     is_bare = method is not None and "+" not in method and method.strip().lower() != "auto"
-    return None if is_bare and not has_options and arguments.config is None else plan_from(arguments)
+    plan = None if is_bare and not has_options and arguments.config is None else plan_from(arguments)
+    if arguments.calibrate and not (plan and plan.cache and plan.cache.name == "focus"):
+        raise OptionError("--calibrate measures the layers and heads of focus: add --method focus")
+    return plan
 
 
 def _search(arguments: argparse.Namespace, floor: float, out: Any) -> tuple[dict[str, Any], list[str]]:
@@ -125,6 +133,8 @@ def _test(
     rows = rows_from(arguments)
     used = sample(rows, arguments.limit, arguments.seed)
     asking = asking_for(arguments, used, LONG_ANSWER_TOKENS)
+    measured, tested = calibration_split(used) if arguments.calibrate else ([], used)
+    from vlmprune.tune.reading import with_measured_focus
     from vlmprune.tune.run import open_bench
     from vlmprune.tune.verify import conclusion, finding, verify
 
@@ -132,7 +142,12 @@ def _test(
     plan = chosen.checkpoint.check(plan)
     with _working(arguments.cache_dir):
         bench = open_bench(chosen.load(), chosen.checkpoint, [plan], arguments.cache_dir)
-        result = verify(bench, plan, used, asking, floor)
+        (plan,) = with_measured_focus([plan], bench, asking, measured) if measured else [plan]
+        result = verify(bench, plan, tested, asking, floor)
+        if measured:
+            result["notes"].append(
+                f"focus was measured on {len(measured)} image(s), and tested on the others."
+            )
         result["notes"] += notes_on_items(rows, used, arguments.ignore_labels)
         _save(result, chosen, out, None if result["verdict"] == "unsafe" else finding(result))
     return result, [*side_by_side(result["differences"]), *result["notes"], *conclusion(result)]

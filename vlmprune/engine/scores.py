@@ -94,6 +94,12 @@ class Attention:
             return self._known[1]
         return self._mass(weights)
 
+    def mass_by_position(self, weights: Tensor, length: int) -> Tensor:
+        """[kv_heads, length] on the CPU, for one row that has dropped nothing. `weights` is by query."""
+        mass, positions = self.mass(weights[None])[0].cpu(), self.index[0, 0].to("cpu", torch.long)
+        wanted = (positions >= 0) & (positions < length)
+        return mass.new_zeros(len(mass), length).index_copy_(1, positions[wanted], mass[:, wanted])
+
     def probabilities(self, at: Tensor) -> Tensor:
         """For one row: [heads, queries, new], the attention of the new tokens `at` these places."""
         (_, heads, new, dim), slots = self.queries.shape, self.keys.shape[2]

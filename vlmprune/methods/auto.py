@@ -48,7 +48,9 @@ class Auto(Method):
     def _cut(self, k: int, is_fixed: bool) -> TokenMethod:
         if is_fixed:
             return DivPrune(k=k, keep=float(self.effort), group=GROUP)
-        return Novel(k=k, keep="auto", photo_keep=max(0.01, round(float(self.effort) ** 2, 4)), group=NOVEL_GROUP)
+        return Novel(
+            k=k, keep="auto", photo_keep=max(0.01, round(float(self.effort) ** 2, 4)), group=NOVEL_GROUP
+        )
 
     def as_ink(self) -> Ink:
         effort = float(self.effort)

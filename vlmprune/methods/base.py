@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from vlmprune.errors import OptionError, suggestion
-from vlmprune.options import switch
+from vlmprune.options import abridged, switch
 
 
 def option(default: Any, description: str) -> Any:
@@ -93,7 +93,9 @@ class Method:
         return replace(self, **options | switches) if options else self
 
     def __str__(self) -> str:
-        settings = [f"{name}={value}" for name, value in self.options().items() if value is not None]
+        settings = [
+            f"{name}={abridged(value)}" for name, value in self.options().items() if value is not None
+        ]
         return f"{self.name}({', '.join(settings)})"
 
 

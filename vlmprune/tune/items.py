@@ -11,6 +11,7 @@ from vlmprune.evaluate.tasks.records import FILE_SUFFIXES
 from vlmprune.evaluate.tasks.rows import Row, read_rows
 
 LEAST_GROUPS = 4  # two on each side, for an interval
+MOST_CALIBRATED = 8  # images
 
 
 def read_items(
@@ -53,6 +54,21 @@ def split(rows: Sequence[Row], limit: int, seed: int) -> tuple[list[Row], list[R
     for number, group in enumerate(groups):
         (halves[number % 2] if number < LEAST_GROUPS else min(halves, key=len)).extend(group)
     return halves
+
+
+def to_calibrate(rows: Sequence[Row]) -> list[Row]:
+    """One question on each of the first few images."""
+    return [group[0] for group in by_image(rows)[:MOST_CALIBRATED]]
+
+
+def calibration_split(rows: Sequence[Row]) -> tuple[list[Row], list[Row]]:
+    """The rows to measure on, and those of the other images, which are at least half."""
+    groups = by_image(rows)
+    if not (count := min(MOST_CALIBRATED, len(groups) // 2)):
+        raise InputError(
+            "--calibrate needs 2 or more separate images or pages: some to measure, some to test"
+        )
+    return [group[0] for group in groups[:count]], [row for group in groups[count:] for row in group]
 
 
 def by_image(rows: Sequence[Row]) -> list[list[Row]]:

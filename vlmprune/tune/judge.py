@@ -21,6 +21,7 @@ from vlmprune.evaluate.tasks.rows import Row
 from vlmprune.io.chat import Chat
 from vlmprune.io.visuals import open_visuals
 from vlmprune.methods import Method
+from vlmprune.options import abridged
 from vlmprune.runner.journal import Measured
 from vlmprune.tune.items import by_image
 
@@ -61,7 +62,9 @@ def label(treatment: Treatment) -> str:
 def _method_label(method: Method) -> str:
     changed = method.changed_options()
     shown = [
-        f"{name}={x}" for name, x in method.options().items() if name == method.sized_by or name in changed
+        f"{name}={abridged(x)}"
+        for name, x in method.options().items()
+        if name == method.sized_by or name in changed
     ]
     return " ".join([method.name, *shown])
 
@@ -124,9 +127,9 @@ class Judge:
         return [f"The plan warned on {len(warned)} of {len(self.rows)} items, as in: {x}" for x in warned[:1]]
 
     def _answers(self, treatment: Treatment) -> list[Measured]:
-        if (name := label(treatment)) not in self._answered:
-            self._answered[name] = self._measure(treatment)
-        return self._answered[name]
+        if (key := repr(treatment)) not in self._answered:
+            self._answered[key] = self._measure(treatment)
+        return self._answered[key]
 
     def _measure(self, treatment: Treatment) -> list[Measured]:
         costs, has_markup = [], self.bench.responder.decoder.has_markup

@@ -7,6 +7,7 @@ from statistics import median
 from typing import Any
 
 from vlmprune import __version__
+from vlmprune.errors import InputError
 from vlmprune.evaluate.agreement import worst_differences
 from vlmprune.evaluate.responder import ModelResponder
 from vlmprune.evaluate.sweep.trial import Bench
@@ -14,11 +15,14 @@ from vlmprune.evaluate.tasks.rows import Row
 from vlmprune.io.chat import images_in
 from vlmprune.io.loading import Checkpoint
 from vlmprune.io.loading.devices import describe_machine
+from vlmprune.methods import Focus
 from vlmprune.plan import Plan
 from vlmprune.runner.encoder_cache import DiskEncoderCache
 from vlmprune.runner.journal import Journal
 from vlmprune.runner.keys import digest, model_fingerprint
+from vlmprune.tune.items import to_calibrate
 from vlmprune.tune.judge import Asking, Judge, label
+from vlmprune.tune.reading import with_measured_focus
 from vlmprune.tune.search import Candidate, Search
 
 TUNE_VERSION = 1
@@ -52,8 +56,15 @@ def run_tuning(
         if shares[stage] < LEAST_STAGE_SHARE:
             names = ", ".join(plan.methods[0].name for plan in plans if plan.methods[0].stage == stage)
             notes.append(f"Not tried: {names}, which could save {shares[stage]:.0%} of the time at most.")
-    search = Search(tuning, held_out, floor)
-    plan = search.best_plan([x for x in ladders if shares[x[0].methods[0].stage] >= LEAST_STAGE_SHARE])
+    search, tried = Search(tuning, held_out, floor), []
+    for ladder in (x for x in ladders if shares[x[0].methods[0].stage] >= LEAST_STAGE_SHARE):
+        if isinstance(ladder[0].cache, Focus):
+            try:
+                ladder = with_measured_focus(ladder, bench, asking, to_calibrate(halves[0]))
+            except InputError as error:
+                notes.append(f"focus was tried with its default schedule: {error}.")
+        tried.append(ladder)
+    plan = search.best_plan(tried)
     size = search.best_size(_smaller_edges(tuning))
     speeds = {name: x.held_out.speed_up for name, x in (("plan", plan), ("resize", size)) if x and x.held_out}
     return {

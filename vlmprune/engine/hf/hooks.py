@@ -142,7 +142,9 @@ class Hooks(Attachment):
                 self.attach(family, with_encoder=plan.encoder is not None)
             with LOCK:
                 self.mend()
-            yield None if plan is None else Request(plan, family, report_log(model).publish, warned=self.warned)
+            yield (
+                None if plan is None else Request(plan, family, report_log(model).publish, warned=self.warned)
+            )
 
     # The wrappers, from the outside in.
 

@@ -80,7 +80,9 @@ class Arm:
             assert plan.tokens is not None
             tokens, (first, *later) = round(cost.image_tokens_layer_average), place_cuts(plan.tokens, layers)
             is_plain = not later and not plan.tokens.follows_print
-            k, keep, per = (first.layer, plan.tokens.keep, plan.tokens.per) if is_plain else (0, as_keep(tokens), None)
+            k, keep, per = (
+                (first.layer, plan.tokens.keep, plan.tokens.per) if is_plain else (0, as_keep(tokens), None)
+            )
         else:  # as many image tokens as fill the same cache, beside all the text and as long an answer
             others = cost.prompt_tokens - cost.image_tokens + cost.answer_tokens_cached
             entries = cost.cache_entries

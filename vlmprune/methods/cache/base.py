@@ -213,9 +213,6 @@ class CacheMethod(Method, ABC):
         ends = [round((budget - least) * len(weights) * (x / sums[-1])) for x in sums]
         return tuple(least + end - start for start, end in pairwise(ends))
 
-    def check_heads(self, heads: Sequence[int]) -> None:
-        """Refuse a decoder that its options do not fit, given the KV heads of each layer with keys."""
-
     def _check_capacity(self, budget: int) -> None:
         fixed, cause = self.fixed_parts()
         if budget <= fixed:

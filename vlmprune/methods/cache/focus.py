@@ -1,6 +1,5 @@
 """A cache for the place in the image that the question points to."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -28,8 +27,12 @@ class Focus(CacheMethod):
 
     schedule: str = option("middle", SCHEDULE_HELP)
 
-    layer_shares: str | None = option(None, "in place of the schedule: each layer's share, as tune measures it")
-    head_weights: str | None = option(None, "by layer: how much each KV head's vote counts, as tune measures it")
+    layer_shares: str | None = option(
+        None, "in place of the schedule: each layer's share, as tune measures it"
+    )
+    head_weights: str | None = option(
+        None, "by layer: how much each KV head's vote counts, as tune measures it"
+    )
 
     def __post_init__(self) -> None:
         for name in ("layer_shares", "head_weights"):
@@ -46,16 +49,15 @@ class Focus(CacheMethod):
     def _heads(self) -> Weights:
         return parse_weights("head_weights", self.head_weights) if self.head_weights else ()
 
-    def check_heads(self, heads: Sequence[int]) -> None:
-        fits = len(self._shares) in (0, len(heads)) and list(map(len, self._heads)) in ([], list(heads))
-        if not fits:
-            raise OptionError(
-                f"{self.name} was tuned for another model: this one has {len(heads)} layers with keys, of "
-                f"{' or '.join(map(str, dict.fromkeys(heads)))} KV heads. Run vlmprune tune on it"
-            )
+    def _for_another_model(self, found: str) -> OptionError:
+        return OptionError(f"{self.name} was tuned for another model, as this one has {found}: tune it again")
 
     def layer_budgets(self, budget: int, layers: int) -> tuple[int, ...]:
-        return self._shared_out(budget, self._shares) if self._shares else super().layer_budgets(budget, layers)
+        if {len(self._shares), len(self._heads)} - {0, layers}:
+            raise self._for_another_model(f"{layers} layers with keys")
+        return (
+            self._shared_out(budget, self._shares) if self._shares else super().layer_budgets(budget, layers)
+        )
 
     def observation_window(self, budget: int, is_prompt: bool) -> int:
         return OBSERVATION_WINDOW if is_prompt else 0
@@ -73,7 +75,10 @@ class Focus(CacheMethod):
         width = entries.most_seen if earlier is None else earlier.shape[1]
         votes = own.new_zeros(len(own), width).scatter_add_(1, index, self._weighed(own, entries).flatten(1))
         if earlier is not None:  # a cut renumbers a row's tokens, and its votes then begin again
-            faded, seen = (TUNED_FADING if self._heads else FADING) * earlier.to(own.device), entries.shared["tokens_seen"]
+            faded, seen = (
+                (TUNED_FADING if self._heads else FADING) * earlier.to(own.device),
+                entries.shared["tokens_seen"],
+            )
             votes += (
                 faded
                 if seen is entries.tokens_seen
@@ -88,7 +93,9 @@ class Focus(CacheMethod):
         if not self._heads:
             return own
         assert entries.layer is not None
-        return own * upload(torch.tensor(self._heads[entries.layer]), own.device)[:, None]
+        if len(weights := self._heads[entries.layer]) != own.shape[1]:
+            raise self._for_another_model(f"{own.shape[1]} KV heads in a layer")
+        return own * upload(torch.tensor(weights), own.device)[:, None]
 
     def score(self, entries: Entries) -> Tensor:
         return leaving_space_for_the_answer(entries, lambda budget: at_most(budget // 2, RECENT))

@@ -69,7 +69,9 @@ class KIVI(Quantiser):
         """
         low, step = (x[:, :, :, 0].float() for x in blocks[1:3])
         queries, squares = queries.float(), step.square()
-        spread = (squares if present is None else squares * present[:, None, :, None]).sum(dim=2, keepdim=True)
+        spread = (squares if present is None else squares * present[:, None, :, None]).sum(
+            dim=2, keepdim=True
+        )
         sway = spread * queries.square().sum(dim=2, keepdim=True)
         channels = sway.topk(max(1, sway.shape[3] // ONE_CHANNEL_IN)).indices
 
@@ -79,4 +81,8 @@ class KIVI(Quantiser):
         packed = chosen(blocks[0][:, :, :, 0].flatten(2, 3)).unflatten(2, (low.shape[2], -1))
         codes = unpack_bits(packed, self.bits).float().mul_(chosen(step)[:, :, :, None]).flatten(2, 3)
         peaks = (chosen(queries) @ codes.mT).unflatten(3, (-1, BLOCK)).amax(dim=4)
-        return peaks + queries @ low.addcmul(step, torch.full_like(sway, (2**self.bits - 1) / 2).scatter_(3, channels, 0)).mT
+        return (
+            peaks
+            + queries
+            @ low.addcmul(step, torch.full_like(sway, (2**self.bits - 1) / 2).scatter_(3, channels, 0)).mT
+        )

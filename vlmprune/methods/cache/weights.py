@@ -17,7 +17,9 @@ def parse_weights(name: str, text: str) -> Weights:
         rows = ()
     numbers = [x for row in rows for x in row]
     if not (all(rows) and any(numbers) and all(0 <= x < math.inf for x in numbers)):
-        raise OptionError(f"{name} must be numbers, none below 0 and not all 0, as `vlmprune tune` writes them")
+        raise OptionError(
+            f"{name} must be numbers, none below 0 and not all 0, as `vlmprune tune` writes them"
+        )
     return rows
 
 
