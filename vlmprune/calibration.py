@@ -34,7 +34,7 @@ class Reading:
 
 
 def calibrated(method: Focus, runner: Runner, prompts: Iterable[Any]) -> Focus:
-    """With the layer shares and head weights that these prompts show. Each is a processor's output for one."""
+    """With the layer shares and head weights that these prompts show, each as a batch of one."""
     readings = (observed(method, runner, inputs) for inputs in prompts)
     found = [measures(x) for x in readings if x.asked[0].shape[1] and len(x.read[0]) >= LEAST_STEPS]
     if not found:

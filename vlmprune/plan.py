@@ -79,7 +79,9 @@ class Plan:
         own = () if self.tokens is None else self.tokens.cuts(layers)
         return tuple(sorted({*own, *([0] if self.vision else [])}))
 
-    def fitted(self, family: type[Family], layers: int, needs_counts: bool = False) -> Plan:
+    def fitted(
+        self, family: type[Family], layers: int, checkpoint: str = "", needs_counts: bool = False
+    ) -> Plan:
         """The plan with `auto` resolved. One that this model cannot follow is refused.
 
         A host that `needs_counts` must know how many tokens stay from the size of an image alone.
@@ -88,6 +90,8 @@ class Plan:
             cut = 0 if family.has_encoder else late_cut(layers)
             is_fixed = needs_counts or not family.has_encoder
             methods = self.auto.methods_for(family.auto_plan, family.is_measured, cut, is_fixed)
+            if checkpoint in family.retiled_checkpoints and not needs_counts:
+                methods = self.auto.with_resolution(methods)
             chosen: dict[str, Any] = {method.stage: method for method in methods}
             return replace(self, auto=None, **chosen).fitted(family, layers)
         if family.spatial_positions and self.renumbers:
@@ -117,6 +121,11 @@ class Plan:
             return (
                 f"{self.vision.name} does not apply to {family.name} models, whose encoder takes each image "
                 "whole, at any size: use pixelprune or ink, or shrink the images with longest_edge instead"
+            )
+        if self.vision is not None and self.vision.retiles and not family.names_tiles:
+            return (
+                f"resolution=auto needs a prompt that names each tile's place, as SmolVLM's does, and {family.name} "
+                "models have none: leave it out, or shrink the images with the processor"
             )
         if self.vision is not None and self.vision.needs_tiles and not family.tiled:
             return f"{family.name} models make no tiles to leave out: use ink or tome"

@@ -24,6 +24,7 @@ from support.tiny import (
 from support.zoo import FAMILIES, IMAGE, VARIANTS, VIDEO, has_mrope, has_two_way_images, meets
 
 from vlmprune import last_report, prune
+from vlmprune.errors import OptionError
 
 pytestmark = pytest.mark.filterwarnings("ignore:lookm had to evict prompt text")
 
@@ -129,6 +130,35 @@ def test_focus_gives_the_middle_layers_most_of_the_same_total():
     oracle = CacheOracle("llava", "focus", budgets)
     assert_turn_matches(oracle, request, output)
     assert_cache_matches(oracle, output[CACHE])
+
+
+def test_focus_follows_measured_layers_and_heads():
+    request, budgets = prompt("llava", 3, *["image"] * 5, 3), [58, 16, 30, 16]
+    options = {"budget": 30, "layer_shares": "3 0 1 0", "head_weights": "1 9; 0 2; 50 1; 3 3"}
+    output = generate(prune(tiny_model(), "focus", **options), batch(request), 6)
+    oracle = CacheOracle(
+        "llava", "focus", budgets, head_weights={0: [1, 9], 1: [0, 2], 2: [50, 1], 3: [3, 3]}
+    )
+    assert_turn_matches(oracle, request, output)
+    assert_cache_matches(oracle, output[CACHE])
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"layer_shares": "1 2 3"}, "has 4 layers with keys"),
+        ({"head_weights": "1 2; 3 4"}, "has 4 layers with keys"),
+        ({"head_weights": "1 2; 1 2; 1 2 3; 1 2"}, "has 2 KV heads"),
+        ({"layer_shares": "0 0 0 0"}, "not all 0"),
+        ({"layer_shares": "1 nan 1 1"}, "must be numbers"),
+        ({"head_weights": "1 2;; 1 -2"}, "must be numbers"),
+    ],
+)
+def test_focus_refuses_measures_that_do_not_fit(options, cause):
+    with pytest.raises(OptionError, match=cause):
+        generate(
+            prune(tiny_model(), "focus", budget=20, **options), batch(prompt("llava", "image", "image", 3))
+        )
 
 
 @each_method

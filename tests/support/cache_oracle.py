@@ -261,7 +261,8 @@ class CacheOracle:
         given, heads = self.entries[number][0][-1].place + 1, []
         earlier_given, earlier = self.votes
         votes = Counter({place: 0.8 * vote for place, vote in earlier.items() if earlier_given == given})
-        for entries, weights in zip(self.entries[number], by_head, strict=True):
+        says = self.options.get("head_weights", {}).get(number, [1] * len(by_head))
+        for entries, weights, say in zip(self.entries[number], by_head, says, strict=True):
             for entry, score in zip(entries, (weights[-32:].sum(0) + 32 * weights[-1]).tolist(), strict=True):
                 entry.score, entry.judged = score, True
             near = pool([entry.score * (entry.kind == "image") for entry in entries], "avg", 3)
@@ -270,7 +271,7 @@ class CacheOracle:
                 for x, n in zip(entries, near, strict=True)
                 if x.kind == "image"
             ]
-            votes.update({entry.place: own for entry, own in images})
+            votes.update({entry.place: say * own for entry, own in images})
             heads.append(images)
         for images in heads:
             scale = sum(own for _, own in images) / (sum(votes[entry.place] for entry, _ in images) or 1)

@@ -28,7 +28,7 @@ def rounded_block(keys, values, bits):
 
 
 def highest_logits(blocks, queries):
-    """By block of keys. Outside a quarter of the channels, a key counts as the middle of its block's range."""
+    """By block of keys. Outside a quarter of the channels, a key counts as its block's mid-range."""
     sway = sum((x.amax(dim=0) - x.amin(dim=0)) ** 2 for x in blocks) * (queries**2).sum(dim=0)
     is_read = sway >= sway.sort().values[-(len(sway) // 4)]
     seen = [torch.where(is_read, x, (x.amax(dim=0) + x.amin(dim=0)) / 2) for x in blocks]

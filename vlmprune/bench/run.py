@@ -36,7 +36,8 @@ def run_bench(
     notes = []
     for plan in plans:
         name = "+".join(method.name for method in plan.methods)
-        plan = plan.fitted(family_of(model), model.config.text_config.num_hidden_layers)
+        config = model.config
+        plan = plan.fitted(family_of(model), config.text_config.num_hidden_layers, config.name_or_path)
         arms[name] = Arm(runner, request, plan, settings=settings if plan.bound else {})
         if name == "fastv" and (obstacle := too_large_for_eager(model, request)):
             notes.append(obstacle)

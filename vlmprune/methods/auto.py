@@ -42,6 +42,15 @@ class Auto(Method):
         # `keep` counts from all image tokens, so the cut takes only what pixelprune leaves above it.
         return [PixelPrune(), last] if plan.startswith("pixelprune") else [last]
 
+    def with_resolution(self, methods: list[Method]) -> list[Method]:
+        """From the default effort down, `ink` chooses the resolution too."""
+        if float(self.effort) > 0.5:
+            return methods
+        (ink,) = methods
+        retiling = ink.with_options({"resolution": "auto"})
+        retiling._normalise(caveat=ink.caveat)
+        return [retiling]
+
     def choice_for(self, is_measured: bool) -> Method:
         return self.methods_for(PLANS[0], is_measured, 0, False)[0]
 

@@ -27,12 +27,14 @@ class Idefics3(Family):
     model_classes = ("Idefics3ForConditionalGeneration", "SmolVLMForConditionalGeneration")
     decoder_path = "model.text_model"
     tower_path, projector_path = "model.vision_model", "model.connector.modality_projection"
-    resizable = tiled = True
+    resizable = tiled = names_tiles = True
     auto_plan = "ink"
     measured_checkpoints = (
         "HuggingFaceTB/SmolVLM-256M-Instruct",
         "ibm-granite/granite-docling-258M",
     )
+    # A page reader of this class places its blocks by the prompt's tiles, and only its name tells it apart.
+    retiled_checkpoints = measured_checkpoints[:1]
     image_inputs = ("pixel_values", "pixel_attention_mask")
 
     def __init__(self, model: Any, processor: Any = None) -> None:

@@ -119,7 +119,7 @@ class Runner:
 
     def _run(self, inputs: Inputs, plan: Plan | None, call: Callable[[], tuple[Any, Timing]]) -> Result:
         model, layers = self.model, describe_layers(self.decoder)
-        plan = plan and plan.fitted(family_of(model), len(layers))
+        plan = plan and plan.fitted(family_of(model), len(layers), model.config.name_or_path)
         replaying: AbstractContextManager[list[Encoded]] = nullcontext([])
         if self.encoder_cache is not None:
             replaying = self.encoder_cache.replaying(inputs, plan)

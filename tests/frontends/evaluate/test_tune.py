@@ -10,7 +10,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
-from vlmprune import Auto, prune
+from vlmprune import Auto, Focus, prune
+from vlmprune.api import plan_of
+from vlmprune.calibration import calibrated
 from vlmprune.cli import main
 from vlmprune.evaluate.agreement import agreement
 from vlmprune.evaluate.responder import ModelResponder
@@ -19,7 +21,8 @@ from vlmprune.evaluate.sweep.trial import Bench
 from vlmprune.evaluate.tasks.rows import Row
 from vlmprune.io.loading import Checkpoint
 from vlmprune.plan import make_plan
-from vlmprune.tune.items import by_image, read_items, split
+from vlmprune.runner.runner import Runner
+from vlmprune.tune.items import by_image, calibration_split, read_items, sample, split
 from vlmprune.tune.judge import Asking, Outcome, label
 from vlmprune.tune.search import Search
 
@@ -78,6 +81,33 @@ def test_the_saved_plan_keeps_what_was_reported_and_a_rerun_resumes(tune, checkp
     assert "--force" in tune(*flags, status=2)
     assert tune(*flags, "--longest-edge", "32", "--force") == result
     assert runs == []
+
+
+def test_focus_is_measured_on_some_images_tested_on_the_others_and_saved(tune, checkpoints):
+    result = tune("asked.csv", "--method", "focus", "--calibrate", "--floor", "1%", "--json")
+    assert result["items"] == 3 and "measured on 3 image(s)" in result["notes"][-1]
+    assert len(result["plan"]["name"]) < 100
+
+    checkpoint = Checkpoint.open(checkpoints("idefics3"), None)
+    model = checkpoint.load(torch.device("cpu"), torch.float32)
+    rows, _ = calibration_split(sample(read_items(["asked.csv"], None, None), 100, 0))
+    prompts = [ModelResponder(model, checkpoint.processor).inputs([Asking(False, 1).chat(x)]) for x in rows]
+    expected = calibrated(Focus(), Runner(model), prompts)
+    assert plan_of(prune(model, config="plan.yaml")).cache == expected
+
+
+def test_a_search_measures_focus_too(tune, monkeypatch):
+    monkeypatch.setattr("vlmprune.tune.run.LEAST_STAGE_SHARE", 0)
+    result = tune("asked.csv", "--floor", "1%", "--methods", "focus", "--json")
+    configs = [x["config"] for x in result["tried"] if x["config"]]
+    assert [x["budget"] for x in configs] == [0.5, 0.2, 0.1]
+    assert all(x["head_weights"].count(";") == 3 for x in configs)
+
+
+def test_calibration_says_what_it_lacks(tune):
+    assert "add --method focus" in tune("asked.csv", "--method", "snapkv", "--calibrate", status=2)
+    assert "add --method focus" in tune("asked.csv", "--calibrate", status=2)
+    assert "2 or more" in tune("0.png", "--prompt", "w1", "--method", "focus", "--calibrate", status=2)
 
 
 @pytest.mark.parametrize("variant", ["idefics3", "qwen2-vl"])

@@ -132,7 +132,8 @@ class Hooks(Attachment):
             if pruning is False:
                 plan = None
             elif pruning is not None:
-                plan = plan_for_call(pruning).fitted(type(family), len(family.decoder.layers))
+                layers, checkpoint = len(family.decoder.layers), family.config.name_or_path
+                plan = plan_for_call(pruning).fitted(type(family), layers, checkpoint)
                 if not self.sites:
                     raise UnsupportedError(
                         "pruning= needs the hooks that prune() attaches, and they are gone"

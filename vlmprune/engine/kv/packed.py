@@ -93,7 +93,7 @@ class PackedLayer(PrunedLayer):
         return [*self.buffers, *self.blocks]
 
     def _states(self, number: int) -> Tensor:
-        return self.unpacked(*self.buffers)[number]
+        return self.unpacked(self.buffers[0], self.buffers[1])[number]
 
     def _assign(self, number: int, tensor: Tensor | None) -> None:
         if self.packed_width:
@@ -110,8 +110,7 @@ class PackedLayer(PrunedLayer):
         return torch.cat([own[0], keys], dim=2), torch.cat([own[1], values], dim=2)
 
     def append(self, keys: Tensor, values: Tensor, new: Slots, memo: Memo) -> tuple[Tensor, Tensor]:
-        whole = super().append(keys, values, new, memo)
-        return self.unpacked(*whole)
+        return self.unpacked(*super().append(keys, values, new, memo))
 
     def attend_to_some(
         self, query: Tensor, keys: Tensor, values: Tensor, visible: Tensor | None, scale: float

@@ -7,6 +7,7 @@ from vlmprune.engine.context import Context
 from vlmprune.engine.kv.slots import Counts
 from vlmprune.engine.reporting.notes import explain, warn_of_shortfalls
 from vlmprune.engine.vision.outputs import EncoderOutput
+from vlmprune.engine.vision.retiling import as_drawn
 from vlmprune.models.layers import LayerSpec
 from vlmprune.report import EncoderReport, ImageReport, Report, RowReport
 from vlmprune.spans import ImageSpan, View
@@ -79,6 +80,7 @@ def _encoder_report(outputs: list[EncoderOutput]) -> EncoderReport:
 def _image_report(
     span: ImageSpan, dropped: set[int], view: View, output: EncoderOutput | None
 ) -> ImageReport:
+    span = as_drawn(span, output.mosaic) if output and output.mosaic else span
     positions = span.positions()
     indices = tuple(i for i, position in enumerate(positions) if position not in dropped)
     kept, effort = tuple(positions[i] for i in indices), tuple(output.effort.tolist()) if output else None

@@ -31,8 +31,8 @@ class EncoderPass(ABC):
         self._last_keys: list[Tensor] = []
         self._layer = 0
 
-    def enter(self, arguments: Mapping[str, Any]) -> None:
-        """The tower has been called."""
+    def enter(self, arguments: dict[str, Any]) -> None:
+        """The tower has been called. It gets these arguments as they are left."""
         self.arguments = arguments
 
     @abstractmethod

@@ -17,6 +17,7 @@ class EncoderOutput:
     tiles_encoded: int = 0
     patches: int = 0
     patches_layer_average: float = 0.0
+    mosaic: list[int] | None = None  # the tiles down and across, if it was drawn again on fewer
     features: Tensor | None = None  # [tokens, width], as the projector receives them
     saliency: Tensor | None = None  # the attention mass of its patches in the last layer that is used
     keys: Tensor | None = None  # [tokens, head_dim] there, averaged over heads and patches

@@ -46,7 +46,7 @@ class PackedPass(EncoderPass):
         self._ranges: list[range] = []
         self._lengths: list[int] = []  # by image: its surviving slots
 
-    def enter(self, arguments: Mapping[str, Any]) -> None:
+    def enter(self, arguments: dict[str, Any]) -> None:
         super().enter(arguments)
         pixels = arguments["pixel_values" if "pixel_values" in arguments else "hidden_states"].detach()
         if not self.layout.fits(pixels, self._grids):

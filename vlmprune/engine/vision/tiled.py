@@ -14,6 +14,7 @@ from vlmprune.engine.vision.dropping import dropped_patches, tile_batch
 from vlmprune.engine.vision.outputs import EncoderOutput
 from vlmprune.engine.vision.patches import PackedPatches
 from vlmprune.engine.vision.pooling import by_token
+from vlmprune.engine.vision.retiling import Mosaic, retiled, without_vacated
 from vlmprune.engine.vision.saliency import attention_mass
 from vlmprune.errors import UnsupportedError
 from vlmprune.methods.vision.base import Patches, TileBatch
@@ -34,17 +35,28 @@ class TiledPass(EncoderPass):
         self._keys: Tensor | None = None
         self._class_states: Tensor | None = None
         self._patches = 0
+        self._mosaics: dict[int, Mosaic] = {}
+
+    def enter(self, arguments: dict[str, Any]) -> None:
+        super().enter(arguments)
+        if self.method is not None and self.method.retiles:
+            self._check_tiles(len(pixels := arguments["pixel_values"]))
+            with selecting(pixels.device):
+                arguments["pixel_values"], self._mosaics = retiled(self.method, self.images, pixels)
 
     def record_features(self, features: Tensor) -> None:
         self.features = features
 
-    def _begin(self, hidden: Tensor, mask: Tensor | None) -> None:
-        if (tiles := sum(x.squares for image in self.images for x in image.tiles)) != len(hidden):
+    def _check_tiles(self, given: int) -> None:
+        if (tiles := sum(x.squares for image in self.images for x in image.tiles)) != given:
             raise UnsupportedError(
-                f"the encoder got {len(hidden)} tiles, and the prompt's images have {tiles}: "
+                f"the encoder got {given} tiles, and the prompt's images have {tiles}: "
                 "pass pixels for just the images in the prompt; "
                 "and in a family of your own, give one Tile for each tile that is encoded"
             )
+
+    def _begin(self, hidden: Tensor, mask: Tensor | None) -> None:
+        self._check_tiles(len(hidden))
         if mask is not None and not (mask == (not mask.is_floating_point())).all():
             raise UnsupportedError("this plan acts in the image encoder, and cannot for tiles with padding")
         self._patches = hidden.shape[1]
@@ -52,7 +64,8 @@ class TiledPass(EncoderPass):
             return
         batch = tile_batch(self.images, self.arguments["pixel_values"].detach())
         with selecting(hidden.device), torch.no_grad():
-            encoded = ~(self.method.skipped(batch) if self.decided is None else self.decided.all(dim=1))
+            skipped = self.method.skipped(batch) if self.decided is None else self.decided.all(dim=1)
+        encoded = ~without_vacated(skipped, self.images, self._mosaics)
         self._tiles = batch.only(encoded)
         if not encoded.all():
             self.packed = PackedPatches(hidden, encoded)
@@ -158,6 +171,7 @@ class TiledPass(EncoderPass):
                 tiles_encoded=int(own.any(dim=1).sum()),
                 patches=own.numel(),
                 patches_layer_average=float(own.sum()),
+                mosaic=list(self._mosaics[number]) if number in self._mosaics else None,
                 features=features[number],
                 saliency=saliency[number],
                 keys=keys[number],

@@ -65,7 +65,7 @@ class KIVI(Quantiser):
     def highest_logits(self, blocks: Blocks, queries: Tensor, present: Tensor | None) -> Tensor:
         """From the channels that sway them most, as in SparQ (arXiv:2312.04985); the rest count as mid-range.
 
-        The ranges alone, which Quest (arXiv:2406.10774) reads, miss the place that a transcription has reached.
+        The ranges alone, which Quest (arXiv:2406.10774) reads, lose a transcription's place.
         """
         low, step = (x[:, :, :, 0].float() for x in blocks[1:3])
         queries, squares = queries.float(), step.square()

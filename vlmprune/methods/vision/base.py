@@ -91,6 +91,15 @@ class VisionMethod(Method, ABC):
         """
         raise NotImplementedError(f"{self.name} drops no blocks")
 
+    @property
+    def retiles(self) -> bool:
+        """Whether `tiles_needed` is asked."""
+        return False
+
+    def tiles_needed(self, tiles: Tensor) -> Tensor:
+        """[images, 2]: the tiles down and across to draw each on, from [images, rows, columns, *pixels]."""
+        raise NotImplementedError(f"{self.name} keeps the processor's resolution")
+
     def skipped(self, tiles: TileBatch) -> Tensor:
         """[tiles] on the CPU: the tiles not to encode. Their tokens never reach the decoder."""
         return torch.zeros_like(tiles.thumbnail)

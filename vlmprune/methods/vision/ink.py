@@ -11,9 +11,10 @@ from vlmprune.methods.vision.base import Groups, Patches
 from vlmprune.methods.vision.content import unevenness, value_range
 from vlmprune.methods.vision.grouping import best_pairs, numbered, pooled
 from vlmprune.methods.vision.marks import marked_blocks
+from vlmprune.methods.vision.resolution import legible_mosaics
 from vlmprune.methods.vision.thinning import share_of, thinned
 from vlmprune.methods.vision.tiles import Tiles
-from vlmprune.options import share
+from vlmprune.options import choice, share
 
 BLANK = 0.05  # a standard deviation of normalised pixels; less in a faint image
 BESIDE_INK = 4.0  # the weight of a blank patch that touches a marked one, whose text it comes to carry
@@ -27,10 +28,20 @@ class Ink(Tiles):
     sized_by, needs_tiles, drops_in_whole_images = "blank", False, True
 
     blank: float | str = option(0.35, "encoder tokens for each blank patch")
+    resolution: str | None = option(None, "auto draws an image on fewer tiles if its print is large enough")
 
     def __post_init__(self) -> None:
         self._normalise(blank=share("blank", self.blank))
+        if self.resolution is not None:
+            choice("resolution", self.resolution, "auto")
         super().__post_init__()
+
+    @property
+    def retiles(self) -> bool:
+        return self.resolution is not None
+
+    def tiles_needed(self, tiles: Tensor) -> Tensor:
+        return legible_mosaics(tiles)
 
     def dropped(self, pixels: Tensor, size: int) -> Tensor:
         marked = marked_blocks(pixels.flatten(0, 1), size)

@@ -35,6 +35,10 @@ def served(plan: Plan, family: Family) -> Plan:
     """The plan as it runs: the same one on transformers gives the same tokens."""
     layers = family.config.get_text_config().num_hidden_layers
     plan = plan.fitted(type(family), layers, needs_counts=True)
+    if plan.vision is not None and plan.vision.retiles:
+        raise OptionError(
+            "resolution=auto is not served in vLLM: leave it out, and give the processor a size"
+        )
     if plan.cache is not None:
         raise OptionError(
             f"{plan.cache.name} rearranges the cache, and vLLM's holds blocks of its own: {INSTEAD}"
