@@ -124,8 +124,8 @@ class Plan:
             )
         if self.vision is not None and self.vision.retiles and not family.names_tiles:
             return (
-                f"resolution=auto needs a prompt that names each tile's place, as SmolVLM's does, and {family.name} "
-                "models have none: leave it out, or shrink the images with the processor"
+                "resolution=auto needs a prompt that names each tile's place, as SmolVLM's does: "
+                f"on {family.name} models leave it out, or shrink the images with the processor"
             )
         if self.vision is not None and self.vision.needs_tiles and not family.tiled:
             return f"{family.name} models make no tiles to leave out: use ink or tome"

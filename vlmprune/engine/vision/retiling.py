@@ -1,6 +1,6 @@
 """Drawing an image again on fewer tiles, where a vision method says that they will do.
 
-The prompt is already written, so the smaller image takes the upper left of its mosaic, and the rest is skipped.
+The prompt is already written, so the smaller image takes its mosaic's upper left, and the rest is skipped.
 """
 
 from collections import defaultdict

@@ -12,7 +12,8 @@ GRAIN = 0.03  # a step between pixels below this share of the contrast is no edg
 LINE_STROKES, LINE_ROWS = 2.5, 4  # the least of each in a line of print; fewer rows are a dotted rule
 DENSEST_ROWS = 24  # set the pitch, so that a stray pattern does not
 SMALL_PRINT = 0.2  # the quantile of the rows' line heights that must stay legible
-LEAST_HEIGHT_TO_PITCH = 0.6  # large print has few strokes in a strip, which breaks up its lines
+# A height lies between these multiples of the pitch: large print makes broken lines, and can outnumber small.
+HEIGHT_TO_PITCH = 0.6, 1.5
 LEGIBLE = 5.0, 7.0  # the height and the pitch, in pixels, that must be left
 
 
@@ -49,7 +50,7 @@ def print_size(pictures: Tensor) -> Tensor:
     height = heights.masked_fill(~is_print, torch.nan).flatten(1).nanquantile(SMALL_PRINT, dim=1)
     densest = (strokes * is_print).flatten(1).topk(min(DENSEST_ROWS, strokes[0].numel())).values[:, -1]
     pitch = STRIP / densest.clamp(min=LINE_STROKES)
-    return torch.stack([height.nan_to_num(0).maximum(LEAST_HEIGHT_TO_PITCH * pitch), pitch], dim=1)
+    return torch.stack([height.nan_to_num(0).clamp(*(x * pitch for x in HEIGHT_TO_PITCH)), pitch], dim=1)
 
 
 def _greatest_near(values: Tensor) -> Tensor:
