@@ -52,6 +52,12 @@ def no_gradients():
         yield
 
 
+@pytest.fixture
+def plain_4bit(monkeypatch):
+    """Where a CPU has AVX-512 bf16, bitsandbytes takes a kernel for which tiny layers are too narrow."""
+    monkeypatch.setattr("bitsandbytes.nn.modules.has_avx512bf16", lambda: False)
+
+
 @pytest.fixture(autouse=True)
 def only_our_methods():
     """What a test registers is forgotten after it."""

@@ -100,7 +100,7 @@ def test_quantised_linear_layers():
 
 @pytest.mark.newest_only
 @pytest.mark.parametrize("bits", [4, 8])
-def test_the_shortcuts_change_nothing_under_bitsandbytes(bits, tmp_path):
+def test_the_shortcuts_change_nothing_under_bitsandbytes(bits, tmp_path, plain_4bit):
     whole, inputs = tiny_model(), batch(prompt("llava", 3, "image", "image", 4))
     whole.save_pretrained(tmp_path)
     # At this threshold some tokens of a tiny model have outliers, and others none.

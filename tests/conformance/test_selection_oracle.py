@@ -142,7 +142,7 @@ class TestEachMethod:
         assert_close(*gradients)
 
     def test_says_truly_whether_it_reads_the_question(self, method):
-        model, chosen = prune(tiny_model(), method, keep=5), set()
+        model, chosen = prune(tiny_model(), method, keep=12), set()
         for seed in range(4):
             model(**batch(prompt("llava", 2, "image", "image") + prompt("llava", 4, seed=seed)))
             chosen.add(tuple(kept_positions(model)))

@@ -91,12 +91,19 @@ def test_the_oracle_can_tell_one_choice_from_another():
         assert_close(chosen.logits(request)[-1], other.logits(request)[-1])
 
 
-ONE_CUT = [name for name in TOKEN_METHODS if len(METHODS[name]().cuts(LAYERS)) == 1]
+# A mask cannot stand in for a method that rewrites its survivors, which has an oracle of its own.
+ONE_CUT = [x for x in TOKEN_METHODS if len(METHODS[x]().cuts(LAYERS)) == 1 and not METHODS[x]().merges]
 
 
 @pytest.mark.parametrize(
     ("variant", "method", "backend", "k"),
-    pairwise(["idefics3", "onevision", "qwen3-vl", "gemma3", "qwen3.5", "gemma4"], ONE_CUT, BACKENDS, [0, 2]),
+    pairwise(
+        ["idefics3", "onevision", "qwen3-vl", "gemma3", "qwen3.5", "gemma4"],
+        ONE_CUT,
+        BACKENDS,
+        [0, 2],
+        allowed=lambda _, method, __, k: (method, k) != ("dart", 0),  # it reads the layer before
+    ),
 )
 @pytest.mark.newest_only
 def test_a_ranking_method_masks_just_what_it_reports(variant, backend, method, k):

@@ -66,7 +66,10 @@ def test_a_rehearsal_needs_no_install_and_only_the_usual_packages(tmp_path):
     counts = [sum(x["graphs"]["compiled"] for x in passes[name]) for name in ("first_pass", "second_pass")]
     assert len(set(passes["tokens"])) == 4 and counts[0] > 0 == counts[1]
     assert "of the FLOP ratio" in printed and "say nothing of a GPU" in printed and "the aim" not in printed
-    assert "decoding: 6 done" in python(*words, "decoding") and json.loads(out.read_text()) == results
+    assert (
+        f"decoding: {len(decoding)} done" in python(*words, "decoding")
+        and json.loads(out.read_text()) == results
+    )
 
 
 def test_a_page_is_judged_by_the_flops_of_its_encoder_too():

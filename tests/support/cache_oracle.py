@@ -251,7 +251,9 @@ class CacheOracle:
             keys = torch.stack([entry.key / entry.key.norm() for entry in entries])
             cosines = keys @ keys.T
             redundancy = cosines[~torch.eye(len(keys), dtype=torch.bool)].mean()
-            importance = attention + fit(torch.stack([entry.value.norm() for entry in older]))
+            lengths = torch.stack([entry.value.norm() for entry in older])
+            are_normalised = self.conversation.variant.startswith("gemma4")
+            importance = attention + (0 if are_normalised else fit(lengths))
             mixed = redundancy * fit(-cosines.mean(dim=1)[: len(older)]) + (1 - redundancy) * importance
             for entry, score in zip(older, mixed.tolist(), strict=True):
                 entry.score = score

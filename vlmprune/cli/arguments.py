@@ -21,9 +21,10 @@ DEVICE_MAP_HELP = "auto, to spread a large model over GPUs, memory and disk"
 OPTION_PREFIX = "option:"
 # For --help, which must not wait for the methods to import torch. A test keeps this equal to their options.
 OPTION_NAMES = (
-    "blank budget contextual decode effort features first group image_pivots important k keep kernel merge "
-    "patches per photo_tiles pooling positions query r recent relevance repeats saliency schedule second "
-    "seed sinks text_pivots text_temperature tolerance variant window"
+    "bits blank budget contextual decode effort features first group head_weights image_pivots important k "
+    "keep kernel layer_shares merge patches per photo_keep photo_tiles pooling positions query r read "
+    "recent relevance repeats resolution saliency schedule second seed sinks text_pivots text_temperature "
+    "tolerance variant window"
 )
 
 

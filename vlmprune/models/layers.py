@@ -30,6 +30,7 @@ class LayerSpec:
     query_width: int
     after_attention: tuple[str, ...]  # modules that work on each token alone
     arguments: tuple[str, ...]  # of its forward, after the hidden states
+    normalises_values: bool = False  # to one length
 
     @property
     def has_keys(self) -> bool:
@@ -116,6 +117,7 @@ def _describe(layer: Any, kind: str, window: int | None, earlier: list[LayerSpec
         query_width=query_width,
         after_attention=(*after, *(["mlp"] if hasattr(layer, "mlp") else [])),
         arguments=tuple(signature(layer.forward).parameters)[1:],
+        normalises_values=hasattr(mixer, "v_norm") and not hasattr(mixer.v_norm, "weight"),
     )
 
 

@@ -78,6 +78,7 @@ def test_the_plug_in_takes_the_names_of_lmms_evals_own_models(checkpoints):
 
 
 @pytest.mark.parametrize(("variant", "bits"), [("llava", 4), ("idefics3", 8), ("qwen3-vl", 4), ("gemma3", 8)])
+@pytest.mark.usefixtures("plain_4bit")
 def test_only_the_decoder_is_quantised_and_it_answers(checkpoints, capsys, variant, bits):
     checkpoint = Checkpoint.open(checkpoints(variant), options=LoadOptions(**{f"load_in_{bits}bit": True}))
     found = quantised(checkpoint.load(CPU, torch.float32))
@@ -159,6 +160,7 @@ def test_a_quantised_checkpoint_is_not_quantised_again():
 
 
 @pytest.mark.parametrize("flags", [FLAGS[:2], FLAGS[2:3], ["--load-in-4bit"], FLAGS[3:5], FLAGS[5:]])
+@pytest.mark.usefixtures("plain_4bit")
 def test_a_file_of_answers_is_resumed_only_as_it_was_loaded(checkpoints, capsys, flags):
     name, command = flags[0][2:].replace("-", "_"), ["run", "--each", "0.png", *ASKING]
     command += ["--model", checkpoints("qwen2-vl"), "--out"]

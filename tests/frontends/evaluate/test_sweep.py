@@ -340,7 +340,7 @@ def test_another_sweep_keeps_the_earlier_files_and_a_rerun_adds_none(sweep):
     for _ in range(2):
         results = sweep(*flags, "--methods", "grid")
     assert {path.name.replace(".1", ""): path.read_bytes() for path in Path("out").glob("*.1.*")} == before
-    assert len(before) == 7 and not list(Path("out").glob("*.2.*"))
+    assert len(before) == 10 and not list(Path("out").glob("*.2.*"))
     assert results["notes"] == [
         "mine: 4 of 4 answers were cut at 4 tokens, 2 of them unpruned. See --max-new-tokens."
     ]

@@ -154,6 +154,7 @@ def catalogue():
 @pytest.mark.parametrize("suite", sorted(EVAL.glob("*.yaml")), ids=lambda path: path.stem)
 def test_every_task_and_metric_in_a_suite_resolves(suite, catalogue, monkeypatch):
     monkeypatch.setenv("HF_TOKEN", "unused")
+    monkeypatch.setenv("OPENAI_API_KEY", "unused")
     monkeypatch.setattr("shutil.which", lambda name: name)
     sweep = Sweep.build(suite, {}, "model")
     for entry in sweep.tasks:

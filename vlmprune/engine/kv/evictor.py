@@ -105,7 +105,7 @@ class Evictor:
         entries = Entries(slots.index, slots.kinds, slots.scores, seen, budgets, self.shared, slots.in_order)
         entries.most_seen, entries.read = max(tokens.seen), partial(read_layers, [layer], slots)
         entries.starts = self._starts.setdefault((tokens, seen.device), {})
-        entries.layer = layer.spec.rank
+        entries.layer, entries.values_are_normalised = layer.spec.rank, layer.spec.normalises_values
         entries.may_hold_answers = not self.is_prompt or slots.counts != tokens.slots.counts
         if self.method.scored:
             self._rescore(entries, tokens, attention, budgets)

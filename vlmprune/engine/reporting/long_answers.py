@@ -6,7 +6,7 @@ from dataclasses import replace
 from vlmprune.engine.request import Request
 from vlmprune.engine.vision.overview import print_shares
 from vlmprune.errors import VLMPruneWarning
-from vlmprune.methods.vision.printed import FULL_OF_PRINT
+from vlmprune.methods.vision.printed import FOR_PRINT, FULL_OF_PRINT
 from vlmprune.report import Report
 
 LONG_ANSWER = 64  # tokens
@@ -18,7 +18,7 @@ def with_warning(request: Request, report: Report) -> Report:
         return report
     message = (
         f"{cause} of an image full of print, and the answer is long: a model that has lost the print invents "
-        'fluent text. To transcribe, use kivi, ink, or novel with keep="auto"'
+        f"fluent text. To transcribe, use {FOR_PRINT}"
     )
     if request.plan not in request.warned:
         request.warned.append(request.plan)

@@ -44,6 +44,7 @@ class Entries:
     most_seen: int | None = None  # in prefill, the largest of `tokens_seen`, without a wait for the device
     may_hold_answers: bool = True
     layer: int | None = None  # in prefill: which of the layers with keys this is, from 0
+    values_are_normalised: bool = False  # in prefill: whether their lengths differ only by rounding
     read: Callable[[str], Tensor] | None = None  # gathers the keys, values or positions, if they are wanted
     # Where the newest entries start, by their counts. Layers that have seen the same tokens share it.
     starts: dict[tuple[int, ...], Tensor] = field(default_factory=dict, repr=False)

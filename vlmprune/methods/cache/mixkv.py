@@ -32,7 +32,8 @@ class MixKV(SnapKV):
         parts[:2].sub_(parts[:2].masked_fill(exempt, torch.inf).amin(dim=3, keepdim=True))
         totals = parts.masked_fill_(exempt, 0).sum(dim=3, keepdim=True).clamp_(min=TINY)
         length, diversity = parts[:2] * (totals[2] / totals[:2])
-        return torch.where(exempt, attention, (attention + length).lerp(diversity, redundancy))
+        importance = attention if entries.values_are_normalised else attention + length
+        return torch.where(exempt, attention, importance.lerp(diversity, redundancy))
 
 
 def _lengths(states: Tensor) -> Tensor:

@@ -8,6 +8,7 @@ from vlmprune.methods.vision.content import brightness, fine_detail, holds_print
 SIDE = 384  # pixels. Every view is brought to this, so that one set of constants serves all families
 CELL, INK = 12, 0.1  # a cell holds print if its pixels span this share of the image's range
 FULL_OF_PRINT = 0.12  # the least share of such cells in a page or a receipt
+FOR_PRINT = 'kivi, ink, or novel with keep="auto"'  # the plans that keep it
 
 
 def printed_share(pixels: Tensor) -> Tensor:
