@@ -22,7 +22,6 @@ from vlmprune.runner.runner import Runner
 
 STEPS = 16  # of each answer
 LEAST_STEPS = 2  # for attention to move
-SHARPNESS = 2  # the power of each measure, which sets the few layers and heads that read above the many
 
 
 @dataclass(frozen=True)
@@ -44,7 +43,8 @@ def calibrated(method: Focus, runner: Runner, prompts: Iterable[Any]) -> Focus:
         )
     shares = torch.stack([own for own, _ in found]).mean(dim=0)
     heads = [torch.stack(layer).mean(dim=0) for layer in zip(*(own for _, own in found), strict=True)]
-    return replace(method, layer_shares=_text([shares]), head_weights=_text(heads))
+    # Squaring sets the few heads that foretell above the many. Squared shares would starve the other layers.
+    return replace(method, layer_shares=_text([shares]), head_weights=_text([x.square() for x in heads]))
 
 
 def measures(reading: Reading) -> tuple[Tensor, list[Tensor]]:
@@ -87,4 +87,4 @@ def observed(method: Focus, runner: Runner, inputs: Any) -> Reading:
 def _text(rows: Sequence[Tensor]) -> str:
     """In hundredths of the greatest."""
     most = torch.cat(list(rows)).max().clamp(min=1e-30)
-    return weights_text(tuple(tuple((100 * (x / most) ** SHARPNESS).round().tolist()) for x in rows))
+    return weights_text(tuple(tuple((100 * x / most).round().tolist()) for x in rows))

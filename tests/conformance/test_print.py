@@ -5,6 +5,7 @@ import warnings
 import pytest
 import torch
 from support.dropping_oracle import shown
+from support.registry import TOKEN_METHODS
 from support.scenes import page, photograph, scene_inputs, scene_model
 from support.tiny import assert_close, batch, generate, kept_positions, prompt, step_logits, tiny_model
 from support.zoo import IMAGE, VARIANTS
@@ -44,6 +45,13 @@ def test_the_share_of_print_however_faint_and_on_either_ground(share, contrast):
 
 def test_a_photograph_has_no_print():
     assert printed_share(photograph(512, 512, 0)[None]) == 0
+
+
+@pytest.mark.parametrize("method", [x for x in TOKEN_METHODS if x != "evs"])  # it compares the images
+def test_a_fixed_keep_for_each_image_stays_as_it_is(method):
+    model = prune(tiny_model(), method, keep=5, per="image")
+    model(**batch(prompt("llava", 2, "image", "image", 4)))
+    assert kept_by_image(model) == [5, 5]
 
 
 def test_each_image_keeps_by_its_own_print_in_any_batch():

@@ -16,7 +16,6 @@ from vlmprune.methods.tokens.lazy import upload
 OBSERVATION_WINDOW, RECENT = 32, 4
 NEIGHBOURS = 0.45  # the share of a score that is the mean of three entries in a row
 SHARED, FADING = 0.9, 0.8  # the share that comes from all heads and earlier layers, and its fall a layer
-TUNED_FADING = 0.8
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -75,10 +74,7 @@ class Focus(CacheMethod):
         width = entries.most_seen if earlier is None else earlier.shape[1]
         votes = own.new_zeros(len(own), width).scatter_add_(1, index, self._weighed(own, entries).flatten(1))
         if earlier is not None:  # a cut renumbers a row's tokens, and its votes then begin again
-            faded, seen = (
-                (TUNED_FADING if self._heads else FADING) * earlier.to(own.device),
-                entries.shared["tokens_seen"],
-            )
+            faded, seen = FADING * earlier.to(own.device), entries.shared["tokens_seen"]
             votes += (
                 faded
                 if seen is entries.tokens_seen

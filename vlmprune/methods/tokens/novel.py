@@ -45,6 +45,8 @@ class Novel(GreedyMethod):
         return self.keep if self.follows_print else super()._checked_keep()
 
     def for_print(self, printed: float | None) -> Self:
+        if not self.follows_print:
+            return self
         least = float(self.photo_keep or PHOTO_KEEP)
         keep = max(least, UNSEEN_KEEP) if printed is None else least + (1 - least) * min(1, printed / ALL_AT)
         return self.with_options({"keep": min(1.0, keep), "photo_keep": None})
