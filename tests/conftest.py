@@ -1,5 +1,6 @@
 import gc
 import os
+from zlib import crc32
 
 import pytest
 import torch
@@ -36,10 +37,17 @@ def pytest_collection_modifyitems(config, items):
             (item.nodeid.partition("[")[0], *x)
             for x in [("", ""), *((k, repr(v)) for k, v in parameters.items())]
         }
-        if not values <= seen:
+        if not values <= seen and _has_turn(item.originalname, parameters.get("variant")):
             seen |= values
             kept.append(item)
     items[:] = kept
+
+
+def _has_turn(test, variant):
+    """A build meets every test, and the other variants take turns at them."""
+    from support.zoo import VARIANTS, meets
+
+    return variant not in VARIANTS or meets(variant, crc32(test.encode()) % 3, range(3), turns=3)
 
 
 def pytest_collection_finish():

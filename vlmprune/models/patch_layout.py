@@ -53,7 +53,8 @@ class PatchLayout:
                 for x, (rows, columns) in zip(pixels, grids, strict=True)
             ]
         if self.images == "padded":
-            return [x[: self.patches(grid)] for x, grid in zip(pixels, grids, strict=True)]
+            # An older processor keeps the frames of each video on an axis of their own.
+            return [x[: self.patches(grid)] for x, grid in zip(pixels.flatten(0, -3), grids, strict=True)]
         return self._rows(pixels).split([self.patches(grid) for grid in grids])
 
     def planes(self, pixels: Tensor, grid: Grid) -> Tensor:
