@@ -30,7 +30,10 @@ from vlmprune.cli.arguments import DEFAULT_MODEL
 QUESTION = "What is in this picture?"
 LOOPBACK = {"VLLM_HOST_IP": "127.0.0.1", "VLLM_LOOPBACK_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
 NO_STATISTICS = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1"}
-TEMPLATE = "{% for x in messages[0].content %}{{ x.text if x.type == 'text' else '<image>' }} {% endfor %}"
+TEMPLATE = (  # vLLM passes the parts as they are only to a template that loops over them so
+    "{% for message in messages %}{% for x in message['content'] %}"
+    "{{ x.text if x.type == 'text' else '<image>' }} {% endfor %}{% endfor %}"
+)
 
 
 def save_shape(name: str, folder: str) -> None:
@@ -90,12 +93,11 @@ def ask(client: openai.OpenAI, model: str, tokens: int, path: Path) -> tuple[flo
         temperature=0,
         stream=True,
         stream_options={"include_usage": True},
-        extra_body={"ignore_eos": True},
+        extra_body={"ignore_eos": True, "skip_special_tokens": False},
     )
     chunks = [(time.perf_counter() - began, chunk) for chunk in stream]
-    return next(t for t, x in chunks if x.choices and x.choices[0].delta.content), chunks[-1][
-        1
-    ].usage.prompt_tokens
+    first = next(t for t, x in chunks if x.choices and x.choices[0].delta.content)
+    return first, chunks[-1][1].usage.prompt_tokens
 
 
 def main() -> None:
@@ -120,11 +122,11 @@ def main() -> None:
             )
             save_shape(given.shape, given.model)
         arms = {"stock": flags, "pruned": [*flags, "--hf-overrides", json.dumps({"vlmprune": given.plan})]}
-        askers = {
-            name: partial(ask, stack.enter_context(server(given.model, own)), given.model, given.tokens)
-            for name, own in arms.items()
-        }
         clients = stack.enter_context(ThreadPoolExecutor(given.clients))
+        started = clients.map(stack.enter_context, [server(given.model, own) for own in arms.values()])
+        askers = {
+            name: partial(ask, x, given.model, given.tokens) for name, x in zip(arms, started, strict=True)
+        }
         seconds, found = {name: [] for name in arms}, {name: [] for name in arms}
         for asker in askers.values():
             list(clients.map(asker, paths[:2]))

@@ -32,7 +32,7 @@ def refused(message):
     ("plan", "message"),
     [
         ("fastv", "fastv cuts within the decoder.*vlmprune serve"),
-        ("divprune+snapkv", "snapkv evicts.*use auto"),
+        ("divprune+snapkv", "snapkv rearranges the cache.*use auto"),
         ({"method": "divprune", "keep": 0}, "keep"),
         ({}, "has no vlmprune.yaml"),
     ],
