@@ -53,6 +53,14 @@ def test_larger_print_gets_fewer_tiles_but_never_one_and_a_photograph_keeps_all(
     assert legible_mosaics(as_tiles(typeset(512, 256, 200), 256)).tolist() == [[2, 1]]
 
 
+@pytest.mark.parametrize("size", [(3.0, 3.0), (30.0, 3.0), (3.0, 30.0), (30.0, 30.0)])
+@pytest.mark.parametrize("shape", [(2, 1), (1, 2), (2, 2), (4, 1)])
+def test_no_size_of_print_leaves_one_tile_or_adds_any(shape, size, monkeypatch):
+    monkeypatch.setattr("vlmprune.methods.vision.resolution.print_size", lambda _: torch.tensor([size]))
+    ((rows, columns),) = legible_mosaics(as_tiles(typeset(128 * shape[0], 128 * shape[1], 14), 128)).tolist()
+    assert rows * columns > 1 and rows <= shape[0] and columns <= shape[1]
+
+
 def test_a_little_small_print_beside_large_keeps_its_resolution():
     picture = typeset(1024, 1024, 60)
     picture[:, -64:] = 1
@@ -110,13 +118,13 @@ def test_stored_features_keep_the_new_mosaic(tmp_path):
 
 
 def test_auto_takes_it_only_where_it_was_measured():
-    def plan(checkpoint, **options):
+    def plan(checkpoint, effort=0.4):
         model = tiny_model("idefics3")
         model.config.name_or_path = checkpoint
-        return str(plan_of(prune(model, "auto", **options)))
+        return str(plan_of(prune(model, "auto", effort=effort)))
 
     assert "resolution=auto" in plan("HuggingFaceTB/SmolVLM-256M-Instruct")
-    assert "resolution" not in plan("HuggingFaceTB/SmolVLM-256M-Instruct", effort=0.75)
+    assert "resolution" not in plan("HuggingFaceTB/SmolVLM-256M-Instruct", effort=0.5)
     assert "resolution" not in plan("ibm-granite/granite-docling-258M") + plan("my/fine-tune")
 
 

@@ -43,8 +43,8 @@ class Auto(Method):
         return [PixelPrune(), last] if plan.startswith("pixelprune") else [last]
 
     def with_resolution(self, methods: list[Method]) -> list[Method]:
-        """From the default effort down, `ink` chooses the resolution too."""
-        if float(self.effort) > 0.5:
+        """Below the default effort, `ink` chooses the resolution too, which costs some score."""
+        if float(self.effort) >= 0.5:
             return methods
         (ink,) = methods
         retiling = ink.with_options({"resolution": "auto"})
