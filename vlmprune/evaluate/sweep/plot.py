@@ -51,7 +51,7 @@ def save_plots(results: Mapping[str, Any], paths: Sequence[Path]) -> None:
     handles, labels = axes[0].get_legend_handles_labels()
     if handles:
         figure.legend(
-            handles, map(_plain, labels), loc="outside lower center", ncols=3 * len(panels), frameon=False
+            handles, map(_plain, labels), loc="outside lower center", ncols=2 * len(panels), frameon=False
         )
     items = sum(task["items"] for task in results["tasks"])
     figure.suptitle(_plain(f"{results['config']['model']}, {items} items"))
