@@ -26,7 +26,9 @@ def legible_mosaics(tiles: Tensor) -> Tensor:
     """[images, 2]: the fewest tiles down and across that leave the print legible. A photograph keeps all."""
     grey, sizes = brightness(tiles.flatten(1, 2)), print_size(joined(tiles))
     given = torch.stack([torch.full_like(sizes[:, 0], x) for x in tiles.shape[1:3]], dim=1)
-    needed = torch.stack([x / size for x, size in zip(LEGIBLE, sizes.T, strict=True)], dim=1).clamp(max=1) * given
+    needed = (
+        torch.stack([x / size for x, size in zip(LEGIBLE, sizes.T, strict=True)], dim=1).clamp(max=1) * given
+    )
     # One tile would only repeat the thumbnail, so the side that is shorter of space gets two.
     is_taller = (needed * (given > 1)).diff(dim=1) <= 0
     least = 1 + torch.cat([is_taller, ~is_taller], dim=1) * (needed <= 1).all(dim=1, keepdim=True)
