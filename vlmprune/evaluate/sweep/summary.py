@@ -145,6 +145,10 @@ def _arm_summary(
 
     leads = {control: kept(less=control) for control in arm.controls}
     by_task = {task: [sample for sample in samples if sample["task"] == task] for task in own}
+    by_seed = {
+        str(run.seed): fmean(scores[run.name][task].value / unpruned[task].value for task in comparable)
+        for run in (arm.runs() if arm.seeds and comparable else ())
+    }
     return {
         "name": arm.name,
         "series": arm.series,
@@ -166,10 +170,7 @@ def _arm_summary(
         "lead_over_controls": leads,
         "loses_to": [control for control, lead in leads.items() if (lead["value"] or 0) < -1e-12],
         "answers_changed": round(sum(sample["changed"] for sample in samples) / len(arm.runs())),
-        "kept_by_seed": {
-            str(run.seed): fmean(scores[run.name][task].value / unpruned[task].value for task in comparable)
-            for run in (arm.runs() if arm.seeds and comparable else ())
-        },
+        **({"kept_by_seed": by_seed} if by_seed else {}),
         "differences": worst_differences(
             {"item": x["target"], **{key: x[key] for key in SHOWN}}
             for x in samples

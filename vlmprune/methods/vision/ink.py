@@ -76,7 +76,7 @@ class Ink(Tiles):
     def why_idle(self) -> str:
         if self.blank == 1:
             return "blank=1.0 merges nothing, and every tile is needed"
-        return "nothing is blank enough to merge or drop"
+        return "nothing is blank"
 
 
 def _blank_weights(patches: Patches) -> Tensor:
