@@ -89,9 +89,8 @@ class Plan:
         if self.auto is not None:
             cut = 0 if family.has_encoder else late_cut(layers)
             is_fixed = needs_counts or not family.has_encoder
-            methods = self.auto.methods_for(family.auto_plan, family.is_measured, cut, is_fixed)
-            if checkpoint in family.retiled_checkpoints and not needs_counts:
-                methods = self.auto.with_resolution(methods)
+            may_retile = checkpoint in family.retiled_checkpoints and not needs_counts
+            methods = self.auto.methods_for(family.auto_plan, family.is_measured, cut, is_fixed, may_retile)
             chosen: dict[str, Any] = {method.stage: method for method in methods}
             return replace(self, auto=None, **chosen).fitted(family, layers)
         if family.spatial_positions and self.renumbers:

@@ -105,7 +105,7 @@ def test_a_batch_equals_its_rows_on_any_device_and_leaves_the_inputs_alone():
     with Pretend() as pretend:
         there = model(**inputs).logits[:, -1].cpu()
     assert_close(there, logits)
-    assert last_report(model).to_dict() == report.to_dict() and pretend.counts["waits"] <= 17
+    assert last_report(model).to_dict() == report.to_dict() and pretend.counts["waits"] <= 16
 
 
 def test_stored_features_keep_the_new_mosaic(tmp_path):

@@ -28,28 +28,21 @@ class Auto(Method):
     def __post_init__(self) -> None:
         self._normalise(effort=share("effort", self.effort))
 
-    def methods_for(self, plan: str, is_measured: bool, k: int, is_fixed: bool) -> list[Method]:
+    def methods_for(
+        self, plan: str, is_measured: bool, k: int, is_fixed: bool, may_retile: bool = False
+    ) -> list[Method]:
         """From a family's `auto_plan`. Tokens are cut before layer `k`, to a share that may be fixed."""
         if self.effort == 1:  # the stock model, on any family
             return [DivPrune(keep=1.0, group=GROUP)]
         if is_measured:
-            return [self.as_ink()]
+            return [self.as_ink(may_retile)]
         if plan not in PLANS:
             raise OptionError(f"a family's auto_plan must be one of {', '.join(PLANS)}, not {plan!r}")
-        last = self.as_ink() if plan == "ink" else self._cut(k, is_fixed)
+        last = self.as_ink(may_retile) if plan == "ink" else self._cut(k, is_fixed)
         # The mark is on the method, since front ends pass a fitted plan on as its methods.
         last._normalise(caveat=UNMEASURED)
         # `keep` counts from all image tokens, so the cut takes only what pixelprune leaves above it.
         return [PixelPrune(), last] if plan.startswith("pixelprune") else [last]
-
-    def with_resolution(self, methods: list[Method]) -> list[Method]:
-        """Below the default effort, `ink` chooses the resolution too, which costs some score."""
-        if float(self.effort) >= 0.5:
-            return methods
-        (ink,) = methods
-        retiling = ink.with_options({"resolution": "auto"})
-        retiling._normalise(caveat=ink.caveat)
-        return [retiling]
 
     def choice_for(self, is_measured: bool) -> Method:
         return self.methods_for(PLANS[0], is_measured, 0, False)[0]
@@ -61,9 +54,14 @@ class Auto(Method):
             k=k, keep="auto", photo_keep=max(0.01, round(float(self.effort) ** 2, 4)), group=NOVEL_GROUP
         )
 
-    def as_ink(self) -> Ink:
+    def as_ink(self, may_retile: bool = False) -> Ink:
+        """Choosing the resolution costs some score, so it begins below the default effort."""
         effort = float(self.effort)
-        return Ink(blank=max(0.01, round(effort**1.5, 2)), photo_tiles=round(max(0.0, 2 * effort - 1), 4))
+        return Ink(
+            blank=max(0.01, round(effort**1.5, 2)),
+            photo_tiles=round(max(0.0, 2 * effort - 1), 4),
+            resolution="auto" if may_retile and effort < 0.5 else None,
+        )
 
 
 def late_cut(layers: int) -> int:

@@ -50,9 +50,7 @@ class Family(ABC):
     chat_template: ClassVar[str | None] = None  # for checkpoints that ship without one
     is_measured: ClassVar[bool] = False  # whether `auto` is `ink`, and was measured on all its checkpoints
     measured_checkpoints: ClassVar[tuple[str, ...]] = ()  # the Hub ids of those on which it was
-    names_tiles: ClassVar[bool] = (
-        False  # whether markers give each tile's place, so that a corner can stand alone
-    )
+    names_tiles: ClassVar[bool] = False  # whether markers give each tile's place in the prompt
     retiled_checkpoints: ClassVar[tuple[str, ...]] = ()  # those on which `auto` chooses the resolution too
     misorders_repeated_images: ClassVar[bool] = False  # whether its class repeats each in place for beams
     overflows_float16: ClassVar[bool] = False

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from vlmprune.errors import OptionError
 from vlmprune.methods.base import option
@@ -89,9 +90,12 @@ class Focus(CacheMethod):
         if not self._heads:
             return own
         assert entries.layer is not None
-        if len(weights := self._heads[entries.layer]) != own.shape[1]:
+        if len(self._heads[entries.layer]) != own.shape[1]:
             raise self._for_another_model(f"{own.shape[1]} KV heads in a layer")
-        return own * upload(torch.tensor(weights), own.device)[:, None]
+        if "head_weights" not in entries.shared:  # one upload serves every layer
+            rows = pad_sequence([torch.tensor(x) for x in self._heads], batch_first=True)
+            entries.shared["head_weights"] = upload(rows, own.device)
+        return own * entries.shared["head_weights"][entries.layer, : own.shape[1], None].to(own.device)
 
     def score(self, entries: Entries) -> Tensor:
         return leaving_space_for_the_answer(entries, lambda budget: at_most(budget // 2, RECENT))

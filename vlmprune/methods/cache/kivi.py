@@ -81,8 +81,5 @@ class KIVI(Quantiser):
         packed = chosen(blocks[0][:, :, :, 0].flatten(2, 3)).unflatten(2, (low.shape[2], -1))
         codes = unpack_bits(packed, self.bits).float().mul_(chosen(step)[:, :, :, None]).flatten(2, 3)
         peaks = (chosen(queries) @ codes.mT).unflatten(3, (-1, BLOCK)).amax(dim=4)
-        return (
-            peaks
-            + queries
-            @ low.addcmul(step, torch.full_like(sway, (2**self.bits - 1) / 2).scatter_(3, channels, 0)).mT
-        )
+        middles = torch.full_like(sway, (2**self.bits - 1) / 2).scatter_(3, channels, 0)
+        return peaks + queries @ low.addcmul(step, middles).mT

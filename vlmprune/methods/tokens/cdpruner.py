@@ -1,7 +1,6 @@
 """CDPruner (arXiv:2506.10967)."""
 
 from dataclasses import dataclass
-from functools import partial
 
 from vlmprune.methods.base import option
 from vlmprune.methods.tokens.base import ImageTokens
@@ -31,5 +30,8 @@ class CDPruner(GreedyMethod):
         relevance = relevance if self.relevance == "similar" else -relevance
         relevance = relevance - relevance.min() + LEAST_RELEVANCE
         relevance /= relevance.max()
+        hidden = tokens.hidden
         # Past the tokens' rank nothing adds volume, and what is left is rounding. Relevance decides then.
-        return Comparison(partial(weighed, tokens.hidden, relevance), fallback=relevance / 2)
+        return Comparison(
+            lambda groups: weighed(groups.of(hidden), relevance, groups), fallback=relevance / 2
+        )

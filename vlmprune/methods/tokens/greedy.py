@@ -40,9 +40,9 @@ def likenesses(tokens: ImageTokens, groups: Groups) -> Tensor:
 
 
 def weighed(vectors: Tensor, weights: Tensor, groups: Groups) -> Tensor:
-    """The cosines of the `vectors`, times the weights of both."""
+    """The cosines of these groups' `vectors`, times the weights of both, which are the whole row's."""
     own = groups.of(weights)
-    return groups.cleared(cosines(groups.of(vectors)).mul_(own[:, None]).mul_(own[:, :, None]))
+    return groups.cleared(cosines(vectors).mul_(own[:, None]).mul_(own[:, :, None]))
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from torch import Tensor
 from vlmprune.errors import OptionError
 from vlmprune.methods.base import option
 from vlmprune.methods.tokens.base import KEEP_HELP, ImageTokens
-from vlmprune.methods.tokens.greedy import Comparison, GreedyMethod, cosines
+from vlmprune.methods.tokens.greedy import Comparison, GreedyMethod, weighed
 from vlmprune.methods.tokens.groups import Groups
 from vlmprune.methods.tokens.lazy import BLOCK_NUMBERS, States
 from vlmprune.options import Amount, share
@@ -58,8 +58,7 @@ class Novel(GreedyMethod):
         lengths /= lengths.max().clamp(min=1e-30)
 
         def pairs(groups: Groups) -> Tensor:
-            own, offsets = groups.of(lengths), states.at(groups.of(states.places)).sub_(background)
-            kernel = groups.cleared(cosines(offsets).mul_(own[:, None]).mul_(own[:, :, None]))
+            kernel = weighed(states.at(groups.of(states.places)).sub_(background), lengths, groups)
             kernel.diagonal(dim1=1, dim2=2).mul_(1 + RIDGE)
             return kernel
 
