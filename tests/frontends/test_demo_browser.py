@@ -22,10 +22,12 @@ from vlmprune.methods import METHODS
 
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
 pytestmark = pytest.mark.xdist_group("demo")
-# The Space's own program, with two changes that spare the tests any reliance on speed. The encoder's n-th
-# pass is said to take n seconds, and while a file named "hold" exists, an answer waits at its third token.
+# The Space's own program, with changes that spare the tests any reliance on speed. The encoder's n-th pass
+# is said to take n seconds. While a file named "hold" exists, an answer waits at its third token, and while
+# "linger" does, a request stays open after its last results.
 SERVER = f"""
 import dataclasses, itertools, os, runpy, time
+from vlmprune.demo.views import Views
 from vlmprune.io.loading import Checkpoint
 from vlmprune.runner import encoder_cache
 
@@ -42,7 +44,12 @@ def load_with_hold(*arguments):
     model.lm_head.register_forward_hook(hold)
     return model
 
-Checkpoint.load = load_with_hold
+def linger(*arguments, budgets=Views.budgets):
+    yield from budgets(*arguments)
+    while os.path.exists("linger"):
+        time.sleep(0.02)
+
+Checkpoint.load, Views.budgets = load_with_hold, linger
 runpy.run_path({str(ROOT / "demo" / "app.py")!r}, run_name="__main__")
 """
 DROP = """(target, [name, bytes]) => {
@@ -119,12 +126,12 @@ def page(browser):
 
 
 @contextmanager
-def held(folder):
-    (folder / "hold").touch()
+def held(folder, name="hold"):
+    (folder / name).touch()
     try:
         yield
     finally:
-        (folder / "hold").unlink()
+        (folder / name).unlink()
 
 
 def seen(page, selector):
@@ -280,6 +287,20 @@ def test_a_bad_form_gets_a_message(page):
     press(page, "Remove coffee.jpg")
     expect_images(page)
     refused("Add an image")
+
+
+def test_a_press_just_after_the_results_is_not_lost(page, folder):
+    shorten(page)
+    with held(folder, "linger"):
+        run(page, "Compare budgets")
+        page.get_by_role("textbox", name="Question").fill(" ")
+        button = page.get_by_role("button", name="Compare budgets")
+        was_pressed = button.is_enabled()
+        if was_pressed:
+            button.click()
+    if not was_pressed:
+        button.click()
+    expect(page.locator(".vp-problem")).to_contain_text("is empty")
 
 
 def test_the_first_example_starts_with_the_saved_plan_and_times_its_encoder_fairly(page):

@@ -66,7 +66,7 @@ class Results:
                 is_over = "vp-busy" not in parts.status
                 now: dict[Any, Any] = dict(zip([status, cards, self.details, self.found], parts, strict=True))
                 now[ran] = json.dumps(values) if parts.results or parts.details else ""
-                now[buttons.go] = gr.update(interactive=is_over)
+                now[buttons.go] = gr.update(interactive=False)
                 now[buttons.stop] = gr.update(interactive=not is_over)
                 changes = {x: value for x, value in now.items() if x not in shown or shown[x] != value}
                 shown = now
@@ -83,6 +83,8 @@ class Results:
         self.found, ran = gr.State(), gr.Textbox("", visible="hidden")
         outputs = [status, cards, self.details, self.found, ran, buttons.go, buttons.stop]
         finished = buttons.go.click(run, inputs, outputs, **EVENT)
+        # Gradio drops a press while the request is open, which it still is when the last results show.
+        finished.success(None, None, buttons.go, js=f"() => ({json.dumps(gr.update(interactive=True))})")
         settled = [LOST, "", gr.update(interactive=True), gr.update(interactive=False)]
         finished.failure(
             None, None, [status, cards, buttons.go, buttons.stop], js=f"() => {json.dumps(settled)}"
