@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from numba.core.event import install_recorder
 from support.packing_oracle import PackingOracle
 from support.pairwise import pairwise
 from support.tiny import (
@@ -23,6 +24,9 @@ from support.zoo import VARIANTS
 from transformers import CompileConfig
 
 from vlmprune import VLMPruneError, image_prefix, last_report, prune
+from vlmprune.methods.cache import kivi, kivi_cpu
+from vlmprune.plan import make_plan
+from vlmprune.runner.runner import Runner
 
 BUILDS = [x for x in ("llava", "idefics3", "qwen3-vl", "gemma3", "qwen3.5", "gemma4") if x in VARIANTS]
 
@@ -44,9 +48,12 @@ def assert_turn(oracle, request, output, row=0, chunks=None):
 
 
 @pytest.mark.parametrize(
-    ("variant", "bits", "read", "backend"), pairwise(BUILDS, [2, 3, 4, 8], [1.0, 0.4], ["sdpa", "eager"])
+    ("variant", "bits", "read", "backend", "has_numba"),
+    pairwise(BUILDS, [2, 3, 4, 8], [1.0, 0.4], ["sdpa", "eager"], [False, True]),
 )
-def test_two_turns_of_a_ragged_batch(variant, bits, read, backend):
+def test_two_turns_of_a_ragged_batch(variant, bits, read, backend, has_numba, monkeypatch):
+    if not has_numba:
+        monkeypatch.setattr(kivi, "_cpu_kernel", lambda: None)
     model = prune(tiny_model(variant, backend), "kivi", bits=bits, read=read)
     firsts = [with_images(variant, 100, 2), with_images(variant, 40, 90, seed=1)]
     seconds = [prompt(variant, 4, seed=2), with_images(variant, 40, 1, seed=3)]
@@ -84,6 +91,32 @@ def test_a_users_own_loop_gives_what_generate_does(read):
         for token in expected.sequences[0, -5:-1]:
             steps.append(forward(model, {"input_ids": token.view(1, 1)}, steps[-1][CACHE]))
     assert_close(torch.stack([x.logits[0, -1] for x in steps]), step_logits(expected))
+
+
+@pytest.mark.parametrize("read", [1.0, 0.3])
+def test_a_step_unpacks_nothing_unless_it_needs_gradients_and_then_reads_all(read, monkeypatch):
+    model, inputs = prune(tiny_model(), "kivi", read=read), batch(with_images("llava", 128, 2))
+    with monkeypatch.context() as patch:
+        patch.setattr(kivi, "unpack_bits", None)
+        generate(model, inputs, 2)
+    expected = generate(prune(tiny_model(), "kivi"), inputs, 2)
+    cache, weight = model(**inputs)[CACHE], model.model.language_model.layers[-1].self_attn.q_proj.weight
+    with torch.enable_grad():
+        step = model(input_ids=expected.sequences[:, -2:-1], past_key_values=cache).logits[0, 0]
+        assert torch.autograd.grad(step.sum(), weight)[0].any()
+    assert_close(step.detach(), step_logits(expected)[1])
+
+
+def test_a_timed_request_compiles_nothing():
+    model, inputs = tiny_model(), batch(with_images("llava", 128, 2))
+    kivi_cpu._attender.cache_clear()
+    with install_recorder("numba:compile") as compiled:
+        counts = []
+        model.lm_head.register_forward_hook(lambda *_: counts.append(len(compiled.buffer)))
+        Runner(model).generate(
+            inputs, make_plan("kivi", None, {"read": 0.5}), max_new_tokens=3, min_new_tokens=3
+        )
+    assert 0 < counts[0] == counts[2]
 
 
 def test_a_labelled_answer_meets_the_packed_entries():

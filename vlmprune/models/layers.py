@@ -31,6 +31,7 @@ class LayerSpec:
     after_attention: tuple[str, ...]  # modules that work on each token alone
     arguments: tuple[str, ...]  # of its forward, after the hidden states
     normalises_values: bool = False  # to one length
+    head_dim: int = 0  # if it attends
 
     @property
     def has_keys(self) -> bool:
@@ -115,6 +116,7 @@ def _describe(layer: Any, kind: str, window: int | None, earlier: list[LayerSpec
         rank=sum(x.has_keys for x in earlier),
         linear_flops=flops,
         query_width=query_width,
+        head_dim=0 if kind == RECURRENT else mixer.head_dim,
         after_attention=(*after, *(["mlp"] if hasattr(layer, "mlp") else [])),
         arguments=tuple(signature(layer.forward).parameters)[1:],
         normalises_values=hasattr(mixer, "v_norm") and not hasattr(mixer.v_norm, "weight"),

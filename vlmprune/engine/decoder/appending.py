@@ -69,8 +69,11 @@ class AppendingDecode:
     ) -> Any:
         mask = self.masks.get(kind := self.kinds[module.layer_idx])
         if (packed := self.packed.get(module.layer_idx)) is not None:
+            step = (query, key, value, self.present.get(kind), scale)
             if packed.reads_some:
-                return packed.attend_to_some(query, key, value, self.present.get(kind), scale), None
+                return packed.attend_to_some(*step), None
+            if self.backend == "sdpa" and (output := packed.attend_fused(*step)) is not None:
+                return output, None
             key, value = packed.unpacked(key, value)
         if mask is not None and mask.device != query.device:
             mask = self.masks[kind] = mask.to(query.device)

@@ -112,10 +112,21 @@ class PackedLayer(PrunedLayer):
     def append(self, keys: Tensor, values: Tensor, new: Slots, memo: Memo) -> tuple[Tensor, Tensor]:
         return self.unpacked(*super().append(keys, values, new, memo))
 
+    def attend_fused(
+        self, query: Tensor, keys: Tensor, values: Tensor, visible: Tensor | None, scale: float
+    ) -> Tensor | None:
+        """One query's attention with nothing unpacked, if the method has a kernel for it."""
+        if not self.packed_width:
+            return None
+        output = self.method.attend_fused(self.blocks, grouped(query, keys), keys, values, visible, scale)
+        return None if output is None else output.reshape(len(query), 1, -1, values.shape[3])
+
     def attend_to_some(
         self, query: Tensor, keys: Tensor, values: Tensor, visible: Tensor | None, scale: float
     ) -> Tensor:
         """One query's attention to whole entries and the likeliest blocks. `visible` is [batch, slots]."""
+        if (output := self.attend_fused(query, keys, values, visible, scale)) is not None:
+            return output
         start, share, present = self.packed_width, float(self.method.read), None
         if visible is not None:
             visible = visible.to(query.device)

@@ -1,13 +1,18 @@
 """KIVI (arXiv:2402.02750), for image entries."""
 
+import warnings
 from dataclasses import dataclass
+from functools import cache
+from importlib import import_module
+from importlib.util import find_spec
 from numbers import Integral
+from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from vlmprune.errors import OptionError
+from vlmprune.errors import OptionError, VLMPruneWarning
 from vlmprune.methods.base import option
 from vlmprune.methods.cache.bits import WIDTHS, pack_bits, unpack_bits
 from vlmprune.methods.cache.quantising import BLOCK, Blocks, Quantiser
@@ -15,6 +20,22 @@ from vlmprune.options import amount
 
 CHANNELS = 32  # of a value, that share a range
 ONE_CHANNEL_IN = 4  # of a key's, is read to rank the blocks
+
+
+def _ranking_channels(width: int) -> int:
+    return max(1, width // ONE_CHANNEL_IN)
+
+
+@cache
+def _cpu_kernel() -> ModuleType | None:
+    if not find_spec("numba"):
+        return None
+    try:
+        return import_module("vlmprune.methods.cache.kivi_cpu")
+    except ImportError as error:  # Numba refuses a NumPy that is newer than itself
+        message = f"Numba cannot start, so kivi decodes more slowly, without it: {error}"
+        warnings.warn(message, VLMPruneWarning, stacklevel=2)
+        return None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,6 +83,20 @@ class KIVI(Quantiser):
         values = value_low.addcmul(values.unflatten(4, (value_low.shape[4], -1)), value_step).flatten(4)
         return key_low.addcmul(keys, key_step).flatten(2, 3), values.flatten(2, 3)
 
+    def attend_fused(
+        self,
+        blocks: Blocks,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        visible: Tensor | None,
+        scale: float,
+    ) -> Tensor | None:
+        if not queries.is_cpu or queries.dtype == torch.float64 or not (kernel := _cpu_kernel()):
+            return None
+        sizes = {"bits": self.bits, "read": self.read, "channels": _ranking_channels(queries.shape[3])}
+        return kernel.attend(blocks, queries, keys, values, visible, scale, **sizes)
+
     def highest_logits(self, blocks: Blocks, queries: Tensor, present: Tensor | None) -> Tensor:
         """From the channels that sway them most, as in SparQ (arXiv:2312.04985); the rest count as mid-range.
 
@@ -73,7 +108,7 @@ class KIVI(Quantiser):
             dim=2, keepdim=True
         )
         sway = spread * queries.square().sum(dim=2, keepdim=True)
-        channels = sway.topk(max(1, sway.shape[3] // ONE_CHANNEL_IN)).indices
+        channels = sway.topk(_ranking_channels(sway.shape[3])).indices
 
         def chosen(x: Tensor) -> Tensor:
             return x.gather(3, channels.expand(-1, -1, x.shape[2], -1))

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from vlmprune.methods.base import Method, option
@@ -37,3 +38,23 @@ class Quantiser(Method, ABC):
 
         `present` is [batch, blocks], if some are padding.
         """
+
+    def attend_fused(
+        self,
+        blocks: Blocks,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        visible: Tensor | None,
+        scale: float,
+    ) -> Tensor | None:
+        """A step's attention to the `read` share of the blocks and to these whole entries, in one kernel.
+
+        It is shaped as `queries`, or None where no kernel serves. `visible` is [batch, slots].
+        """
+        return None
+
+    def warm_up(self, head_dim: int, device: torch.device) -> None:
+        """Compile that kernel now, so that a timed step does not."""
+        block = torch.zeros(1, 1, 1, BLOCK, head_dim, device=device)
+        self.attend_fused(self.pack(block, block), block[0], block[0], block[0], None, 1.0)
