@@ -89,6 +89,14 @@ def test_the_fused_step_equals_a_softmax_over_the_oracles_blocks(
             torch.testing.assert_close(found[row, head], expected.to(dtype))
 
 
+def test_the_fused_step_takes_keys_and_values_of_two_dtypes_as_autocast_makes_them():
+    method, (keys, values) = KIVI(), (x[None, None] for x in block(64))
+    blocks, queries = method.pack(keys[None], values[None].bfloat16()), keys[:, :, :2] / 1000
+    found = method.attend_fused(blocks, queries, keys[:, :, :0], values[:, :, :0].bfloat16(), None, 1.0)
+    keys, values = method.unpack(blocks, keys)
+    torch.testing.assert_close(found, (queries @ keys.mT).softmax(dim=3) @ values, atol=1e-4, rtol=1e-4)
+
+
 def test_a_numba_that_cannot_start_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, kivi_cpu.__name__, None)
     with pytest.warns(VLMPruneWarning, match="Numba cannot start"):

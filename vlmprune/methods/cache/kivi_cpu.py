@@ -1,4 +1,4 @@
-"""KIVI's decoding step as one kernel, compiled by Numba. No block is unpacked beyond the CPU's first cache.
+"""KIVI's decoding step as one kernel, compiled by Numba. It unpacks one block at a time.
 
 Sizes are left to run time where a loop should be vectorised, as a short fixed one is unrolled instead.
 """
@@ -20,7 +20,7 @@ from vlmprune.methods.cache.quantising import BLOCK, Blocks
 
 Array = NDArray[Any]
 PRODUCTS_TO_A_THREAD = 2**22  # fewer do not repay its start
-LANES = 32  # a vectorised loop does what is over a multiple of this one by one
+LANES = 32  # loops are padded to a multiple of this, as a remainder is not vectorised
 LOWEST = np.finfo(np.float32).min
 _compiled = njit(nogil=True, fastmath={"reassoc", "contract", "nsz"}, error_model="numpy")
 
@@ -48,14 +48,14 @@ def attend(
     assert is_seen.shape == (rows, packed + whole)  # the kernels check no index
     output = np.zeros((rows * heads, count, width), np.float32)
     present = is_seen[:, :packed].reshape(rows, -1, BLOCK).any(axis=2)
-    halves, absorb_all = _halves(ranges[0].dtype), _attender(bits)
-    choose = None if read == 1 else _chooser(bits, channels)
+    halves = [_halves(x.dtype) for x in ranges[::2]]  # under autocast, keys and values may differ
+    absorb_all, choose = _attender(bits), None if read == 1 else _chooser(bits, channels)
 
     def work(start: int, end: int) -> None:
         chosen = present.repeat(heads, axis=0)
         if choose is not None:
-            choose(start, end, read, chosen, halves, arrays[0], *arrays[3:6])
-        absorb_all(start, end, scale, chosen, is_seen, output, halves, *arrays)
+            choose(start, end, read, chosen, halves[0], arrays[0], *arrays[3:6])
+        absorb_all(start, end, scale, chosen, is_seen, output, *halves, *arrays)
 
     _share_out(work, len(output), int(2 * output.size * (packed * read + whole)))
     return torch.from_numpy(output.reshape(queries.shape)).to(queries.dtype)
@@ -238,16 +238,11 @@ def _attender(bits: int) -> Any:
 
     @_compiled
     def absorb_all(
-        start: int,
-        end: int,
-        scale: float,
-        chosen: Array,
-        is_seen: Array,
-        output: Array,
-        halves: Array,
-        *arrays: Array,
+        start: int, end: int, scale: float, chosen: Array, is_seen: Array, output: Array, *arrays: Array
     ) -> None:
-        queries, keys, values, codes, key_low, key_step, value_low, value_step = arrays
+        key_halves, value_halves, queries, keys, values, codes, key_low, key_step, value_low, value_step = (
+            arrays
+        )
         count, width, groups = codes.shape[1], keys.shape[2], np.uint64(value_low.shape[3])
         size = np.uint64(width) // groups  # an unsigned index needs no check for a minus
         tile, weights = np.zeros((2, BLOCK, width), np.float32), np.empty(BLOCK, np.float32)
@@ -262,20 +257,17 @@ def _attender(bits: int) -> Any:
                     continue
                 key_codes, value_codes = codes[head, block, 0], codes[head, block, 1]
                 for c in range(width):
-                    low[c], stride[c] = (
-                        halves[key_low[head, block, 0, c]],
-                        halves[key_step[head, block, 0, c]],
-                    )
+                    low[c] = key_halves[key_low[head, block, 0, c]]
+                    stride[c] = key_halves[key_step[head, block, 0, c]]
                 for entry in range(BLOCK):
                     for c in range(width):
                         tile[0, entry, c] = low[c] + stride[c] * code(key_codes, entry, c)
                     for group in range(groups):
-                        least = halves[value_low[head, block, entry, group, 0]]
-                        rise = halves[value_step[head, block, entry, group, 0]]
+                        least = value_halves[value_low[head, block, entry, group, 0]]
+                        rise = value_halves[value_step[head, block, entry, group, 0]]
                         for c in range(size):
-                            tile[1, entry, group * size + c] = least + rise * code(
-                                value_codes, entry, group * size + c
-                            )
+                            column = group * size + c
+                            tile[1, entry, column] = least + rise * code(value_codes, entry, column)
                 _absorb(own, tile, seen[block * BLOCK :], scale, sums, weights, output[head])
             for first in range(0, keys.shape[1], BLOCK):
                 for entry in range(min(BLOCK, keys.shape[1] - first)):
