@@ -11,9 +11,19 @@ methods:
 - vispruner
 - vidcom2
 - novel
+- divprune
+- scope
+- mmtok
+- cdpruner
 - fastv
+- pyramiddrop
+- feather
+- {method: tome, patches: 0.7}
 - {method: mixkv, budget: 0.2}
 - {method: snapkv, budget: 0.2}
+- {method: lookm, budget: 0.2}
+- {method: h2o, budget: 0.2}
+- {method: window, budget: 0.2}
 tokens: [128]
 longest_edge: 1024
-dtype: bfloat16
+dtype: float32
