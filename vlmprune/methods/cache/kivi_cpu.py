@@ -22,6 +22,11 @@ Array = NDArray[Any]
 PRODUCTS_TO_A_THREAD = 2**22  # fewer do not repay its start
 LANES = 32  # loops are padded to a multiple of this, as a remainder is not vectorised
 LOWEST = np.finfo(np.float32).min
+# Numba has no 16-bit floats, so each is looked up by its bits.
+HALVES = {
+    torch.float16: np.arange(2**16, dtype=np.uint16).view(np.float16).astype(np.float32),
+    torch.bfloat16: (np.arange(2**16, dtype=np.uint32) << 16).view(np.float32),
+}
 _compiled = njit(nogil=True, fastmath={"reassoc", "contract", "nsz"}, error_model="numpy")
 
 
@@ -48,7 +53,7 @@ def attend(
     assert is_seen.shape == (rows, packed + whole)  # the kernels check no index
     output = np.zeros((rows * heads, count, width), np.float32)
     present = is_seen[:, :packed].reshape(rows, -1, BLOCK).any(axis=2)
-    halves = [_halves(x.dtype) for x in ranges[::2]]  # under autocast, keys and values may differ
+    halves = [HALVES[x.dtype] for x in ranges[::2]]  # under autocast, keys and values may differ
     absorb_all, choose = _attender(bits), None if read == 1 else _chooser(bits, channels)
 
     def work(start: int, end: int) -> None:
@@ -71,12 +76,6 @@ def _share_out(work: Callable[[int, int], None], heads: int, products: int) -> N
         others = pool.map(work, ends[1:-1], ends[2:])
         work(0, ends[1])
         list(others)
-
-
-@cache
-def _halves(dtype: torch.dtype) -> Array:
-    """Numba has no 16-bit floats, so each is looked up by its bits."""
-    return torch.from_numpy(np.arange(2**16, dtype=np.uint16)).view(dtype).float().numpy()
 
 
 @cache
