@@ -42,7 +42,7 @@ def detect_spans(request: Request, inputs: Inputs, state: BatchState, shape: tor
     if known is not None and not is_answer:
         images = tuple(row for row in known.images for _ in range(request.copies(batch)))
     elif known is None and ids is not None:
-        images = locate_images(request.family, ids, real, inputs, state)
+        images = _located_once(request, ids, real, inputs, state)
     else:
         images = ((),) * batch
 
@@ -74,7 +74,14 @@ def images_to_encode(request: Request, inputs: Inputs | None) -> Located:
         raise UnsupportedError(NEEDS_IDS)
     state = state_of(given_cache(decoded), request.plan, request.family.decoder)
     real = real_tokens(decoded.get("attention_mask"), state, *ids.shape)
-    return locate_images(request.family, ids, real, decoded, state)
+    return _located_once(request, ids, real, decoded, state)
+
+
+def _located_once(request: Request, ids: Tensor, real: Tensor, inputs: Inputs, state: BatchState) -> Located:
+    """The encoder and the decoder of a direct forward both ask, and each search waits for the device."""
+    if request.located is None or request.located[0] is not ids:
+        request.located = ids, locate_images(request.family, ids, real, inputs, state)
+    return request.located[1]
 
 
 def locate_images(family: Family, ids: Tensor, real: Tensor, inputs: Inputs, state: BatchState) -> Located:

@@ -17,6 +17,7 @@ from vlmprune.methods.tokens.inputs import ImageTokens
 from vlmprune.models import Family
 from vlmprune.plan import Plan
 from vlmprune.report import Report
+from vlmprune.spans import Located
 
 ByRow = list[list[EncoderOutput]]
 
@@ -64,6 +65,7 @@ class Request:
     compiled_step: Callable[..., Tensor] | None = None
     # Left by its forwards:
     encoder_outputs: dict[str, ByRow] = field(default_factory=dict)  # the current one's, by modality
+    located: tuple[Tensor, Located] | None = None  # a direct one's ids, and the images among them
     caches: WeakSet[PrunedCache] = field(default_factory=WeakSet)
     cache: PrunedCache | None = None  # the longest of them, whose report is the request's
     last_width: int = 0
