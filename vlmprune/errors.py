@@ -1,6 +1,9 @@
 """Everything that vlmprune raises or warns of."""
 
-from collections.abc import Iterable
+import warnings
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from difflib import get_close_matches
 
 
@@ -22,6 +25,36 @@ class UnsupportedError(VLMPruneError):
 
 class VLMPruneWarning(UserWarning):
     """A request ran, but the plan could not do all that it is meant to."""
+
+
+_COLLECTED: ContextVar[list[str] | None] = ContextVar("collected warnings", default=None)
+
+
+def warn(message: str) -> None:
+    """Issue a `VLMPruneWarning`, or hand the message to the `collecting_warnings` block that is running."""
+    if (collected := _COLLECTED.get()) is None:
+        warnings.warn(message, VLMPruneWarning, stacklevel=3)
+    else:
+        collected.append(message)
+
+
+@contextmanager
+def collecting_warnings() -> Iterator[list[str]]:
+    """Collect this thread's warnings instead of showing them. They are shown after all if the block fails.
+
+    `warnings.catch_warnings` cannot serve, because it changes state that every thread shares.
+    """
+    collected: list[str] = []
+    token = _COLLECTED.set(collected)
+    try:
+        try:
+            yield collected
+        finally:
+            _COLLECTED.reset(token)
+    except Exception:
+        for message in collected:
+            warn(message)
+        raise
 
 
 def suggestion(wrong: str, known: Iterable[str]) -> str:

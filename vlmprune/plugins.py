@@ -8,7 +8,6 @@ import os
 import re
 import sys
 import traceback
-import warnings
 from dataclasses import dataclass, fields
 from functools import cache
 from importlib.metadata import EntryPoint, entry_points
@@ -17,7 +16,7 @@ from inspect import get_annotations, isabstract
 from pathlib import Path
 from typing import TypeVar
 
-from vlmprune.errors import OptionError, VLMPruneWarning, first_line
+from vlmprune.errors import OptionError, first_line, warn
 from vlmprune.methods import ALIASES, METHODS, CacheMethod, Method, TokenMethod
 from vlmprune.options import NO_METHOD
 
@@ -84,7 +83,7 @@ def _load_installed() -> None:
                 register_method(loaded)
         except Exception as error:  # one broken package should not stop all pruning
             message = f"the installed method {point.name} ({point.value}) did not load: {first_line(error)}"
-            warnings.warn(message, VLMPruneWarning, stacklevel=2)
+            warn(message)
 
 
 def load_plugin(file: str | os.PathLike[str]) -> None:

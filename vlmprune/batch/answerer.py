@@ -1,6 +1,5 @@
 """Answering a batch, in smaller ones if it fails."""
 
-import warnings
 from typing import Any
 
 import torch
@@ -8,7 +7,7 @@ import torch
 from vlmprune.api import last_report
 from vlmprune.batch.loader import Batch, Loader, Opened
 from vlmprune.batch.pages import explained
-from vlmprune.errors import InputError, VLMPruneWarning, first_line
+from vlmprune.errors import InputError, first_line, warn
 from vlmprune.io.answers import Decoder
 from vlmprune.io.chat import placed
 from vlmprune.io.loading.devices import is_out_of_memory
@@ -45,9 +44,7 @@ class Answerer:
         # If a page failed even alone, that page was at fault, and not the size.
         if lacks_memory and half < self.loader.size and not any("error" in page.result for page in pages):
             self.loader.size = half
-            warnings.warn(
-                f"out of memory with {len(pages)} pages at once: going on with {half}", VLMPruneWarning, 2
-            )
+            warn(f"out of memory with {len(pages)} pages at once: going on with {half}")
 
     def _attempt(self, batch: Batch) -> tuple[str | None, bool]:
         """What went wrong, as text: an exception would keep the failed batch's tensors alive."""
@@ -81,7 +78,7 @@ class Answerer:
             return
         report = last_report(self.model)
         if report.reason:
-            warnings.warn(f"the plan removed nothing from a batch: {report.reason}", VLMPruneWarning, 2)
+            warn(f"the plan removed nothing from a batch: {report.reason}")
         for page, row in zip(pages, report.rows, strict=True):
             page.result["image_tokens_in"] = sum(image.tokens for image in row.images)
             page.result["image_tokens_out"] = sum(len(image.kept_indices) for image in row.images)

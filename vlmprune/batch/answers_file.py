@@ -4,7 +4,6 @@ import json
 import os
 import re
 import shutil
-import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -14,7 +13,7 @@ from filelock import FileLock, Timeout
 
 from vlmprune.batch.pages import Page, path_from
 from vlmprune.batch.resumption import Resumption
-from vlmprune.errors import InputError, VLMPruneWarning
+from vlmprune.errors import InputError, warn
 
 ANSWERS_VERSION = 1
 MAX_LINE_BYTES = 50_000_000
@@ -77,7 +76,7 @@ class AnswersFile:
         partial.unlink(missing_ok=True)
         if changed := resumption.changed:
             message = f"{len(changed)} file(s) changed since they were answered, and are answered again, as"
-            warnings.warn(f"{message} is {min(changed)}", VLMPruneWarning, stacklevel=2)
+            warn(f"{message} is {min(changed)}")
         return resumption.unanswered()
 
     def add(self, lines: Sequence[Line]) -> None:

@@ -2,11 +2,9 @@
 
 import copy
 import threading
-import warnings
 from collections import deque
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,7 +12,7 @@ import torch
 from PIL import Image
 
 from vlmprune.batch.pages import Page, content_digest, open_each
-from vlmprune.errors import InputError, VLMPruneWarning
+from vlmprune.errors import InputError, collecting_warnings, warn
 from vlmprune.io.chat import Turn, chat_inputs
 from vlmprune.io.loading import Checkpoint
 from vlmprune.io.video import Video
@@ -57,17 +55,16 @@ class Loader:
 
         pool = ThreadPoolExecutor(threads, "vlmprune-loader", start)
         waiting: deque[Future[Chunk]] = deque()
-        with self._noting_warnings():
-            try:
-                for chunk in chunks:
-                    waiting.append(pool.submit(self._load, chunk))
-                    if len(waiting) > threads:
-                        yield waiting.popleft().result()
-                while waiting:
+        try:
+            for chunk in chunks:
+                waiting.append(pool.submit(self._load, chunk))
+                if len(waiting) > threads:
                     yield waiting.popleft().result()
-            finally:
-                pool.shutdown(cancel_futures=True)
-                torch.set_num_threads(cores)  # or threads that start later would get one too
+            while waiting:
+                yield waiting.popleft().result()
+        finally:
+            pool.shutdown(cancel_futures=True)
+            torch.set_num_threads(cores)  # or threads that start later would get one too
 
     def inputs(self, pages: Sequence[Opened]) -> Any:
         chats = [(Turn("user", (x.visual, self.prompt)),) for x in pages if x.visual is not None]
@@ -76,11 +73,14 @@ class Loader:
         )
 
     def _load(self, chunk: Sequence[Page]) -> Chunk:
-        self._own.warnings = noted = list[str]()
         pages = [Opened(page) for page in chunk]
         alike: dict[object, list[Opened]] = {}
-        for opened, visual in zip(pages, open_each(chunk, self.frames, self.dpi), strict=True):
-            opened.warnings, noted[:] = list(noted), []
+        visuals = iter(open_each(chunk, self.frames, self.dpi))
+        for opened in pages:
+            with collecting_warnings() as opened.warnings:
+                visual = next(visuals)
+            for message in opened.warnings:  # a warning is shown, and also goes into the page's line
+                warn(message)
             try:
                 if opened.page.error is None:
                     opened.sha256 = content_digest(opened.page.file)
@@ -99,20 +99,6 @@ class Loader:
             return Batch(pages, self.inputs(pages))
         except Exception:  # it is raised again when the pages are tried in smaller batches, and named there
             return Batch(pages)
-
-    @contextmanager
-    def _noting_warnings(self) -> Iterator[None]:
-        """A warning about a file is shown, and also goes into that file's line."""
-        show = warnings.showwarning
-
-        def note(message: Any, category: type[Warning], *details: Any, **named: Any) -> None:
-            if issubclass(category, VLMPruneWarning):
-                getattr(self._own, "warnings", []).append(str(message))
-            show(message, category, *details, **named)
-
-        with warnings.catch_warnings():
-            warnings.showwarning = note
-            yield
 
 
 def _shape(visual: Image.Image | Video) -> object:

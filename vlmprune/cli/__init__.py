@@ -50,6 +50,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         check_transformers()
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: say(f"warning: {message}")
+            warnings.filterwarnings("ignore", "Image size .* decompression bomb")  # we set our own limit
             status: int = arguments.main(arguments) or 0
         sys.stdout.flush()
     except VLMPruneError as error:

@@ -8,7 +8,6 @@ from PIL import Image
 from torch import Tensor
 
 from vlmprune.demo.jobs import Job
-from vlmprune.errors import VLMPruneWarning
 from vlmprune.inspection import Inspection, inspect
 from vlmprune.io.answers import Decoder
 from vlmprune.io.chat import placed
@@ -124,7 +123,7 @@ class Studio:
             image = dimmed(asked.shown, images, processor, held)
             kept = float(held[[position for x in images for position in x.positions()]].sum())
             notes.append(_what_is_held(plan.cache, float(held.sum()), kept))
-        notes += [str(x.message) for x in result.warnings if issubclass(x.category, VLMPruneWarning)]
+        notes += result.warnings
         if report is not None:
             notes += [f"Encoded {report.encoder}"] if report.encoder else []
             notes += [*report.notes, *([f"Nothing was removed: {report.reason}"] if report.reason else [])]

@@ -2,7 +2,6 @@
 
 import json
 import os
-import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
@@ -13,7 +12,7 @@ from PIL import Image
 
 from vlmprune.demo.jobs import Job
 from vlmprune.demo.markup import data_url
-from vlmprune.errors import InputError, VLMPruneWarning
+from vlmprune.errors import InputError, collecting_warnings
 from vlmprune.io.documents import open_pages, page_count
 
 MAX_IMAGES, MAX_MEGABYTES = 8, 50
@@ -100,10 +99,9 @@ class Uploads:
         is_ours = any(Path(path).resolve().is_relative_to(folder) for folder in self._folders)
         if not (is_ours and os.path.isfile(path)):
             raise InputError(f"{name} is not among this server's uploads, so upload it again")
-        with warnings.catch_warnings(record=True) as warned:
-            warnings.simplefilter("always", VLMPruneWarning)
+        with collecting_warnings() as warned:
             try:
                 yield
             except InputError as error:
                 raise InputError(str(error).replace(path, name)) from None
-        notes += dict.fromkeys(str(x.message).replace(path, name) for x in warned)
+        notes += dict.fromkeys(x.replace(path, name) for x in warned)

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from vlmprune.devices import upload
 from vlmprune.models import Family
 from vlmprune.spans import Located
 
@@ -50,5 +51,5 @@ def _all_equal(pairs: list[tuple[Any, Any]]) -> bool:
     """With one wait for the device."""
     if not all(isinstance(a, Tensor) and isinstance(b, Tensor) and a.shape == b.shape for a, b in pairs):
         return False
-    same = [(a == b.to(a, non_blocking=b.is_cpu)).all() for a, b in pairs]
+    same = [(a == upload(b, a.device, a.dtype)).all() for a, b in pairs]
     return not same or bool(torch.stack([x.to(same[0].device) for x in same]).all())

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
+from vlmprune.devices import upload
 from vlmprune.engine.blocks import (
     MASKED,
     cpu_limits,
@@ -31,7 +32,7 @@ class QueryWeights:
         """[batch, 1, 1, group * queries], which averages over each group of heads."""
         if (key := (start, stop, group, device)) not in self._blocks:
             shares = (self.values[:, None, None, start:stop].float() / group).repeat(1, 1, 1, group)
-            self._blocks[key] = shares.to(device, non_blocking=True)
+            self._blocks[key] = upload(shares, device)
         return self._blocks[key]
 
     def future(self, size: int, device: torch.device) -> Tensor:
@@ -120,7 +121,7 @@ class Attention:
     ) -> Tensor:
         """For one row: the attention over the new tokens at `places` alone, with RoPE undone."""
         keys = unrotated(self.keys[0, :, -self.queries.shape[2] :], places)
-        queries = unrotated(self.queries[0], weights.nonzero()[:, 0].to(keys.device, non_blocking=True))
+        queries = unrotated(self.queries[0], upload(weights.nonzero()[:, 0], keys.device))
         logits = product(queries.reshape(len(keys), -1, queries.shape[2]), keys.mT) * self.scale
         return logits.softmax(dim=-1).sum(dim=(0, 1)) / len(queries)
 

@@ -1,7 +1,6 @@
 """Conversations of text, images and video, and the model inputs that they make."""
 
 import math
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,7 +9,7 @@ import numpy as np
 import torch
 from PIL import Image
 
-from vlmprune.errors import InputError, VLMPruneWarning
+from vlmprune.errors import InputError, warn
 from vlmprune.io.video import Video
 
 MOST_OVERRUN = 8  # times the context, for a benchmark item that a stock run would answer anyway
@@ -83,7 +82,7 @@ def chat_inputs(processor: Any, config: Any, chats: Sequence[Chat], may_overrun:
         problem = f"the prompt and its images make {tokens:,} tokens, and the model's limit is {limit:,}"
         if not may_overrun or tokens > MOST_OVERRUN * limit:
             raise InputError(f"{problem}: use fewer or smaller images, fewer frames, or less text")
-        warnings.warn(f"{problem}, so its answer may be poor", VLMPruneWarning, stacklevel=2)
+        warn(f"{problem}, so its answer may be poor")
     return inputs
 
 

@@ -1,10 +1,8 @@
 """Images of more than 8 bits a channel. Pillow's own conversion clips them at 255, which turns them white."""
 
-import warnings
-
 from PIL import Image
 
-from vlmprune.errors import VLMPruneWarning
+from vlmprune.errors import warn
 
 # Sensors and scanners store 8, 10 or 12 bits in 16, and floats run to 1 or to any of these.
 INTEGER_WHITES = (255.0, 1023.0, 4095.0, 65535.0)
@@ -45,7 +43,7 @@ def brightened(image: Image.Image, name: str) -> Image.Image:
     if peak >= 16:
         return image
     message = f"{name} uses only the low bits of 16-bit colour, and few shades can be read: save it in 8 bits"
-    warnings.warn(message, VLMPruneWarning, stacklevel=4)
+    warn(message)
     dim = values if values.max() < 16 else values[..., :3]  # alpha may be on either scale
     dim[:] = np.minimum(dim.astype(np.uint16) * (17 if peak > 3 else 85), 255)
     return Image.fromarray(values)

@@ -2,14 +2,13 @@
 
 import os
 import re
-import warnings
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from typing import Protocol
 
 from PIL import Image
 
-from vlmprune.errors import InputError, OptionError, VLMPruneWarning
+from vlmprune.errors import InputError, OptionError, warn
 from vlmprune.io.images import ImagePages
 from vlmprune.options import whole_number
 
@@ -59,7 +58,7 @@ def open_picture(path: FilePath) -> Image.Image:
             message = (
                 f"{document.name} has {len(document)} pages, and this is the first: open_pages gives all"
             )
-            warnings.warn(message, VLMPruneWarning, stacklevel=2)
+            warn(message)
         return document.page(1)
 
 

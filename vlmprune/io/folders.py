@@ -2,11 +2,10 @@
 
 import os
 import re
-import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from vlmprune.errors import InputError, VLMPruneWarning
+from vlmprune.errors import InputError, warn
 from vlmprune.io.documents import SUFFIXES
 from vlmprune.io.video import is_video
 
@@ -35,7 +34,7 @@ def list_files(names: Sequence[str]) -> list[str]:
             raise InputError(f"the folder {name} holds no images, PDFs or videos{example}")
     if skipped:
         message = f"skipped {len(skipped)} file(s) not named as an image, a PDF or a video: "
-        warnings.warn(message + ", ".join(skipped[:3]) + ", ..." * (len(skipped) > 3), VLMPruneWarning, 2)
+        warn(message + ", ".join(skipped[:3]) + ", ..." * (len(skipped) > 3))
     return list(files.values())
 
 

@@ -4,7 +4,6 @@ import io
 import os
 import re
 import threading
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,7 +11,7 @@ from typing import Any
 
 from PIL import Image, ImageCms, ImageFile, ImageOps, UnidentifiedImageError
 
-from vlmprune.errors import InputError, VLMPruneWarning
+from vlmprune.errors import InputError, warn
 from vlmprune.io.depth import brightened, to_8_bits
 from vlmprune.io.formats import unsupported
 
@@ -73,7 +72,7 @@ class ImagePages:
             )
             # A phone's JPEG may hold a preview or a depth map too, which is no animation.
             if file.format not in ("TIFF", "HEIF", "MPO") and getattr(file, "is_animated", False):
-                warnings.warn(f"{name} is animated, and only its first frame is used", VLMPruneWarning, 3)
+                warn(f"{name} is animated, and only its first frame is used")
             file.load()
             image = ImageOps.exif_transpose(_with_square_pixels(file))
             return _as_shown(brightened(image, name) if is_deep else image, name)
@@ -84,15 +83,13 @@ class ImagePages:
 
 def _open(path: str) -> Image.Image:
     Image.init()
-    with _PILLOW_SETTING, warnings.catch_warnings():
-        warnings.simplefilter("ignore", Image.DecompressionBombWarning)
-        try:
-            return Image.open(path, formats=[name for name in FORMATS if name in Image.OPEN])
-        except UnidentifiedImageError:
-            from pillow_heif import register_heif_opener
+    try:
+        return Image.open(path, formats=[name for name in FORMATS if name in Image.OPEN])
+    except UnidentifiedImageError:
+        from pillow_heif import register_heif_opener
 
-            register_heif_opener()
-            return Image.open(path, formats=["HEIF"])
+        register_heif_opener()
+        return Image.open(path, formats=["HEIF"])
 
 
 @contextmanager
@@ -158,6 +155,6 @@ def _to_srgb(image: Image.Image, profile: bytes, name: str) -> Image.Image:
         source = ImageCms.ImageCmsProfile(io.BytesIO(profile))
         converted = ImageCms.profileToProfile(image, source, ImageCms.createProfile("sRGB"), outputMode="RGB")
     except (OSError, ImageCms.PyCMSError):
-        warnings.warn(f"{name} has an unusable colour profile, and is read without it", VLMPruneWarning, 4)
+        warn(f"{name} has an unusable colour profile, and is read without it")
         converted = None
     return converted or image.convert("RGB")

@@ -3,10 +3,9 @@
 import codecs
 import logging
 import re
-import warnings
 from dataclasses import dataclass
 
-from vlmprune.errors import InputError, OptionError, VLMPruneWarning
+from vlmprune.errors import InputError, OptionError, warn
 
 # Its note on bytes that it could not decode names no file, and our own messages do.
 logging.getLogger("bs4.dammit").addHandler(logging.NullHandler())
@@ -22,7 +21,7 @@ class Decoded:
         """With a sample, by which the reader can tell at once whether the guess is right."""
         if self.is_guess and (sample := re.search(r"\w{0,12}[^\x00-\x7f][^\r\n]{0,24}", self.text)):
             message = f"{name} is not UTF-8, and was read as {self.encoding}, which gives {sample[0]!r}"
-            warnings.warn(f"{message}; if that is wrong, {remedy}", VLMPruneWarning, stacklevel=2)
+            warn(f"{message}; if that is wrong, {remedy}")
 
 
 def decode_text(content: bytes) -> Decoded:
@@ -54,7 +53,7 @@ def decode_as(content: bytes, encoding: str, name: str) -> Decoded:
     # Most code pages take any bytes, so this mistake would raise no error.
     if not codec.startswith("utf") and not body.isascii() and "\ufffd" not in body.decode(errors="replace"):
         message = f"{name} looks like UTF-8, but is read as {encoding}, as was asked"
-        warnings.warn(message, VLMPruneWarning, stacklevel=2)
+        warn(message)
     return Decoded(text, codec)
 
 

@@ -2,14 +2,13 @@
 
 import errno
 import os
-import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, BinaryIO
 
 from PIL import Image
 
-from vlmprune.errors import InputError, OptionError, VLMPruneWarning
+from vlmprune.errors import InputError, OptionError, warn
 from vlmprune.io.formats import unsupported
 from vlmprune.io.images import check_size
 from vlmprune.io.timeline import Timeline, ogg_is_truncated, read_timeline
@@ -120,7 +119,7 @@ def open_video(path: str | os.PathLike[str], frames: int = DEFAULT_FRAMES) -> Vi
         raise InputError(f"{name} is truncated or damaged: not all of its frames can be read")
     if is_truncated:
         message = f"{name} seems truncated: frames are taken from the {timeline.duration:.1f} s that it holds"
-        warnings.warn(message, VLMPruneWarning, stacklevel=2)
+        warn(message)
     total = len(timeline.starts)
     fps = timeline.fps if times is None else total / timeline.duration
     return Video(tuple(images[i] for i in indices), tuple(indices), total, fps, times)

@@ -9,9 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from vlmprune.devices import upload
 from vlmprune.methods.tokens.base import Cut, ImageTokens, TokenMethod
 from vlmprune.methods.tokens.inputs import Layout
-from vlmprune.methods.tokens.lazy import States, later, upload
+from vlmprune.methods.tokens.lazy import States, later
 from vlmprune.spans import ImageSpan, Tile, tile_numbers
 
 

@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
+from vlmprune.devices import upload
 from vlmprune.errors import OptionError, UnsupportedError
 from vlmprune.models.base import IMAGE, VIDEO, Family, Inputs
 from vlmprune.models.patch_layout import PatchLayout
@@ -103,7 +104,7 @@ class QwenVL(Family):
         positions: Tensor = self.model.base_model.get_rope_index(
             ids, mm_token_type_ids=kinds * real, attention_mask=mask, **shapes
         )[0]
-        return positions.to(device, non_blocking=True)
+        return upload(positions, device)
 
     def take_deepstack_features(self, decoder_inputs: dict[str, Any]) -> Sequence[Tensor]:
         return decoder_inputs.pop("deepstack_visual_embeds", None) or ()

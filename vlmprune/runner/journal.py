@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import json
 import os
-import warnings
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from vlmprune.errors import InputError, VLMPruneWarning
+from vlmprune.errors import InputError, warn
 
 JOURNAL_VERSION = 1
 
@@ -57,9 +56,7 @@ class Journal:
                 if version == JOURNAL_VERSION:
                     self.entries.setdefault(key, Measured(**record))
             except (ValueError, KeyError, TypeError, AttributeError):
-                warnings.warn(
-                    f"{path}, line {number} is damaged; that answer is made again", VLMPruneWarning, 2
-                )
+                warn(f"{path}, line {number} is damaged; that answer is made again")
                 continue
             if version != JOURNAL_VERSION:
                 raise InputError(

@@ -9,12 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from vlmprune.devices import upload
 from vlmprune.engine.decoder.method_inputs import Readers, encoder_readers, projected
 from vlmprune.engine.vision.ahead import decide, skipped_tokens
 from vlmprune.engine.vision.outputs import EncoderOutput
 from vlmprune.methods.selection import image_tokens, merge_rows, select_rows
 from vlmprune.methods.tokens.base import Cut, ImageTokens
-from vlmprune.methods.tokens.lazy import States, upload
+from vlmprune.methods.tokens.lazy import States
 from vlmprune.models.base import IMAGE, Family
 from vlmprune.plan import Plan
 from vlmprune.runner.features import Visual, encode

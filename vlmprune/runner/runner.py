@@ -1,7 +1,6 @@
 """The one way in which the commands run a request, with or without a plan, and measure it."""
 
-import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
@@ -11,7 +10,7 @@ import torch
 from vlmprune.api import last_report, pruned
 from vlmprune.engine.compat import CACHE_KEYWORD
 from vlmprune.engine.stopwatch import Stopwatch
-from vlmprune.errors import VLMPruneWarning
+from vlmprune.errors import collecting_warnings, warn
 from vlmprune.models import family_of
 from vlmprune.models.base import Inputs
 from vlmprune.models.layers import describe_layers, layers_with_keys, recurrent_states
@@ -29,7 +28,7 @@ class Result:
     selection_seconds: float  # the part of it that the plan spent on scoring and choosing
     report: Report | None  # None for the stock model
     flops: int
-    warnings: list[warnings.WarningMessage]
+    warnings: list[str]
 
     @property
     def cache(self) -> Any:
@@ -50,25 +49,8 @@ class Result:
         return self.report.cache_bytes if self.report else self.key_value_bytes
 
     def show_warnings(self) -> None:
-        _show(self.warnings)
-
-
-def _show(recorded: Iterable[warnings.WarningMessage]) -> None:
-    for warning in recorded:
-        warnings.warn_explicit(warning.message, warning.category, warning.filename, warning.lineno)
-
-
-@contextmanager
-def _recording_our_warnings() -> Iterator[list[warnings.WarningMessage]]:
-    """Other libraries' warnings are shown, and so are ours if the request fails."""
-    ours: list[warnings.WarningMessage] = []
-    try:
-        with warnings.catch_warnings(record=True) as recorded:
-            warnings.simplefilter("always", VLMPruneWarning)
-            yield ours
-        ours += [x for x in recorded if issubclass(x.category, VLMPruneWarning)]
-    finally:
-        _show([x for x in recorded if x not in ours])
+        for message in self.warnings:
+            warn(message)
 
 
 def cache_of(output: Any) -> Any:
@@ -129,7 +111,7 @@ class Runner:
         with (
             replaying as encoded,
             nullcontext() if plan is None else pruned(model, plan.methods, processor=self.processor),
-            _recording_our_warnings() as warned,
+            collecting_warnings() as warned,
             torch.no_grad(),
             Stopwatch() as selection,
         ):

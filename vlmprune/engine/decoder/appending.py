@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from vlmprune.devices import upload
 from vlmprune.engine.decoder.base import Backend, Stock
 from vlmprune.engine.decoder.masks import additive, mask_format, step_mask
 from vlmprune.engine.kv.cache import PrunedCache
@@ -91,7 +92,7 @@ class AppendingDecode:
 def _last_steps(layer: PrunedLayer) -> Tensor:
     """[batch, slots and those to come]: the last step from now that sees each; -1 for padding."""
     state, index, window = layer.state, layer.slots.index, layer.spec.window or 0
-    lengths = torch.tensor(state.lengths).to(index.device, non_blocking=True)[:, None]
+    lengths = upload(torch.tensor(state.lengths), index.device)[:, None]
     held = (state.positions(layer.spec.index, index)[:, 0] - lengths + window - 1).masked_fill(
         index[:, 0] < 0, -1
     )

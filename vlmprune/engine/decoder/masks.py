@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from transformers import masking_utils
 
+from vlmprune.devices import upload
 from vlmprune.engine.context import Chunk, Context
 from vlmprune.engine.kv.slots import Slots
 from vlmprune.engine.kv.tokens import ActiveTokens
@@ -62,9 +63,9 @@ class MaskBuilder:
             oldest = torch.zeros_like(newest)
             if slides:
                 positions = tokens.gather(context.spans.positions[:, self.columns])
-                oldest = context.state.oldest_visible(layer, positions).to(newest.device, non_blocking=True)
+                oldest = upload(context.state.oldest_visible(layer, positions), newest.device)
             if is_two_way:
-                is_image = context.spans.image[:, self.columns].to(newest.device, non_blocking=True)
+                is_image = upload(context.spans.image[:, self.columns], newest.device)
                 index = tokens.scatter(newest[..., None] + 1, is_image.shape[1])[..., 0] - 1
                 newest = tokens.gather(_highest_in_images(index, is_image, index >= 0))
                 if slides and context.request.family.images_overrule_window:

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from vlmprune.devices import upload
 from vlmprune.engine.context import Context
 from vlmprune.engine.scores import Attention
 from vlmprune.engine.turns import PromptTurn
@@ -18,7 +19,7 @@ from vlmprune.engine.vision.outputs import EncoderOutput
 from vlmprune.errors import UnsupportedError
 from vlmprune.methods.selection import image_tokens, of_candidates
 from vlmprune.methods.tokens.inputs import ImageTokens
-from vlmprune.methods.tokens.lazy import States, upload
+from vlmprune.methods.tokens.lazy import States
 
 Readers = dict[str, Callable[..., Any]]
 FINAL_NORMS = ("norm", "final_layernorm")

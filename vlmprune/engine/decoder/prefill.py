@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from vlmprune.devices import upload
 from vlmprune.engine.context import Chunk, Context
 from vlmprune.engine.decoder.base import Backend, BasePass, Stock
 from vlmprune.engine.decoder.masks import MaskFormat
@@ -210,7 +211,7 @@ class PrefillPass(BasePass):
 
 def _ignore_the_unpredicted(targets: Tensor, dropped: Tensor) -> None:
     """A dropped token has no logits, so the label that follows it can teach nothing."""
-    targets.masked_fill_(dropped[:, : targets.shape[1]].to(targets.device, non_blocking=True), IGNORED_LABEL)
+    targets.masked_fill_(upload(dropped[:, : targets.shape[1]], targets.device), IGNORED_LABEL)
 
 
 def _keeping_all_logits(stock: Stock, **inputs: Any) -> Any:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from vlmprune.devices import upload
 from vlmprune.engine.context import Context
 from vlmprune.engine.decoder.method_inputs import Observed, method_inputs
 from vlmprune.engine.decoder.rope import RoPE
@@ -15,7 +16,7 @@ from vlmprune.engine.scores import Attention
 from vlmprune.engine.turns import PromptTurn
 from vlmprune.methods.selection import merge_rows, select_rows
 from vlmprune.methods.tokens.base import Cut
-from vlmprune.methods.tokens.lazy import States, upload
+from vlmprune.methods.tokens.lazy import States
 
 
 class Selection:

@@ -1,7 +1,6 @@
 """Running `generate` under a plan, and reading from its arguments what no single forward can see."""
 
 import copy
-import warnings
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -18,7 +17,7 @@ from vlmprune.engine.layout import locate_images, mrope_positions, real_tokens
 from vlmprune.engine.prompt import Prompt
 from vlmprune.engine.reporting.long_answers import with_warning
 from vlmprune.engine.request import Request
-from vlmprune.errors import InputError, UnsupportedError, VLMPruneError, VLMPruneWarning
+from vlmprune.errors import InputError, UnsupportedError, VLMPruneError, warn
 from vlmprune.models.base import MERGED, Family
 from vlmprune.options import whole_number
 
@@ -55,7 +54,7 @@ def _warn_if_nothing_was_compiled(request: Request) -> None:
         request.plan.evicts_while_decoding and cache.get_seq_length() > prompt.end + 1
     ):  # the first step never is
         message = "compile_config had no effect, as a layer or row never reached its budget"
-        warnings.warn(message, VLMPruneWarning, stacklevel=2)
+        warn(message)
 
 
 def _prepare(request: Request, inputs: dict[str, Any]) -> None:
@@ -80,7 +79,7 @@ def _prepare(request: Request, inputs: dict[str, Any]) -> None:
                 f"{cause}, and {plan.compressor.name} needs one: pass use_cache=True to generate"
             )
         message = f"{cause}, so the prompt is run and pruned again for each new token: pass use_cache=True"
-        warnings.warn(message, VLMPruneWarning, stacklevel=2)
+        warn(message)
     state = state_of(given_cache(inputs), plan, decoder)
     state.is_watched = False
 

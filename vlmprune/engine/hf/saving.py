@@ -1,7 +1,6 @@
 """Writing the plan beside the weights, in `save_pretrained` and `push_to_hub`."""
 
 import os
-import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -9,7 +8,7 @@ from typing import Any
 from torch import nn
 
 from vlmprune.engine.hf.wrapping import Attachment, Method, Wrapper
-from vlmprune.errors import VLMPruneWarning
+from vlmprune.errors import warn
 from vlmprune.plan import Plan
 from vlmprune.saved_plan import PLAN_FILE, write_saved_plan
 
@@ -49,4 +48,4 @@ class Saving(Attachment):
         message = f"the weights were saved without their plan, as a file cannot name {', '.join(unnamed)}"
         if Path(folder, PLAN_FILE).exists():
             message += f"; the {PLAN_FILE} there is from before, and names another plan"
-        warnings.warn(message, VLMPruneWarning, stacklevel=2)
+        warn(message)

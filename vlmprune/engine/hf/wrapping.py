@@ -6,7 +6,6 @@ free a dropped model, and its weights would stay on the GPU until then. So every
 
 from __future__ import annotations
 
-import warnings
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -19,7 +18,7 @@ from torch import nn
 
 from vlmprune.engine.compat import is_capturing_graph, naming_the_cache
 from vlmprune.engine.hf import tap
-from vlmprune.errors import VLMPruneWarning
+from vlmprune.errors import warn
 
 Method = Callable[..., Any]
 Handler = Callable[[Any, Any, Method, dict[str, Any]], Any]
@@ -215,5 +214,5 @@ def _uncompiled(wrapper: Wrapper, args: tuple[Any, ...], kwargs: dict[str, Any])
             "a pruned forward is not compiled as a whole: "
             "pass compile_config= to generate, to compile decoding"
         )
-        warnings.warn(message, VLMPruneWarning, stacklevel=2)
+        warn(message)
     return wrapper._call(args, kwargs)

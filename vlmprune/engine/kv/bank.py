@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from vlmprune.devices import upload
 from vlmprune.engine.kv.group import EXPIRED, LayerGroup, group_layers, head_layout, lowest, side_by_side
 from vlmprune.engine.kv.layer import PrunedLayer
 from vlmprune.engine.kv.workspace import Workspace, bucket
@@ -132,7 +133,7 @@ class Bank:
     ) -> Tensor:
         """[batch, layers * heads, 1], from each layer's numbers by row."""
         values = torch.tensor(by_layer, dtype=dtype).T.repeat_interleave(heads, dim=1).contiguous()[..., None]
-        return self._static(name, values.to(self.device, non_blocking=True))
+        return self._static(name, upload(values, self.device))
 
     def _static(self, name: str, tensor: Tensor) -> Tensor:
         return tensor if self._workspace is None else self._workspace.holding((self._name, name), tensor)

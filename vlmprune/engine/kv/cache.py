@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import threading
-import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -20,7 +19,7 @@ from vlmprune.engine.kv.keyless import KeylessLayer, RecurrentLayer
 from vlmprune.engine.kv.layer import NEEDS_ITS_PLAN, Memo, PrunedLayer
 from vlmprune.engine.kv.packed import PackedLayer
 from vlmprune.engine.kv.state import BatchState
-from vlmprune.errors import UnsupportedError, VLMPruneWarning
+from vlmprune.errors import UnsupportedError, warn
 from vlmprune.methods.cache.base import ALL_QUERIES
 from vlmprune.models.layers import LayerSpec, describe_layers, recurrent_states
 from vlmprune.plan import Plan
@@ -252,7 +251,7 @@ class PrunedCache(DynamicCache):
         else:
             return
         advice = "to ask something else, start again, or give each question a fork() of an image_prefix()"
-        warnings.warn(f"the cropped tokens {effect}: {advice}", VLMPruneWarning, stacklevel=3)
+        warn(f"the cropped tokens {effect}: {advice}")
 
     def stop_recording_past(self) -> None:
         for layer in () if self._is_writing else self.layers:

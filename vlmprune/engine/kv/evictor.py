@@ -8,6 +8,7 @@ from typing import cast
 import torch
 from torch import Tensor
 
+from vlmprune.devices import upload
 from vlmprune.engine.kv.bank import Bank
 from vlmprune.engine.kv.group import EXPIRED, LayerGroup, read_layers
 from vlmprune.engine.kv.layer import PrunedLayer
@@ -156,7 +157,7 @@ class Evictor:
             if min(starts) < max(starts) or min(stops) < max(stops):
                 places = torch.arange(min(starts), max(stops))
                 others = (places < torch.tensor(starts)[:, None]) | (places >= torch.tensor(stops)[:, None])
-                evicted_kinds.masked_fill_(others[:, None].to(ranked.device, non_blocking=True), Kind.TEXT)
+                evicted_kinds.masked_fill_(upload(others[:, None], ranked.device), Kind.TEXT)
                 absent = layer.slots.index[rows] < 0
             kept = chosen[rows, :, -max(starts) :]
             keys, values = (buffer[rows] for buffer in buffers)
@@ -179,6 +180,6 @@ class Evictor:
             self._weights[tokens, windows] = QueryWeights(in_window * self.method.query_weights(from_end))
         scores = self._rescored(entries, attention.mass(self._weights[tokens, windows]))
         if not all(windows):
-            has_queries = (torch.tensor(windows) > 0).to(scores.device, non_blocking=True)[:, None, None]
+            has_queries = upload(torch.tensor(windows) > 0, scores.device)[:, None, None]
             scores = torch.where(has_queries, scores, entries.attention)
         entries.attention.copy_(scores)

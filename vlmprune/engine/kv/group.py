@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from vlmprune.devices import upload
 from vlmprune.engine.kv.layer import PrunedLayer
 from vlmprune.engine.kv.slots import Slots
 
@@ -99,7 +100,7 @@ class LayerGroup:
         else:
             padding = slots.index < 0
             over = [before > after for before, after in zip(slots.counts, counts, strict=True)]
-            evicts = torch.tensor(over).to(padding.device, non_blocking=True)[:, None, None]
+            evicts = upload(torch.tensor(over), padding.device)[:, None, None]
             # In a row within its budget the token stays, or moves into padding if the last slot must go.
             otherwise = padding.byte().argmax(dim=2, keepdim=True) if frees_last else last
             evicted = lowest(priority.masked_fill(padding, math.inf), slots.index)

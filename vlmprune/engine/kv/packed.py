@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from vlmprune.devices import upload
 from vlmprune.engine.kv.layer import Memo, PrunedLayer, once
 from vlmprune.engine.kv.slots import Counts, Slots
 from vlmprune.engine.scores import attend_once, grouped
@@ -51,7 +52,7 @@ def _layout(slots: Slots, start: int, packs: bool, tokens_seen: Counts | None) -
         return None
     moved = index.gather(1, places).masked_fill_(~is_real, -1), kinds.gather(1, places).to(slots.kinds.dtype)
     to_pack, blocks, whole, index, kinds = (
-        x.to(slots.index.device, non_blocking=True) for x in (to_pack, blocks, whole, *moved)
+        upload(x, slots.index.device) for x in (to_pack, blocks, whole, *moved)
     )
     return Layout(to_pack, blocks, whole, Slots(index[:, None], kinds[:, None], counts))
 

@@ -8,6 +8,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from vlmprune.devices import upload
+
 Counts = tuple[int, ...]  # by row
 
 
@@ -54,9 +56,7 @@ class Slots:
 
     def followed_by(self, new: Slots) -> Slots:
         def join(old: Tensor, added: Tensor) -> Tensor:
-            return torch.cat(
-                [old, added.to(old.device, non_blocking=added.is_cpu).expand(-1, old.shape[1], -1)], dim=2
-            )
+            return torch.cat([old, upload(added, old.device).expand(-1, old.shape[1], -1)], dim=2)
 
         scores = None if self.scores is None else torch.nn.functional.pad(self.scores, (0, new.width))
         index, kinds = join(self.index, new.index), join(self.kinds, new.kinds)
@@ -86,7 +86,7 @@ class Slots:
         index = self.index.gather(2, chosen)
         if min(counts) < max(counts):
             surplus = torch.arange(max(counts)) >= torch.tensor(counts)[:, None, None]
-            index.masked_fill_(surplus.to(index.device, non_blocking=True), -1)
+            index.masked_fill_(upload(surplus, index.device), -1)
         index, order = index.sort(dim=2)
         chosen = chosen.gather(2, order)
         scores = None if self.scores is None else self.scores.gather(2, chosen)

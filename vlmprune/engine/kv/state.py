@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from vlmprune.cuts import PlacedCut, place_cuts
+from vlmprune.devices import upload
 from vlmprune.engine.kv.slots import Counts
 from vlmprune.errors import OptionError
 from vlmprune.models.layers import LayerSpec
@@ -201,16 +202,14 @@ class BatchState:
         if not self.layers[layer].forgets(max(lengths)):
             return None
         oldest = self.oldest_visible(layer, torch.tensor(lengths)[:, None])
-        return index < oldest[:, None].to(index.device, non_blocking=True)
+        return index < upload(oldest[:, None], index.device)
 
     def positions(self, layer: int, index: Tensor) -> Tensor:
         """Positions in the conversation, from indices among the tokens that reached this layer."""
         positions = index.to(torch.long, memory_format=torch.contiguous_format, copy=True)
         for i, gone in enumerate(self._missing(layer)):
             if gone:
-                survivors_before = (torch.tensor(gone) - torch.arange(len(gone))).to(
-                    index.device, non_blocking=True
-                )
+                survivors_before = upload(torch.tensor(gone) - torch.arange(len(gone)), index.device)
                 positions[i] += torch.searchsorted(survivors_before, positions[i], right=True)
         return positions
 
@@ -219,7 +218,7 @@ class BatchState:
         positions, is_gone = self.positions(source, index), index < 0
         for i, gone in enumerate(self._missing(layer)):
             if gone:
-                own = torch.tensor(gone).to(index.device, non_blocking=True)
+                own = upload(torch.tensor(gone), index.device)
                 before = torch.searchsorted(own, positions[i])
                 is_gone[i] |= own[before.clamp(max=len(gone) - 1)] == positions[i]
                 positions[i] -= before

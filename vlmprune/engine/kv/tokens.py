@@ -8,6 +8,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from vlmprune.devices import upload
 from vlmprune.engine.kv.slots import Slots
 
 
@@ -25,21 +26,21 @@ class ActiveTokens:
     ) -> ActiveTokens:
         counts = tuple(present.sum(dim=1).tolist())
         in_order = bool((present[:, 1:] >= present[:, :-1]).all())
-        index = index.masked_fill(~present, -1).to(device, torch.int32, non_blocking=True)
-        kinds = kinds.to(device, non_blocking=True, copy=True)
+        index = upload(index.masked_fill(~present, -1), device, torch.int32)
+        kinds = upload(kinds.clone(), device)
         return cls(present, Slots(index[:, None], kinds[:, None], counts, in_order=in_order), seen)
 
     @cached_property
     def seen_on_device(self) -> Tensor:
         """[batch, 1, 1]"""
         seen = torch.tensor(self.seen, dtype=torch.int32)
-        return seen.to(self.slots.index.device, non_blocking=True)[:, None, None]
+        return upload(seen, self.slots.index.device)[:, None, None]
 
     def shortened(self, before: ActiveTokens) -> ActiveTokens:
         """The same tokens, all of which `before` holds, in as few columns as the fullest row needs."""
         present, device = before.gather(self.present), self.slots.index.device
         picks = present.byte().argsort(dim=1, stable=True)[:, present.shape[1] - max(self.slots.counts) :]
-        on_device = picks.to(device, non_blocking=True)
+        on_device = upload(picks, device)
         columns = on_device if before.columns is None else before.columns.gather(1, on_device)
         slots = self.slots.map(lambda x: x.gather(2, columns[:, None]))
         slots.in_order = True
@@ -60,7 +61,7 @@ class ActiveTokens:
     def scatter(self, hidden: Tensor, width: int) -> Tensor:
         """Back to the input's `width`, with zeros where tokens were dropped."""
         if self.columns is not None and self.slots.has_padding:
-            hidden = hidden.masked_fill(~self.present.to(hidden.device, non_blocking=True)[..., None], 0)
+            hidden = hidden.masked_fill(~upload(self.present, hidden.device)[..., None], 0)
         return _spread(hidden, self.columns, width)
 
 

@@ -1,11 +1,10 @@
 """Warning when a long answer has been written about print that a plan threw away."""
 
-import warnings
 from dataclasses import replace
 
 from vlmprune.engine.request import Request
 from vlmprune.engine.vision.overview import print_shares
-from vlmprune.errors import VLMPruneWarning
+from vlmprune.errors import warn
 from vlmprune.methods.vision.printed import FOR_PRINT, FULL_OF_PRINT
 from vlmprune.report import Report
 
@@ -22,7 +21,7 @@ def with_warning(request: Request, report: Report) -> Report:
     )
     if request.plan not in request.warned:
         request.warned.append(request.plan)
-        warnings.warn(message, VLMPruneWarning, stacklevel=2)
+        warn(message)
     return replace(report, notes=(*report.notes, message))
 
 

@@ -1,13 +1,12 @@
 """Saying why a stage removed nothing, or less than was meant."""
 
-import warnings
 from bisect import bisect_left
 from typing import Any
 
 import torch
 
 from vlmprune.engine.context import Context
-from vlmprune.errors import VLMPruneWarning
+from vlmprune.errors import warn
 from vlmprune.methods.cache.base import BUDGET_FLOOR, CacheMethod
 from vlmprune.methods.cache.quantising import BLOCK
 from vlmprune.report import Report
@@ -119,19 +118,19 @@ def warn_of_shortfalls(context: Context) -> None:
     plan, spans, state = context.plan, context.spans, context.state
     is_guided = any(x.reads_question is not False for x in (context.pools and plan.tokens, plan.bound) if x)
     if is_guided and context.decoder.training and context.request.prompt is None and spans.labelled is None:
-        _warn(
+        warn(
             "this training step has no labels, so its answer counts as prompt and helps to choose what is "
             "kept: pass answer_mask=, or use a method that ignores the question"
         )
     if (plan.tokens or plan.cache) and (spans.image.any(dim=1) & ~_prunable(context).any(dim=1)).any():
-        _warn(
+        warn(
             "the labels begin before the first image, so the image counts as part of the answer and is not "
             "pruned: set the prompt's labels to -100"
         )
     for kind, find in (("budget", _outgrown_budget), ("text", _lost_text)):
         if plan.bound is not None and kind not in state.warned and (message := find(context, plan.bound)):
             state.warned |= {kind}
-            _warn(message)
+            warn(message)
 
 
 def _outgrown_budget(context: Context, method: CacheMethod) -> str | None:
@@ -176,7 +175,3 @@ def _budget_for_text(method: CacheMethod, text: tuple[int, ...], length: int, la
 
     candidates = range(max(2, method.fixed_parts()[0] + 1), 4 * length + method.fixed_parts()[0])
     return candidates.start + bisect_left(candidates, True, key=holds_text)
-
-
-def _warn(message: str) -> None:
-    warnings.warn(message, VLMPruneWarning, stacklevel=2)

@@ -1,6 +1,5 @@
 """What the hooks on an image encoder ask of a pass, whether it takes tiles or whole images."""
 
-import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
@@ -11,7 +10,7 @@ from torch import Tensor
 
 from vlmprune.engine.vision.attention import Backend
 from vlmprune.engine.vision.outputs import EncoderOutput
-from vlmprune.errors import UnsupportedError, VLMPruneWarning
+from vlmprune.errors import UnsupportedError, warn
 from vlmprune.models.towers import Tower
 from vlmprune.plan import EncoderPlan
 from vlmprune.spans import ImageSpan
@@ -64,7 +63,7 @@ class EncoderPass(ABC):
                 f"under {self.method.name} the image encoder's layers are not checkpointed: "
                 "freeze them, if their activations do not fit"
             )
-            warnings.warn(message, VLMPruneWarning, stacklevel=2)
+            warn(message)
         with ExitStack() as undo:
             for layer in layers:
                 layer.gradient_checkpointing = False

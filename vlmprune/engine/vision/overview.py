@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from vlmprune.devices import upload
 from vlmprune.engine.vision.packed import grid_of
-from vlmprune.methods.tokens.lazy import upload
 from vlmprune.methods.vision.printed import SIDE, printed_share
 from vlmprune.models.base import Family, modality_of
 from vlmprune.spans import ImageSpan, Located

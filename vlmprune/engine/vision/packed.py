@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from vlmprune.devices import upload
 from vlmprune.engine.stopwatch import selecting
 from vlmprune.engine.vision.attention import Backend
 from vlmprune.engine.vision.base import EncoderPass
@@ -158,9 +159,9 @@ class PackedPass(EncoderPass):
             return (), (), ()
         features, masses = torch.cat(self._features), torch.cat(self._masses)
         if self._places is not None:
-            features = features[self._places.to(features.device, non_blocking=True)]
+            features = features[upload(self._places, features.device)]
         # The masses are those of the kept slots, and a dropped slot reads the zero before them.
-        numbers = (self._kept.cumsum(dim=0) * self._kept)[self._slots].to(masses.device, non_blocking=True)
+        numbers = upload((self._kept.cumsum(dim=0) * self._kept)[self._slots], masses.device)
         saliency = torch.nn.functional.pad(masses, (1, 0))[numbers].sum(dim=1)
         keys: Sequence[Tensor] = ()
         if self.records_keys:
@@ -179,7 +180,7 @@ def among_tokens(image: ImageSpan, cells: Tensor) -> Tensor:
     if len(cells) == image.tokens:
         return cells
     boxes = image.boxes()
-    shown = (boxes[:, 2] > boxes[:, 0]).nonzero()[:, 0].to(cells.device, non_blocking=True)
+    shown = upload((boxes[:, 2] > boxes[:, 0]).nonzero()[:, 0], cells.device)
     return cells.new_zeros(image.tokens, *cells.shape[1:]).index_copy_(0, shown, cells)
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from vlmprune.devices import upload
 from vlmprune.methods.vision.base import Groups
 from vlmprune.methods.vision.grouping import pooled
 
@@ -17,11 +18,11 @@ class Packing:
         self.is_ragged = min(lengths) < self.longest
         counts = torch.tensor(lengths)[:, None]
         starts = counts.cumsum(dim=0) - counts
-        self.starts = starts.to(device, non_blocking=True)
+        self.starts = upload(starts, device)
         if self.is_ragged:
             slots = torch.arange(self.longest)
-            self._tokens = (starts + slots.minimum(counts - 1)).flatten().to(device, non_blocking=True)
-            self._slots = (slots < counts).flatten().nonzero()[:, 0].to(device, non_blocking=True)
+            self._tokens = upload((starts + slots.minimum(counts - 1)).flatten(), device)
+            self._slots = upload((slots < counts).flatten().nonzero()[:, 0], device)
 
     def padded(self, values: Tensor) -> Tensor:
         """[tiles, longest, ...] from values that lie end to end. Padding repeats its tile's last token."""
@@ -41,7 +42,7 @@ class PackedPatches:
     def __init__(self, hidden: Tensor, encoded: Tensor, layers_run: int = 0) -> None:
         """`hidden` is [tiles, patches, width], and `encoded` [tiles] on the CPU."""
         self.shape, self._encoded, device = hidden.shape, encoded, hidden.device
-        self._numbers = None if encoded.all() else encoded.nonzero()[:, 0].to(device, non_blocking=True)
+        self._numbers = None if encoded.all() else upload(encoded.nonzero()[:, 0], device)
         tiles, patches = int(encoded.sum()), hidden.shape[1]
         self.hidden = (hidden if self._numbers is None else hidden[self._numbers]).flatten(0, 1)
         self.packing = Packing([patches] * tiles, device)
@@ -73,14 +74,10 @@ class PackedPatches:
         kept, device = ~dropped, self.hidden.device
         counts = kept.sum(dim=1)
         self.packing = Packing(counts.tolist(), device)
-        self.hidden = self.hidden.index_select(
-            0, kept.flatten().nonzero()[:, 0].to(device, non_blocking=True)
-        )
-        self.sizes = (
-            (torch.arange(self.packing.longest) < counts[:, None]).float().to(device, non_blocking=True)
-        )
-        self._owners = (kept.cumsum(dim=1) - 1).clamp_(min=0).to(device, non_blocking=True)
-        self._shares = kept.float().to(device, non_blocking=True)
+        self.hidden = self.hidden.index_select(0, upload(kept.flatten().nonzero()[:, 0], device))
+        self.sizes = upload((torch.arange(self.packing.longest) < counts[:, None]).float(), device)
+        self._owners = upload((kept.cumsum(dim=1) - 1).clamp_(min=0), device)
+        self._shares = upload(kept.float(), device)
 
     def batch(self) -> Tensor:
         """What a layer is given: a row for each tile, or one row of them all."""

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import interpolate
 
+from vlmprune.devices import upload
 from vlmprune.engine.vision.dropping import tile_batch
 from vlmprune.methods.vision.base import VisionMethod
 from vlmprune.methods.vision.resolution import joined
@@ -37,7 +38,7 @@ def retiled(
             alike[numbers.shape, rows, columns].append(numbers)
     redrawn = pixels.clone() if alike else pixels
     for (_, rows, columns), own in alike.items():
-        numbers = torch.stack(own).to(pixels.device, non_blocking=True)
+        numbers = upload(torch.stack(own), pixels.device)
         redrawn[numbers[:, :rows, :columns]] = _shrunk(pixels[numbers], rows, columns)
     return redrawn, mosaics
 

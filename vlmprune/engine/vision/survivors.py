@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from vlmprune.devices import upload
+
 BY_PATCH = ("position_embeddings", "position_ids")
 
 
@@ -15,8 +17,8 @@ class Rows:
 
     def __init__(self, kept: Tensor, device: torch.device) -> None:
         self.count, self.total = int(kept.sum()), len(kept)
-        self._numbers = kept.nonzero()[:, 0].to(device, non_blocking=True)
-        self._sources = (kept.cumsum(dim=0) - 1).clamp_(min=0).to(device, non_blocking=True)
+        self._numbers = upload(kept.nonzero()[:, 0], device)
+        self._sources = upload((kept.cumsum(dim=0) - 1).clamp_(min=0), device)
 
     def taken(self, values: Tensor) -> Tensor:
         return values.index_select(0, self._numbers.to(values.device))
@@ -61,4 +63,4 @@ class Survivors:
     def _bounds(self, bounds: Tensor) -> tuple[Tensor, int]:
         """The new `cu_seqlens`, without the windows that lost everything, and the longest run."""
         own = self._before[bounds.cpu().long()].unique_consecutive()
-        return own.to(bounds.device, bounds.dtype, non_blocking=True), int(own.diff().max())
+        return upload(own, bounds.device, bounds.dtype), int(own.diff().max())

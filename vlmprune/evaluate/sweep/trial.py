@@ -145,7 +145,7 @@ class Bench:
             encoder_seconds=timing.encoder,
             prefill_seconds=timing.prefill,
             decode_seconds=timing.decode,
-            warnings=[str(warning.message) for warning in result.warnings],
+            warnings=result.warnings,
         )
 
 

@@ -4,12 +4,11 @@ import csv
 import io
 import json
 import re
-import warnings
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 
-from vlmprune.errors import InputError, VLMPruneWarning
+from vlmprune.errors import InputError, warn
 from vlmprune.evaluate.tasks.columns import (
     MOST_TITLE_ROWS,
     LineError,
@@ -52,7 +51,7 @@ def read_records(path: Path, encoding: str | None = None) -> Table:
         table = read_workbook(path, content)
         if encoding is not None:
             message = f"the encoding {encoding} is not used for {path}: a workbook states its own"
-            warnings.warn(message, VLMPruneWarning, stacklevel=2)
+            warn(message)
         return table
     if suffix in OTHER_FORMATS:
         raise other_format(path, suffix)

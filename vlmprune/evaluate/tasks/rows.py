@@ -2,7 +2,6 @@
 
 import re
 import unicodedata
-import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -10,7 +9,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from vlmprune.errors import InputError, OptionError, VLMPruneWarning, suggestion
+from vlmprune.errors import InputError, OptionError, suggestion, warn
 from vlmprune.evaluate.tasks.cells import Number, RegionalDate, Unreadable, cell_texts, split_cell
 from vlmprune.evaluate.tasks.columns import COLUMNS, column_name
 from vlmprune.evaluate.tasks.metrics import DEFAULT_METRIC, METRICS
@@ -73,7 +72,7 @@ def read_rows(
         raise InputError(f"{path} holds no rows")
     if dated:
         message = f"{dated}; for another form, give such cells a custom format, or type them as text"
-        warnings.warn(message, VLMPruneWarning, stacklevel=2)
+        warn(message)
     return rows
 
 

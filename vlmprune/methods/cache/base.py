@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from vlmprune.devices import upload
 from vlmprune.errors import OptionError
 from vlmprune.methods.base import Method, option
 from vlmprune.options import Amount, amount, choice
@@ -91,7 +92,7 @@ class Entries:
         if counts not in self.starts:
             count: Any = counts[0]
             if min(counts) < max(counts):
-                count = torch.tensor(counts, dtype=self.index.dtype).to(self.index.device, non_blocking=True)
+                count = upload(torch.tensor(counts, dtype=self.index.dtype), self.index.device)
                 count = count[:, None, None]
             self.starts[counts] = (self.tokens_seen - count).clamp_(min=0)
         return self.index >= self.starts[counts]

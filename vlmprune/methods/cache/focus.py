@@ -6,13 +6,13 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from vlmprune.devices import upload
 from vlmprune.errors import OptionError
 from vlmprune.methods.base import option
 from vlmprune.methods.cache.base import SCHEDULE_HELP, CacheMethod, Entries, at_most
 from vlmprune.methods.cache.pooling import pooled
 from vlmprune.methods.cache.snapkv import leaving_space_for_the_answer
 from vlmprune.methods.cache.weights import Weights, parse_weights, weights_text
-from vlmprune.methods.tokens.lazy import upload
 
 OBSERVATION_WINDOW, RECENT = 32, 4
 NEIGHBOURS = 0.45  # the share of a score that is the mean of three entries in a row

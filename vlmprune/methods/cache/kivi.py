@@ -1,6 +1,5 @@
 """KIVI (arXiv:2402.02750), for image entries."""
 
-import warnings
 from dataclasses import dataclass
 from functools import cache
 from importlib import import_module
@@ -12,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vlmprune.errors import OptionError, VLMPruneWarning
+from vlmprune.errors import OptionError, warn
 from vlmprune.methods.base import option
 from vlmprune.methods.cache.bits import WIDTHS, pack_bits, unpack_bits
 from vlmprune.methods.cache.quantising import BLOCK, Blocks, Quantiser
@@ -34,7 +33,7 @@ def _cpu_kernel() -> ModuleType | None:
         return import_module("vlmprune.methods.cache.kivi_cpu")
     except ImportError as error:  # Numba refuses a NumPy that is newer than itself
         message = f"Numba cannot start, so kivi decodes more slowly, without it: {error}"
-        warnings.warn(message, VLMPruneWarning, stacklevel=2)
+        warn(message)
         return None
 
 

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from vlmprune.devices import upload
 from vlmprune.methods.tokens.inputs import ImageTokens
-from vlmprune.methods.tokens.lazy import upload
 
 
 class ByTile:

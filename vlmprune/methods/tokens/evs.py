@@ -1,12 +1,11 @@
 """Efficient Video Sampling."""
 
-import warnings
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from vlmprune.errors import VLMPruneWarning
+from vlmprune.errors import warn
 from vlmprune.methods.tokens.base import ImageTokens, TokenMethod
 from vlmprune.methods.tokens.grid import Grid
 
@@ -23,7 +22,7 @@ class EVS(TokenMethod):
         is_first = tokens.previous < 0
         if (tokens.layout.previous < 0).all():
             message = "evs found no frames to compare, so it kept an even grid; for images, use fastv"
-            warnings.warn(message, VLMPruneWarning, stacklevel=2)
+            warn(message)
         change = 1 - torch.cosine_similarity(tokens.hidden, tokens.hidden[tokens.previous])
         # First frames are thinned evenly if they alone exceed `keep`.
         return torch.where(is_first, ABOVE_ANY_CHANGE + Grid().score(tokens), change)

@@ -8,7 +8,7 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from vlmprune.methods.tokens.lazy import upload
+from vlmprune.devices import upload
 
 MOST_NUMBERS = 2**24  # in the states, or the pairs, of the groups that are compared at a time
 

@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import cast
 
-import torch
 from torch import Tensor
 
 BLOCK_NUMBERS = 2**24
@@ -36,8 +35,3 @@ class States:
 def later(make: Callable[[], Tensor]) -> Tensor:
     """Stands for a tensor in `ImageTokens`, which calls `make` when that field is first read."""
     return cast(Tensor, make)
-
-
-def upload(tensor: Tensor, device: torch.device) -> Tensor:
-    """With no wait for the device's queue, but on MPS, which could read the source after it is freed."""
-    return tensor.to(device, non_blocking=tensor.is_cpu and device.type != "mps")

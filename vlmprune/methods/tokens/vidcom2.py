@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
+from vlmprune.devices import upload
 from vlmprune.methods.tokens.base import ImageTokens, TokenMethod
-from vlmprune.methods.tokens.lazy import States, upload
+from vlmprune.methods.tokens.lazy import States
 from vlmprune.methods.tokens.merging import group_means
 
 WIDTHS = (1 / 8, 1 / 4, 1 / 2, 1.0, 2.0)  # of the Gaussians that measure likeness

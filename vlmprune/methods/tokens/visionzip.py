@@ -6,11 +6,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from vlmprune.devices import upload
 from vlmprune.methods.base import option
 from vlmprune.methods.tokens.base import ImageTokens, TokenMethod
 from vlmprune.methods.tokens.by_tile import ByTile
 from vlmprune.methods.tokens.greedy import cosines
-from vlmprune.methods.tokens.lazy import States, upload
+from vlmprune.methods.tokens.lazy import States
 from vlmprune.methods.tokens.merging import group_means, survivors_with
 from vlmprune.options import share
 

@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from vlmprune.devices import upload
 from vlmprune.methods.base import option
 from vlmprune.methods.tokens.base import ImageTokens, TokenMethod
 from vlmprune.methods.tokens.by_tile import ByTile
 from vlmprune.methods.tokens.greedy import cosines
-from vlmprune.methods.tokens.lazy import upload
 from vlmprune.options import share
 
 REMOVED_AT_A_TIME = 8

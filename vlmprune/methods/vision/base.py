@@ -11,6 +11,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
+from vlmprune.devices import upload
 from vlmprune.methods.base import Method
 
 BLOCK_VALUES = 2**25  # of pixels, that an accelerator examines at a time
@@ -50,7 +51,7 @@ class TileBatch:
         """`numbers` ascend, and a run of them needs no copy."""
         if len(numbers) and numbers[-1] - numbers[0] + 1 == len(numbers):
             return self.pixels.narrow(0, int(numbers[0]), len(numbers))
-        return self.pixels.index_select(0, numbers.to(self.pixels.device, non_blocking=True))
+        return self.pixels.index_select(0, upload(numbers, self.pixels.device))
 
 
 @dataclass(frozen=True)

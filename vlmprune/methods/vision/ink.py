@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import max_pool2d, pad
 
+from vlmprune.devices import upload
 from vlmprune.methods.base import option
 from vlmprune.methods.vision.base import Groups, Patches
 from vlmprune.methods.vision.content import unevenness, value_range
@@ -89,7 +90,7 @@ def _blank_weights(patches: Patches) -> Tensor:
         blank = (unevenness(pixels, patches.side) <= limits[:, None, None, None]).flatten(0, 1)
         beside = max_pool2d((~blank).float(), 3, stride=1, padding=1)
         own = (blank * (1 + (BESIDE_INK - 1) * beside)).flatten(1)
-        weights.index_copy_(0, numbers.flatten().to(device, non_blocking=True), own.to(weights.dtype))
+        weights.index_copy_(0, upload(numbers.flatten(), device), own.to(weights.dtype))
     return weights
 
 
@@ -106,7 +107,7 @@ def _clusters(hidden: Tensor, weights: Tensor, counts: Tensor, wanted: Tensor) -
         costs.nan_to_num_(torch.finfo(costs.dtype).max)
         costs.masked_fill_(even == 0, torch.inf).masked_fill_(odd == 0, torch.inf)
         merges = surplus.minimum((counts * ROUND).long().clamp(min=1))
-        targets = best_pairs(costs, hidden.shape[1], merges[:, None].to(costs.device, non_blocking=True))
+        targets = best_pairs(costs, hidden.shape[1], upload(merges[:, None], costs.device))
         groups, counts = numbered(targets).masked_fill_(weights == 0, 0), counts - merges
         hidden, weights = pooled(hidden, weights, groups, int(counts.max()))
         clusters = groups.gather(1, clusters)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from vlmprune.devices import upload
 from vlmprune.methods.base import option
 from vlmprune.methods.vision.base import VisionMethod
 from vlmprune.methods.vision.content import value_range
@@ -77,7 +78,7 @@ def _near_repeats(blocks: Tensor, limits: Tensor) -> Tensor:
     )
     corner = torch.where((row > 0) & (column > 0), cells - columns - 1, left)
     order = (row + column).argsort(stable=True)
-    places = torch.stack([cells, left, above, corner])[:, order].to(seen.device, non_blocking=True)
+    places = upload(torch.stack([cells, left, above, corner])[:, order], seen.device)
     for diagonal in places.split((row + column).bincount().tolist(), dim=1)[1:]:
         own, beside, over, between = seen[:, :, diagonal].unbind(dim=2)
         predicted = torch.where(near(between, beside) & ~near(between, over), over, beside)

@@ -8,6 +8,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from vlmprune.devices import upload
+
 AXES, DIGITS, BASE = 3, 3, 128  # bfloat16 holds such a digit exactly
 COLUMNS = AXES * DIGITS
 
@@ -29,7 +31,7 @@ def prompt_positions(length: int, images: Sequence[tuple[int, Tensor]]) -> tuple
 def with_offsets(features: Tensor, offsets: Tensor) -> Tensor:
     """`offsets` is [3, tokens] on the CPU."""
     digits = offsets.T[..., None] // BASE ** torch.arange(DIGITS) % BASE
-    return torch.cat([features, digits.flatten(1).to(features, non_blocking=True)], dim=1)
+    return torch.cat([features, upload(digits.flatten(1), features.device, features.dtype)], dim=1)
 
 
 class Offsets:
@@ -53,7 +55,7 @@ class Offsets:
         if len(embeddings):
             assert is_image is not None
             digits = torch.cat([x[:, -COLUMNS:] for x in embeddings]).long().unflatten(1, (AXES, DIGITS))
-            mask = is_image.to(digits.device, non_blocking=True)[:, None]
+            mask = upload(is_image, digits.device)[:, None]
             self._waiting[: len(mask)].masked_scatter_(mask, (digits * self._weights).sum(dim=2))
         return [x[:, :-COLUMNS] for x in embeddings]
 

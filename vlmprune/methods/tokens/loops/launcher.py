@@ -1,6 +1,5 @@
 """Whether Triton serves a tensor, and the launch of a kernel. Triton is imported on no other path."""
 
-import warnings
 from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
@@ -8,7 +7,7 @@ from importlib.util import find_spec
 import torch
 from torch import Tensor
 
-from vlmprune.errors import VLMPruneWarning
+from vlmprune.errors import warn
 
 KERNELS = "vlmprune.methods.tokens.loops.kernels"
 OLDEST_GPU = (8, 0)  # that Triton supports
@@ -35,6 +34,6 @@ def _runs_on(device: torch.device) -> bool:
         import_module("triton.runtime").driver.active.get_current_target()
     except Exception as error:
         message = f"Triton cannot start, so image tokens are chosen more slowly, without it: {error}"
-        warnings.warn(message, VLMPruneWarning, stacklevel=2)
+        warn(message)
         return False
     return True

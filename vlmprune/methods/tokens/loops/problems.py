@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from vlmprune.methods.tokens.lazy import upload
+from vlmprune.devices import upload
 
 SPENT = 1e-6  # a variance, where the greatest is 1
 FIRST = 3.0  # lifts the gain of a group's first choice above any cosine
