@@ -38,15 +38,18 @@ def pick_device(name: str = "auto") -> torch.device:
     return device
 
 
-def pick_dtype(name: str, device: torch.device) -> torch.dtype:
+def pick_dtype(name: str, device: torch.device, saved: torch.dtype | None = None) -> torch.dtype:
+    """For "auto", the type that the checkpoint was `saved` in, if the device is fast in that type."""
     if name != "auto":
         if name not in DTYPES:
             raise OptionError(f"dtype must be auto or one of {', '.join(DTYPES)}, not {name!r}")
         return DTYPES[name]
     if device.type == "cpu":
         return torch.float32  # most CPUs emulate 16 bits, several times slower
+    if device.type == "mps" and saved == torch.bfloat16 and torch.backends.mps.is_macos_or_newer(14, 0):
+        return torch.bfloat16
     is_native = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-    return torch.bfloat16 if is_native else torch.float16
+    return torch.bfloat16 if is_native and saved != torch.float16 else torch.float16
 
 
 def describe_machine(device: torch.device, dtype: torch.dtype) -> dict[str, Any]:
