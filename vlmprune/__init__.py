@@ -50,7 +50,7 @@ if TYPE_CHECKING:
     from vlmprune.spans import Tile
     from vlmprune.viz.overlay import overlay
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "DART",

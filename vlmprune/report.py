@@ -57,12 +57,14 @@ class RowReport:
     tokens_per_layer: tuple[int, ...]
     budget: int | None
     images: tuple[ImageReport, ...]
+    encoder: EncoderReport | None = None
 
     def to_dict(self) -> dict[str, Any]:
         return {
             "tokens_per_layer": list(self.tokens_per_layer),
             "budget": self.budget,
             "images": [image.to_dict() for image in self.images],
+            "encoder": self.encoder and asdict(self.encoder),
         }
 
 

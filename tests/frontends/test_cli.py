@@ -75,13 +75,14 @@ def test_text_output_with_two_methods_and_images_around_a_flag(run):
 @pytest.mark.parametrize("size", [(1, 1), (3, 3), (400, 20), (20, 400)])
 def test_odd_shapes(run, variant, size):
     Image.new("RGB", size, "blue").save("odd.png")
-    assert run("odd.png", "--overlay", "o.png", variant=variant)[0] == 0
+    assert run("odd.png", "--method", "fastv", "--overlay", "o.png", variant=variant)[0] == 0
     assert Image.open("o.png").size == size
 
 
 def test_longest_edge_sets_the_tiles(run):
     for edge, tiles in (("32", 1), ("64", 5)):
-        report = json.loads(run("red.png", "--longest-edge", edge, "--json", variant="idefics3")[1])["report"]
+        flags = "--method", "fastv", "--longest-edge", edge, "--json"
+        report = json.loads(run("red.png", *flags, variant="idefics3")[1])["report"]
         assert report["image_tokens_in"] == 16 * tiles
 
 
@@ -171,7 +172,8 @@ def test_the_pages_of_a_document_are_the_images_of_one_request(run):
         (["a.pdf", "--pages", "2-", "--dpi", "50"], 2),
         (["a.pdf#page=3"], 1),
     ):
-        assert json.loads(run(*flags, "--json")[1])["report"]["image_tokens_in"] == 16 * pages
+        report = json.loads(run(*flags, "--method", "fastv", "--json")[1])["report"]
+        assert report["image_tokens_in"] == 16 * pages
 
 
 def test_two_plans_beside_stock_and_why_they_differ(run):

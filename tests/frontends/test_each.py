@@ -197,7 +197,7 @@ def test_a_killed_run_resumes_in_two_processes_with_nothing_lost_or_doubled(each
     [
         (["--prompt", "w3"], "another prompt"),
         (["--keep", "0.3"], "another plan"),
-        (["--method", "none"], "another plan"),
+        (["--method", "fastv"], "another plan"),
         (["--max-new-tokens", "6"], "another max_new_tokens"),
         (["--dpi", "100"], "another dpi"),
         (["--dtype", "bfloat16"], "another dtype"),

@@ -5,7 +5,7 @@ import sys
 import time
 from collections.abc import Callable, Sequence
 from contextlib import closing, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,7 @@ from vlmprune.batch.answers_file import AnswersFile, Line, as_text, line_for
 from vlmprune.batch.loader import Loader, Opened
 from vlmprune.batch.pages import list_pages
 from vlmprune.batch.team import Team
-from vlmprune.io.answers import Decoder
+from vlmprune.io.answers import FLAGS, Decoder
 from vlmprune.io.load_options import LOAD_OPTIONS, LoadOptions
 from vlmprune.io.loading import Checkpoint
 from vlmprune.plan import Plan
@@ -33,10 +33,11 @@ class Job:
     pages: str | None
     out: Path | None  # None prints the lines
     batch_size: int
+    stops_loops: bool
     # All that follows decides an answer.
     prompt: str
     plan: Plan | None
-    max_new_tokens: int
+    max_new_tokens: int | None
     keeps_tags: bool | None
     dtype: str
     longest_edge: int | None
@@ -57,7 +58,7 @@ class Tally:
     answered_before: int = 0
     answered: int = 0
     errors: int = 0
-    truncated: int = 0
+    flags: dict[str, int] = field(default_factory=dict)  # the answers of this run that have each flag
     seconds: float = 0.0
 
 
@@ -85,7 +86,7 @@ def answer_each(
         if job.plan is not None:
             prune(model, job.plan.methods, processor=checkpoint.processor)
         loader = Loader(checkpoint, job.prompt, job.frames, job.dpi, size)
-        answerer = Answerer(model, job.plan is not None, loader, decoder, job.max_new_tokens)
+        answerer = Answerer(model, loader, decoder, job.max_new_tokens, job.stops_loops)
         # On a CPU more threads would only take cores from the model.
         threads = 1 if model.device.type == "cpu" else min(MOST_LOADER_THREADS, os.cpu_count() or 1)
         began = time.perf_counter()
@@ -125,11 +126,12 @@ def _count(lines: Sequence[Line], tally: Tally, say: Callable[[str], None]) -> N
                 if line["file"] in line["error"]
                 else f"error: {place}: {line['error']}"
             )
-        elif line["truncated"] and not tally.truncated:  # now, and not only after hours of cut answers
-            say(f"warning: the answer for {place} was cut at --max-new-tokens {line['answer_tokens']}")
+        for flag in line.get("flags", ()):
+            if flag not in tally.flags:  # now, and not only after hours of flagged answers
+                say(f"warning: the answer for {place} {FLAGS[flag]}")
+            tally.flags[flag] = tally.flags.get(flag, 0) + 1
         tally.errors += "error" in line
         tally.answered += "answer" in line
-        tally.truncated += line.get("truncated", False)
 
 
 def _progress(tally: Tally, is_shown: bool) -> Any:

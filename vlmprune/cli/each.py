@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from vlmprune.cli.output import say
 from vlmprune.cli.request import ChosenModel
 from vlmprune.errors import OptionError
+from vlmprune.io.answers import FLAGS
 from vlmprune.io.folders import list_files
 from vlmprune.io.video import DEFAULT_FRAMES, frame_count, is_video
 
@@ -35,6 +36,7 @@ def main(arguments: argparse.Namespace, plan: Plan | None) -> int:
         pages=arguments.pages,
         out=arguments.out,
         batch_size=arguments.batch_size or DEFAULT_BATCH,
+        stops_loops=not arguments.allow_loops,
         prompt=arguments.prompt,
         plan=plan and checkpoint.check(plan),
         max_new_tokens=arguments.max_new_tokens,
@@ -51,12 +53,11 @@ def main(arguments: argparse.Namespace, plan: Plan | None) -> int:
     parts += [f"{tally.answered_before:,} were answered before"] * bool(tally.answered_before)
     parts += [f"{tally.errors:,} failed, and are tried again by the next run"] * bool(tally.errors)
     say("; ".join(parts) + (f". Saved in {arguments.out}" if arguments.out else "."))
-    if tally.truncated:
-        say(
-            f'{tally.truncated:,} answers were cut at --max-new-tokens {job.max_new_tokens}: see "truncated".'
-        )
+    for flag, count in tally.flags.items():
+        say(f'{count:,} flagged "{flag}": such an answer {FLAGS[flag]}.')
     if arguments.json and arguments.out:
-        print(json.dumps({**asdict(tally), **chosen.describe(), "plan": job.settings()["plan"]}))
+        counts = asdict(tally) | {"truncated": tally.flags.get("truncated", 0)}
+        print(json.dumps({**counts, **chosen.describe(), "plan": job.settings()["plan"]}))
     return int(tally.errors > 0)
 
 
@@ -67,5 +68,7 @@ def _check_flags(arguments: argparse.Namespace) -> None:
         raise OptionError(
             "--compare and --overlay are for one request; vlmprune check compares a plan with stock on many"
         )
+    if arguments.out and arguments.out.suffix.lower() not in ("", ".jsonl", ".ndjson"):
+        raise OptionError(f"--out is written as JSON Lines, so name a .jsonl file, not {arguments.out}")
     if (arguments.batch_size or 0) > MOST_BATCH:
         raise OptionError(f"--batch-size may be {MOST_BATCH:,} at most")

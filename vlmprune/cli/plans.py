@@ -16,8 +16,14 @@ if TYPE_CHECKING:
     from vlmprune.plan import Plan
 
 
-def plan_from(arguments: argparse.Namespace, default: str | None = None) -> Plan | None:
-    """None for `--method none`, or if there is no plan at all and no `default`."""
+def plan_from(
+    arguments: argparse.Namespace, default: str | None = None, compares: bool = False
+) -> Plan | None:
+    """None for `--method none`, or if nothing asks for a plan.
+
+    The `default` method is used only if one of its options, such as a budget, is given, or if
+    the command `compares` it with stock.
+    """
     quiet_libraries()
     from vlmprune.plan import make_plan
 
@@ -25,7 +31,7 @@ def plan_from(arguments: argparse.Namespace, default: str | None = None) -> Plan
     if method is None and config is None:
         if (saved := saved_plan(arguments.model, options)) is not None:
             return saved
-        method = default or NO_METHOD
+        method = default if default and (options or compares) else NO_METHOD
     if method == NO_METHOD and config is None:
         if options:
             raise OptionError(f"--{next(iter(options))} is a method's option: name the method with --method")

@@ -24,7 +24,7 @@ from vlmprune.cli.plans import plan_from
 from vlmprune.cli.request import ChosenModel, check_prompt, visuals_from
 from vlmprune.cli.times import comparison, stage_times
 from vlmprune.errors import InputError, OptionError
-from vlmprune.io.answers import Decoder
+from vlmprune.io.answers import Answer, Decoder
 from vlmprune.io.load_options import LOAD_OPTIONS
 from vlmprune.io.visuals import split_pages
 
@@ -32,11 +32,14 @@ if TYPE_CHECKING:
     from vlmprune.plan import Plan
     from vlmprune.runner.runner import Result
 
+MARKS = {"truncated": "cut at --max-new-tokens", "loop": "stopped in a loop"}
+
 
 def add_arguments(parser: Parser) -> None:
     add = parser.add_argument
     add_request_arguments(parser)
-    add("--max-new-tokens", type=positive, metavar="N", default=64, help="default: %(default)s")
+    add("--max-new-tokens", type=positive, metavar="N", help="default: the rest of the model's context")
+    add("--allow-loops", action="store_true", help="do not stop an answer that keeps repeating itself")
     add(
         "--tags",
         action=argparse.BooleanOptionalAction,
@@ -59,31 +62,25 @@ def add_arguments(parser: Parser) -> None:
     add("--out", type=local_path, metavar="JSONL", help="where those go; name it again to resume")
     add("--batch-size", type=positive, metavar="N", help=f"pages at a time (default: {each.DEFAULT_BATCH})")
     add_model_arguments(parser)
-    add_plan_arguments(parser, "the model's saved plan, or else fastv; none is stock")
+    add_plan_arguments(parser, "the model's saved plan, or else none; with --keep or --compare, fastv")
 
 
 @dataclass(frozen=True)
-class Answer:
-    text: str
-    was_cut: bool
+class Outcome:
+    answer: Answer
     result: Result
 
     def to_dict(self) -> dict[str, Any]:
         report = {} if self.result.report is None else {"report": self.result.report.to_dict()}
-        return {
-            "answer": self.text,
-            "truncated": self.was_cut,
-            **report,
-            "seconds": asdict(self.result.timing),
-        }
+        return {**self.answer.to_dict(), **report, "seconds": asdict(self.result.timing)}
 
     def __str__(self) -> str:
-        return self.text + " [cut at --max-new-tokens]" * self.was_cut
+        return self.answer.text + "".join(f" [{MARKS[flag]}]" for flag in self.answer.flags)
 
 
 def main(arguments: argparse.Namespace) -> int:
     _check_flags(arguments)
-    plan = plan_from(arguments, default="fastv")
+    plan = plan_from(arguments, default="fastv", compares=arguments.compare)
     if arguments.each:
         return each.main(arguments, plan)
     plans = _plans(arguments, plan)
@@ -93,7 +90,8 @@ def main(arguments: argparse.Namespace) -> int:
     for given in filter(None, plans.values()):
         checkpoint.check(given)
     inputs = chosen.inputs(visuals, arguments.prompt)
-    from vlmprune.runner.runner import Runner  # slow, so after the quick checks
+    from vlmprune.io.stopping import Stopping  # slow, so after the quick checks
+    from vlmprune.runner.runner import Runner
 
     runner = Runner(chosen.load(), checkpoint.processor)
     decoder = Decoder(checkpoint.processor, runner.model.generation_config, arguments.tags)
@@ -101,10 +99,12 @@ def main(arguments: argparse.Namespace) -> int:
         runner.warm_up(inputs, plan)
     answers = {}
     for name, other in plans.items():
-        result = runner.generate(inputs, other, max_new_tokens=arguments.max_new_tokens, do_sample=False)
+        stopping = Stopping(
+            decoder, checkpoint.config, inputs, arguments.max_new_tokens, not arguments.allow_loops
+        )
+        result = runner.generate(inputs, other, **stopping.settings(), do_sample=False)
         result.show_warnings()
-        new = result.output.sequences[0, inputs["input_ids"].shape[1] :]
-        answers[name] = Answer(decoder.text(new), decoder.was_cut(new), result)
+        answers[name] = Outcome(stopping.answers(result.output.sequences)[0], result)
 
     print(_as_json(answers, chosen.describe()) if arguments.json else _as_text(answers, chosen.describe()))
     if arguments.overlay and (report := next(iter(answers.values())).result.report):
@@ -117,7 +117,7 @@ def _plans(arguments: argparse.Namespace, plan: Plan | None) -> dict[str, Plan |
     from vlmprune.plan import make_plan
 
     if arguments.overlay and (plan is None or plan.methods == [plan.cache]):
-        raise OptionError("--overlay draws what a vision or token method kept, and this plan has none")
+        raise OptionError("--overlay draws what a vision or token method kept: name one with --method")
     if plan is None:
         if arguments.compare:
             raise OptionError("--compare sets a plan beside stock, and --method none is no plan")
@@ -128,7 +128,7 @@ def _plans(arguments: argparse.Namespace, plan: Plan | None) -> dict[str, Plan |
     return {**named, "stock": None} if arguments.compare else named
 
 
-def _as_json(answers: dict[str, Answer], setup: dict[str, Any]) -> str:
+def _as_json(answers: dict[str, Outcome], setup: dict[str, Any]) -> str:
     first, *others = answers.values()
     result = {**first.to_dict(), **setup}
     if others:
@@ -138,7 +138,7 @@ def _as_json(answers: dict[str, Answer], setup: dict[str, Any]) -> str:
     return json.dumps(result)
 
 
-def _as_text(answers: dict[str, Answer], setup: dict[str, Any]) -> str:
+def _as_text(answers: dict[str, Outcome], setup: dict[str, Any]) -> str:
     results = {name: answer.result for name, answer in answers.items()}
     reports = [str(result.report) for result in results.values() if result.report]
     if len(answers) == 1:

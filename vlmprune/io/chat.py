@@ -77,7 +77,7 @@ def chat_inputs(processor: Any, config: Any, chats: Sequence[Chat], may_overrun:
     except ValueError as error:
         raise InputError(f"the model's processor refuses this input: {error}") from error
     inputs.pop("video_metadata", None)
-    tokens, limit = inputs["input_ids"].shape[1], _context_length(config.text_config)
+    tokens, limit = inputs["input_ids"].shape[1], context_length(config.text_config)
     if tokens > limit:
         problem = f"the prompt and its images make {tokens:,} tokens, and the model's limit is {limit:,}"
         if not may_overrun or tokens > MOST_OVERRUN * limit:
@@ -98,7 +98,7 @@ def placed(inputs: Any, device: torch.device, dtype: torch.dtype) -> Any:
     return inputs.to(device)
 
 
-def _context_length(config: Any) -> int:
+def context_length(config: Any) -> int:
     rope = getattr(config, "rope_parameters", None) or {}
     stretch = rope.get("factor", 1) if rope.get("rope_type") in ("linear", "dynamic") else 1
     return int(config.max_position_embeddings * stretch)

@@ -48,7 +48,8 @@ def _counted(context: Context, work: Work) -> Report:
             by_layer[layer.index] += new[i]
         pairs = zip_longest(spans.images[i], context.encoder_outputs[i])
         images = tuple(_image_report(span, dropped, view, output) for span, output in pairs)
-        rows.append(RowReport(tuple(by_layer), state.rows[i].budget, images))
+        encoder = _encoder_report(list(context.encoder_outputs[i])) if context.plan.vision else None
+        rows.append(RowReport(tuple(by_layer), state.rows[i].budget, images, encoder))
         length, before = state.lengths[i], past.lengths[i]
         stock_flops += sum(layer.flops(length - before, before) for layer in state.layers)
     images_in = sum(image.tokens for row in rows for image in row.images)

@@ -18,8 +18,10 @@ from transformers.cli.serving.utils import GenerationState
 
 from vlmprune.api import last_report, plan_of
 from vlmprune.errors import VLMPruneError
+from vlmprune.io.answers import Decoder
 from vlmprune.io.chat import chat_inputs, placed
 from vlmprune.io.loading import Checkpoint
+from vlmprune.io.stopping import Stopping
 from vlmprune.report import Report
 from vlmprune.serving.local.media import Media
 from vlmprune.serving.local.messages import check_settings, read_chat
@@ -38,6 +40,7 @@ class _Served:
     def __init__(self, model: Any, checkpoint: Checkpoint) -> None:
         self.model, self.checkpoint = model, checkpoint
         self.device, self.config = model.device, model.config
+        self.decoder = Decoder(checkpoint.processor, model.generation_config)
 
     def load_config(self, name: str) -> tuple[Any, Any]:
         return self.checkpoint.config, self.model.generation_config
@@ -45,7 +48,8 @@ class _Served:
     def load_processor(self, name: str) -> Any:
         return self.checkpoint.processor
 
-    def generate(self, on_report: Callable[[Report], None], **arguments: Any) -> Any:
+    def generate(self, on_report: Callable[[Report], None], stopping: Stopping, **arguments: Any) -> Any:
+        arguments["stopping_criteria"] = [*arguments.get("stopping_criteria", ()), stopping]
         arguments |= {"tokenizer": self.checkpoint.processor.tokenizer, "return_dict_in_generate": False}
         try:
             sequences = self.model.generate(**arguments)
@@ -60,7 +64,7 @@ class _Chat(ChatCompletionHandler):
     served: _Served
     media: Media
     report: Report | None = None
-    room: int | None = None  # for the answer
+    stopping: Stopping
 
     async def handle_request(self, body: dict[str, Any], request_id: str) -> Any:
         check_settings(body)
@@ -72,16 +76,20 @@ class _Chat(ChatCompletionHandler):
     def render_messages(self, engine: Any, messages: Any, body: dict[str, Any]) -> Any:
         checkpoint, model = self.served.checkpoint, self.served.model
         inputs = chat_inputs(checkpoint.processor, checkpoint.config, [read_chat(messages, self.media)])
-        if (context := self.generation_state.context_length(checkpoint.config)) is not None:
-            self.room = context - inputs["input_ids"].shape[1]
+        self.stopping = Stopping(self.served.decoder, checkpoint.config, inputs, None)
         return placed(inputs, model.device, model.dtype)
 
     def _build_generation_kwargs(self, body: dict[str, Any], model_generation_config: Any) -> dict[str, Any]:
         settings = super()._build_generation_kwargs(body, model_generation_config)
         if body.get("temperature"):  # it would be ignored on a model that ships as greedy
             settings["do_sample"] = True
-        settings["max_new_tokens"] = min(settings["max_new_tokens"], self.room or settings["max_new_tokens"])
-        return {**settings, "on_report": lambda report: setattr(self, "report", report)}
+        room = self.stopping.settings()["max_new_tokens"]
+        asked = body.get("max_completion_tokens") or body.get("max_tokens") or room
+        own = {"max_new_tokens": min(asked, room), "stopping": self.stopping}
+        return {**settings, **own, "on_report": lambda report: setattr(self, "report", report)}
+
+    def _get_finish_reason(self, *args: Any, **kwargs: Any) -> Any:
+        return "length" if self.stopping.has_cut else super()._get_finish_reason(*args, **kwargs)
 
     def _with_pruning(self, usage: Any) -> Any:
         if usage is not None and (report := self.report) is not None:
