@@ -4,9 +4,11 @@ import configparser
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from itertools import combinations, count, permutations
 
 import pytest
 import torch
+from matplotlib.backends.backend_agg import FigureCanvasAgg
 from PIL import Image
 from support.paths import ROOT
 from support.registry import VISION_METHODS
@@ -25,7 +27,8 @@ from vlmprune.demo.views import Views
 from vlmprune.io.loading import Checkpoint
 from vlmprune.methods import METHODS
 from vlmprune.plan import plan_for_call
-from vlmprune.viz.plots import hit_rate_plot
+from vlmprune.runner import encoder_cache
+from vlmprune.viz.plots import cache_split_plot, cost_plot, hit_rate_plot, image_share_plot
 
 LENGTH = 12
 
@@ -125,6 +128,68 @@ def test_stop_halts_the_model_at_its_next_layer_for_that_visitor_alone(folder, s
     assert "Stopped" in list(first)[-1][0]
     assert "Done" in list(second)[-1][0]
     assert len(calls) == 4 + 2 * LENGTH
+
+
+@pytest.fixture
+def drifting_clock(monkeypatch):
+    """Every pass is quicker than the last. Recording takes 1 second more, and recording keys another 2."""
+    encode, passes = encoder_cache.encode, count(100, -10)
+
+    def timed(family, visual, plan):
+        added = plan.records + 2 * plan.records_keys if plan else 0
+        return replace(encode(family, visual, plan), seconds=next(passes) + added, selection_seconds=added)
+
+    monkeypatch.setattr(encoder_cache, "encode", timed)
+
+
+def test_each_plan_is_charged_the_encoder_time_that_it_would_take_alone(folder, studio, drifting_clock):
+    added = {"scope": 1, "visionzip": 3, "random": 0}
+    for names in [["visionzip"], ["scope"], *permutations(added)]:
+        columns = [Column("Unpruned"), *(Column(x, {"method": x}) for x in names)]
+        studio.compare(studio.ask([Image.open(folder / "0.png")], "w0", Job()), columns, 2)
+        stock, *times = (x.measures.timing.encoder for x in columns)
+        assert [x - stock for x in times] == [added[x] for x in names]
+
+
+@pytest.mark.parametrize("on_disk", [False, True])
+def test_a_pass_that_records_more_changes_no_earlier_time(folder, studio, drifting_clock, tmp_path, on_disk):
+    (visual,) = studio.ask([Image.open(folder / "0.png")], "w0", Job()).visuals
+    cache = studio.features
+    if on_disk:
+        cache = encoder_cache.DiskEncoderCache(cache.family, [], tmp_path, "tiny")
+    got = [cache.get(visual, plan_for_call(x).encoder) for x in ["random", "scope", "visionzip"] * 2]
+    assert [(x.seconds, x.selection_seconds) for x in got] == [(100, 0), (101, 1), (103, 3)] * 2
+
+
+def test_columns_name_what_differs_and_none_repeats(studio, views, tmp_path):
+    columns = views.menu.at_budgets("kivi", [75, 50, 25, 10, 5], k=1)
+    assert [(x.title, x.plan["bits"]) for x in columns] == [(f"kivi at {n} bits", n) for n in (8, 3, 2)]
+    assert [x.title for x in views.menu.at_one_budget(["kivi", "h2o"], 25, k=1)] == ["kivi at 3 bits", "h2o"]
+    (tmp_path / "vlmprune.yaml").write_text("version: 1\nmethod: fastv+kivi\nk: 1\nkeep: 0.5\nbits: 8\n")
+    columns = Menu(replace(studio.checkpoint, name=str(tmp_path))).at_budgets(SAVED, [50, 25], k=1)
+    assert [x.title for x in columns] == [SAVED, "saved plan at 25%, 3 bits"]
+
+
+def test_each_kind_of_method_has_its_own_legend(folder, views):
+    legends = {"fastv": "dark patches were dropped", "snapkv": "still holds it", "kivi": "in fewer bits"}
+    for name in legends:
+        parts = list(views.methods(form(folder, 0), [name], 25))[-1]
+        assert [x for x, text in legends.items() if text in parts.results] == [name]
+        assert ("Recent entries are the newest tokens" in parts.details) == (name == "snapkv")
+
+
+def test_no_labels_of_a_chart_collide_or_are_cut_off():
+    costs = dict.fromkeys(["cache memory", "prefill", "first token, with encoder"], [1.0] * 6)
+    for figure in [
+        cost_plot(["unpruned", "75%, 8 bits", "50%, 8 bits", "25%, 3 bits", "10%", "5%"], costs),
+        cache_split_plot("fastv+lookm", {x: [900.0] * 126 for x in ("text", "image", "recent")}),
+        image_share_plot([0.5] * 126, 0.9),
+        hit_rate_plot([0.5] * 126, 10_000),
+    ]:
+        FigureCanvasAgg(figure).draw()
+        boxes = [x.get_window_extent().padded(2) for x in figure.axes[0].get_xticklabels()]
+        assert len(boxes) > 2 and not any(a.overlaps(b) for a, b in combinations(boxes, 2))
+        assert 0 <= figure.get_tightbbox().x0 < figure.get_tightbbox().x1 <= figure.get_figwidth()
 
 
 def test_a_failure_leaves_settled_cards(folder, views):

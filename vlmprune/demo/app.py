@@ -13,7 +13,6 @@ from vlmprune.demo import markup
 from vlmprune.demo.events import EVENT, Buttons, Results
 from vlmprune.demo.examples import write_examples
 from vlmprune.demo.form import LONGEST_ANSWER, PERCENTS, SHORTEST_ANSWER
-from vlmprune.demo.jobs import Job
 from vlmprune.demo.menu import SAVED
 from vlmprune.demo.studio import Studio
 from vlmprune.demo.tray import Tray
@@ -23,6 +22,16 @@ from vlmprune.errors import InputError, first_line
 
 BUDGETS = [(f"{percent}%", percent) for percent in PERCENTS]
 HEADER = '<div class="vp-head"><h1>vlmprune</h1><p>How many image tokens does <b>{model}</b> need?</p></div>'
+FILTER_BOX = '<input type="search" placeholder="Filter the methods" aria-label="Filter the methods">'
+FILTER = """element.addEventListener("input", event => {
+  const wanted = event.target.value.trim().toLowerCase();
+  for (const label of document.querySelectorAll("#methods label"))
+    label.style.display = label.textContent.toLowerCase().includes(wanted) ? "" : "none";
+});"""
+# Typing in the list of methods must replace the chosen method's line, or the filter would match nothing.
+SELECT_ON_CLICK = """document.addEventListener("click", event => {
+  if (event.target.matches("#method input")) event.target.select();
+});"""
 Examples = dict[str, tuple[list[Page], str]]
 
 
@@ -31,7 +40,7 @@ def serve(studio: Studio, host: str, port: int | None) -> None:
         uploads, examples = Uploads(folder, get_upload_folder()), Examples()
         for title, (paths, question) in write_examples(Path(folder)).items():
             named = [{"name": Path(path).name, "path": path} for path in paths]
-            examples[title] = uploads.read(named, [], Job())[0], question
+            examples[title] = uploads.read(named, [])[0], question
         pages, question = next(iter(examples.values()))
         studio.warm_up([uploads.open(page) for page in pages], question)
         page = build_page(Views(studio, uploads), examples).queue(max_size=64)
@@ -72,10 +81,10 @@ def build_page(views: Views, examples: Examples) -> gr.Blocks:
             header += markup.note(
                 f"This model has a saved plan, which is chosen to start with: {menu.saved}."
             )
-        gr.HTML(header + (menu.problem and markup.problem(menu.problem)))
+        gr.HTML(header + (menu.problem and markup.problem(menu.problem)), js_on_load=SELECT_ON_CLICK)
         with gr.Row():
             with gr.Column(scale=1, min_width=290):
-                tray = Tray(views, first[0])
+                tray = Tray(views.uploads, first[0])
                 question = gr.Textbox(first[1], label="Question", lines=2, max_lines=6)
                 with gr.Row(elem_classes="vp-examples"):
                     for title, (pages, asked) in examples.items():
@@ -92,7 +101,7 @@ def build_page(views: Views, examples: Examples) -> gr.Blocks:
             with gr.Column(scale=4, min_width=300), gr.Tabs():
                 for title, tab in {"Budgets": _budgets, "Methods": _methods, "Attention": _attention}.items():
                     with gr.Tab(title):
-                        tab(views, form)
+                        tab(views, tray, form)
 
         def leave(request: gr.Request) -> None:
             views.jobs.stop(request.session_hash)
@@ -101,40 +110,42 @@ def build_page(views: Views, examples: Examples) -> gr.Blocks:
     return page
 
 
-def _budgets(views: Views, form: list[Any]) -> None:
+def _budgets(views: Views, tray: Tray, form: list[Any]) -> None:
     menu = views.menu
     first = SAVED if menu.saved else "fastv"
     choices = [(f"{name}: {line}", name) for name, line in menu.lines.items()]
     with gr.Row(equal_height=True):
         with gr.Column(scale=5, min_width=280):
-            method = gr.Dropdown(choices, value=first, label="Method", filterable=False, elem_id="method")
+            method = gr.Dropdown(choices, value=first, label="Method", elem_id="method")
             budgets = gr.CheckboxGroup(BUDGETS, value=[50, 25, 10], label="Budgets", info=menu.sizing(first))
-        buttons = Buttons(views, "Compare budgets")
+        buttons = Buttons("Compare budgets", tray.upload_began_or_ended)
     method.change(lambda x: gr.update(info=menu.sizing(x)), method, budgets, **EVENT)
     Results(views, views.budgets, buttons, [*form, method, budgets])
 
 
-def _methods(views: Views, form: list[Any]) -> None:
+def _methods(views: Views, tray: Tray, form: list[Any]) -> None:
     lines = views.menu.lines
     first = [SAVED if views.menu.saved else "fastv", "lookm", "snapkv"]
     with gr.Row():
-        methods = gr.CheckboxGroup(list(lines), value=first, label="Methods", scale=3, min_width=280)
+        with gr.Column(scale=3, min_width=280, elem_classes="vp-methods"):
+            gr.HTML(FILTER_BOX, js_on_load=FILTER)
+            methods = gr.CheckboxGroup(list(lines), value=first, label="Methods", elem_id="methods")
         info = "The saved plan keeps its own." if views.menu.saved else None
         budget = gr.Dropdown(BUDGETS, value=25, label="Budget", info=info, filterable=False)
-        buttons = Buttons(views, "Compare methods")
+        buttons = Buttons("Compare methods", tray.upload_began_or_ended)
     guide = gr.HTML(markup.method_guide(lines, first), elem_id="guide")
     methods.change(lambda x: markup.method_guide(lines, x), methods, guide, **EVENT)
     Results(views, views.methods, buttons, [*form, methods, budget])
 
 
-def _attention(views: Views, form: list[Any]) -> None:
+def _attention(views: Views, tray: Tray, form: list[Any]) -> None:
     last = views.studio.layers - 1
     with gr.Row(equal_height=True):
         layer = gr.Slider(
             0, last, min(2, last), step=1, label="Layer to draw on the image", scale=3, min_width=280
         )
         budget = gr.Dropdown(BUDGETS, value=25, label="SnapKV's budget", filterable=False)
-        buttons = Buttons(views, "Inspect")
+        buttons = Buttons("Inspect", tray.upload_began_or_ended)
     results = Results(views, views.inspect, buttons, [*form, budget])
     # One listener draws every map, from the layer as it is by then, so a late one cannot replace a newer.
     gr.on(

@@ -35,17 +35,27 @@ COPY = """element.addEventListener("click", event => {
   event.target.textContent = document.execCommand("copy") ? "Copied" : "Press Ctrl+C";
 });"""
 LOST = markup.problem("the request failed: the server is out of reach or too busy")
+CLEAR_PROBLEM = """status => status.includes("vp-problem") ? "" : {__type__: "update"}"""
+# Finished results outlast a lost request, but cards that were still waiting for an answer do not.
+ON_LOST = (
+    """cards => [LOST, cards?.includes("vp-blank") ? "" : cards, {__type__: "update", interactive: false}]"""
+)
 
 
 class Buttons:
-    def __init__(self, views: Views, label: str) -> None:
-        def stop(request: gr.Request) -> None:
-            views.jobs.stop(request.session_hash)
-
+    def __init__(self, label: str, upload_began_or_ended: Any) -> None:
         with gr.Column(min_width=200, elem_classes="vp-buttons"):
-            self.go = gr.Button(label, variant="primary", elem_classes="vp-go")
+            self.go = gr.Button(label, variant="primary")
             self.stop = gr.Button("Stop", size="md", interactive=False)
-        self.stop.click(stop, queue=False, api_visibility="private")
+        self.update_go(self.go.click, is_running=True)
+        self.update_go(upload_began_or_ended)
+
+    def update_go(self, listen: Any, is_running: bool | None = None) -> None:
+        """At this event, enable the button unless its request is open or files are uploading."""
+        running = f"window.vpRunning{self.go._id}"
+        change = "" if is_running is None else f"{running} = {json.dumps(is_running)};"
+        update = f'{{__type__: "update", interactive: !{running} && !window.vpUploading}}'
+        listen(None, None, self.go, js=f"() => {{ {change} return {update}; }}", trigger_mode="multiple")
 
 
 class Results:
@@ -60,14 +70,17 @@ class Results:
             except VLMPruneError as error:
                 yield Parts(markup.problem(str(error)))
 
+        def stop(request: gr.Request) -> None:
+            views.jobs.stop(request.session_hash, view.__name__)
+
         def run(request: gr.Request, *values: Any) -> Iterator[dict[Any, Any]]:
             shown: dict[Any, Any] = {}
             for parts in parts_for(request.session_hash, values):
-                is_over = "vp-busy" not in parts.status
-                now: dict[Any, Any] = dict(zip([status, cards, self.details, self.found], parts, strict=True))
-                now[ran] = json.dumps(values) if parts.results or parts.details else ""
-                now[buttons.go] = gr.update(interactive=False)
-                now[buttons.stop] = gr.update(interactive=not is_over)
+                now: dict[Any, Any] = {status: parts.status}
+                if parts.results or parts.details:
+                    now |= zip([status, cards, self.details, self.found], parts, strict=True)
+                    now[ran] = json.dumps(values)
+                now[buttons.stop] = gr.update(interactive="vp-busy" in parts.status)
                 changes = {x: value for x, value in now.items() if x not in shown or shown[x] != value}
                 shown = now
                 if changes:
@@ -81,13 +94,14 @@ class Results:
             )
             old, cards, self.map, self.details = gr.HTML(), gr.HTML(), gr.HTML(), gr.HTML(js_on_load=COPY)
         self.found, ran = gr.State(), gr.Textbox("", visible="hidden")
-        outputs = [status, cards, self.details, self.found, ran, buttons.go, buttons.stop]
+        outputs = [status, cards, self.details, self.found, ran, buttons.stop]
         finished = buttons.go.click(run, inputs, outputs, **EVENT)
         # Gradio drops a press while the request is open, which it still is when the last results show.
-        finished.success(None, None, buttons.go, js=f"() => ({json.dumps(gr.update(interactive=True))})")
-        settled = [LOST, "", gr.update(interactive=True), gr.update(interactive=False)]
-        finished.failure(
-            None, None, [status, cards, buttons.go, buttons.stop], js=f"() => {json.dumps(settled)}"
-        )
+        buttons.update_go(finished.success, is_running=False)
+        buttons.update_go(finished.failure, is_running=False)
+        on_lost = ON_LOST.replace("LOST", json.dumps(LOST))
+        finished.failure(None, cards, [status, cards, buttons.stop], js=on_lost)
+        buttons.stop.click(stop, queue=False, api_visibility="private")
+        gr.on([x.change for x in inputs], None, status, status, js=CLEAR_PROBLEM)
         mark = MARK_IF_OLD.replace("OLD", json.dumps(OLD.format(button=buttons.go.value)))
         gr.on([x.change for x in [ran, *inputs]], None, [ran, *inputs], old, js=mark)

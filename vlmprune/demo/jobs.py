@@ -17,6 +17,14 @@ class _Stopped(Exception):
     pass
 
 
+def explained(error: Exception) -> str:
+    """What to tell the visitor. An unexpected error is also logged."""
+    if isinstance(error, VLMPruneError):
+        return str(error)
+    logging.getLogger(__name__).error("a request failed", exc_info=error)
+    return f"The request failed: {type(error).__name__}: {first_line(error)}"
+
+
 class Job:
     """The worker writes `status`, and its own results; the page reads them."""
 
@@ -34,16 +42,19 @@ class Jobs:
         # Checked before each block of the encoder and the decoder, so a stop waits for one block at most.
         self._blocks = [block for x in model.modules() if isinstance(x, nn.ModuleList) for block in x]
         self._turn = threading.Lock()
-        self._by_visitor: dict[Any, Job] = {}
+        self._running: dict[Job, tuple[Any, str]] = {}
 
-    def stop(self, visitor: Any) -> None:
-        if job := self._by_visitor.get(visitor):
-            job.stop.set()
+    def stop(self, visitor: Any, view: str | None = None) -> None:
+        """Stop the visitor's job in one view, or their jobs in all."""
+        for job, owner in self._running.copy().items():
+            if owner[0] == visitor and view in (None, owner[1]):
+                job.stop.set()
 
-    def run(self, visitor: Any, work: Callable[[Job], None]) -> Iterator[Job]:
+    def run(self, visitor: Any, view: str, work: Callable[[Job], None]) -> Iterator[Job]:
         """The job, again and again while it runs, and once more when it is over."""
-        self.stop(visitor)
-        job = self._by_visitor[visitor] = Job()
+        self.stop(visitor, view)
+        job = Job()
+        self._running[job] = visitor, view
         threading.Thread(target=self._work, args=(job, work), daemon=True).start()
         try:
             yield job
@@ -52,8 +63,7 @@ class Jobs:
             yield job
         finally:
             job.stop.set()  # nobody is left to see it
-            if self._by_visitor.get(visitor) is job:
-                del self._by_visitor[visitor]
+            del self._running[job]
 
     def _work(self, job: Job, work: Callable[[Job], None]) -> None:
         try:
@@ -69,10 +79,7 @@ class Jobs:
             job.status = "Done"
         except _Stopped:
             job.status = "Stopped"
-        except VLMPruneError as error:
-            job.error = str(error)
         except Exception as error:  # the page must say so, and the server live on
-            logging.getLogger(__name__).exception("a request failed")
-            job.error = f"The request failed: {type(error).__name__}: {first_line(error)}"
+            job.error = explained(error)
         finally:
             job.done.set()

@@ -45,9 +45,12 @@ class Menu:
         return f"{first}A budget sets {' and '.join(options)}."
 
     def at_budgets(self, name: str, percents: Sequence[int], k: int) -> list[Column]:
+        """Budgets that come to the same plan share one column."""
         columns = [self._as_saved()] if name == SAVED else []
         for share in sorted(set(map(share_of, percents)), reverse=True):
-            columns.append(Column(f"{name} at {share:.0%}", self._sized(name, share, k), share))
+            size, plan = self._size(name, share), self._sized(name, share, k)
+            if all(plan != x.plan for x in columns):
+                columns.append(Column(f"{name} at {size}", plan, size))
         if not columns:
             raise InputError("tick at least one budget")
         return columns
@@ -55,11 +58,17 @@ class Menu:
     def at_one_budget(self, names: Sequence[str], percent: int, k: int) -> list[Column]:
         if not names:
             raise InputError("tick at least one method")
-        share = share_of(percent)
-        return [
-            self._as_saved() if name == SAVED else Column(name, self._sized(name, share, k), share)
-            for name in dict.fromkeys(names)
-        ]
+        share, columns = share_of(percent), []
+        for name in dict.fromkeys(names):
+            size = self._size(name, share)
+            title = name if size == f"{share:.0%}" else f"{name} at {size}"
+            columns.append(self._as_saved() if name == SAVED else Column(title, self._sized(name, share, k)))
+        return columns
+
+    def _size(self, name: str, share: float) -> str:
+        """What the budget comes to, such as "25%" or "3 bits"."""
+        sizes = [(x.size_for(share), x.sized_by) for x in self._plan(name).methods]
+        return ", ".join(dict.fromkeys(f"{x:.0%}" if x == share else f"{x} {unit}" for x, unit in sizes))
 
     def _plan(self, name: str) -> Plan:
         if name not in self.lines:
@@ -67,7 +76,7 @@ class Menu:
         return self.saved if self.saved and name == SAVED else plan_for_call(name)
 
     def _as_saved(self) -> Column:
-        return Column(SAVED, _arguments(self._plan(SAVED)), share=None)
+        return Column(SAVED, _arguments(self._plan(SAVED)))
 
     def _sized(self, name: str, share: float, k: int) -> dict[str, Any]:
         methods = self._plan(name).methods

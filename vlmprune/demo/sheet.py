@@ -11,9 +11,13 @@ from vlmprune.viz.plots import cache_split_plot, cost_plot
 
 LEGEND = (
     '<p class="vp-note">Against the unpruned answer, words are <mark>added</mark> or <del>omitted</del>. '
-    "Dark patches were dropped, and dim ones merged or seen only in the thumbnail. Each time is from one "
-    "run. Columns that encode the image alike share one pass, and each is charged for it; when all do, the "
-    "pass is kept for later runs.</p>"
+    "Each time is from one run. Columns that encode the image alike are charged the same pass, and a method "
+    "that reads the encoder is also charged for what it records.</p>"
+)
+SPLIT_LEGEND = (
+    "In the charts below, each bar counts the entries that a layer's cache holds when the answer ends, "
+    "averaged over its heads. Recent entries are the newest tokens, of text or image, back to the first "
+    "one that was evicted."
 )
 
 
@@ -31,7 +35,14 @@ class Sheet:
             if number not in self._finished and column.measures is not None:
                 self._finished[number] = self._finished_card(column, column.measures)
             cards.append(self._finished.get(number) or _unfinished_card(column, ending))
-        return f'<div class="vp-columns">{"".join(cards)}</div>{LEGEND if self._finished else ""}'
+        return f'<div class="vp-columns">{"".join(cards)}</div>{self._legend() if self._finished else ""}'
+
+    def _legend(self) -> str:
+        titles: dict[str, list[str]] = {}
+        for column in self.columns:
+            if column.measures and column.measures.legend:
+                titles.setdefault(column.measures.legend, []).append(column.title)
+        return "".join(markup.note(f"Under {', '.join(x)}: {text}.") for text, x in titles.items()) + LEGEND
 
     def _finished_card(self, column: Column, measures: Measures) -> str:
         unpruned, answer, badge = self.columns[0], escape(column.answer), ""
@@ -48,7 +59,7 @@ class Sheet:
         else:
             end = "" if column.answer else markup.note("The answer is empty.")
         image = markup.img_tag(
-            measures.image, "The image, with dropped tokens dimmed" if column.plan else "The image"
+            measures.image, f"The image, in which {measures.legend}" if measures.legend else "The image"
         )
         if not measures.kept_tokens:
             image += "<span>No image tokens are left: see below</span>"
@@ -64,8 +75,7 @@ class Sheet:
         return markup.code_block([prune_line(column) for column in self.columns if column.plan])
 
     def cost_chart(self) -> str:
-        sized = [(x.share, x.measures) for x in self.columns if x.measures and x.share is not None]
-        done = sorted(sized, key=lambda pair: pair[0])
+        done = [(x.size, x.measures) for x in self.columns if x.measures and x.size]
         if len(done) < 2:
             return ""
         costs: dict[str, list[float]] = {
@@ -73,19 +83,18 @@ class Sheet:
             "prefill": [x.timing.prefill for _, x in done],
             "first token, with encoder": [x.timing.first_token for _, x in done],
         }
-        shares = {name: [value / values[-1] for value in values] for name, values in costs.items()}
-        plot = cost_plot([share for share, _ in done], shares)
+        shares = {name: [value / values[0] for value in values] for name, values in costs.items()}
+        plot = cost_plot([size for size, _ in done], shares)
         return markup.charts([markup.img_tag(plot, "Cost against budget")])
 
     def split_charts(self) -> str:
         splits = [(x.title, x.measures.split) for x in self.columns if x.measures and x.measures.split]
         if not splits:
             is_whole = all(x.measures for x in self.columns)
-            hint = "Tick a cache method, such as snapkv, to also chart what its cache holds in each layer."
+            hint = "Tick a cache method that evicts, such as snapkv, to chart what it holds in each layer."
             return markup.note(hint) if is_whole else ""
-        return markup.charts(
-            [markup.img_tag(cache_split_plot(*x), f"The cache of {x[0]}, by layer") for x in splits]
-        )
+        plots = [markup.img_tag(cache_split_plot(*x), f"The cache of {x[0]}, by layer") for x in splits]
+        return markup.note(SPLIT_LEGEND) + markup.charts(plots)
 
 
 def prune_line(column: Column) -> str:

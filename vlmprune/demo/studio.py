@@ -22,11 +22,18 @@ from vlmprune.viz.holdings import cache_split, share_held
 from vlmprune.viz.overlay import dimmed, overlay, side_by_side
 
 SHOWN_EDGE = 640
+DROPPED = "dark patches were dropped, and dim ones were merged or are seen only in the thumbnail"
+EVICTED = (
+    "a patch's brightness is the share of layers and heads whose cache still holds it when the answer "
+    "ends, and the count of image tokens is their mean"
+)
+QUANTISED = "no patch is dropped, because the cache holds every one in fewer bits"
 
 
 @dataclass(frozen=True)
 class Measures:
     image: Image.Image
+    legend: str  # what the image's shading means
     image_tokens: int
     kept_tokens: float
     cache_bytes: int
@@ -40,7 +47,7 @@ class Measures:
 class Column:
     title: str
     plan: dict[str, Any] = field(default_factory=dict)  # `prune`'s arguments; none for the unpruned model
-    share: float | None = 1.0  # None for a saved plan, whose size may be a count
+    size: str = ""  # its label in the chart of costs, which leaves out a column that has none
     has_begun: bool = False
     answer: str = ""
     measures: Measures | None = None
@@ -85,14 +92,15 @@ class Studio:
         """Fill in the columns, their answers word by word."""
         plans = [self.checkpoint.check(plan_for_call(x.plan)) if x.plan else None for x in columns]
         encoders = [plan.encoder for plan in plans if plan and plan.encoder]
-        if any(x.vision for x in encoders):  # times that are set against each other are taken together
+        if encoders:  # times that are set against each other are taken together
             self._forget_features()
-        # One stock pass serves all, or a method that reads the encoder would be charged for another.
-        stock = next((x for x in encoders if x.vision is None), None)
+        # The plans that record least go first, so that none is charged for what only another records.
+        for encoder in sorted((x for x in encoders if not x.vision), key=lambda x: x.records_keys):
+            self._encode(asked, encoder)
         for number, (column, plan) in enumerate(zip(columns, plans, strict=True), 1):
             asked.job.status = f"Answering {number} of {len(columns)}: {column.title}"
             column.has_begun = True
-            self._encode(asked, plan.encoder if plan and plan.vision else stock)
+            self._encode(asked, plan.encoder if plan else None)
             column.measures = self._answer(asked, column, plan, max_new_tokens)
 
     def inspect(self, asked: Asked, budget: float, max_new_tokens: int) -> Inspection:
@@ -113,14 +121,15 @@ class Studio:
         processor, streamer = self.checkpoint.processor, _Streamer(column, self.decoder)
         settings = {"max_new_tokens": max_new_tokens, "do_sample": False, "num_beams": 1}
         result = self.runner.generate(asked.inputs, plan, **settings, streamer=streamer)
-        report, split, notes = result.report, None, []
+        report, split, notes, legend = result.report, None, [], ""
         if plan is None or report is None:
             image, kept = side_by_side([x.copy() for x in asked.shown]), float(asked.image_tokens)
         elif not isinstance(plan.cache, CacheMethod):
             image, kept = overlay(asked.shown, report, processor), report.image_tokens_out
+            legend = QUANTISED if plan.methods == [plan.quantiser] else DROPPED
         else:
             held, images, split = share_held(result.cache), report.rows[0].images, cache_split(result.cache)
-            image = dimmed(asked.shown, images, processor, held)
+            image, legend = dimmed(asked.shown, images, processor, held), EVICTED
             kept = float(held[[position for x in images for position in x.positions()]].sum())
             notes.append(_what_is_held(plan.cache, float(held.sum()), kept))
         notes += result.warnings
@@ -130,7 +139,9 @@ class Studio:
         # The runner's figure includes the start of `generate`, whose noise would look like a saving.
         timing = replace(result.timing, encoder=self._encode(asked, plan.encoder if plan else None))
         is_cut = self.decoder.was_cut(streamer.tokens)
-        return Measures(image, asked.image_tokens, kept, result.cache_bytes, timing, split, notes, is_cut)
+        return Measures(
+            image, legend, asked.image_tokens, kept, result.cache_bytes, timing, split, notes, is_cut
+        )
 
 
 def _what_is_held(method: CacheMethod, entries: float, of_images: float) -> str:

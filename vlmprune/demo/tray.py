@@ -1,15 +1,16 @@
 """The box of chosen images. Gradio's gallery joins an upload to what it holds, and hides why one failed."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from html import escape
 from typing import Any
 
 import gradio as gr
 
+from vlmprune.demo import markup
 from vlmprune.demo.events import EVENT, LOST
-from vlmprune.demo.uploads import MAX_BYTES, MAX_IMAGES, Page, from_json, to_json
-from vlmprune.demo.views import Views
+from vlmprune.demo.jobs import explained
+from vlmprune.demo.uploads import MAX_BYTES, MAX_IMAGES, Page, Uploads, from_json, to_json
 
 BUTTONS = """
 <div class="vp-pick">
@@ -36,15 +37,24 @@ async function sent(file, index) {
   }
 }
 
+// Until an upload is read, buttons would act on the images that it is about to replace.
+function setUploading(isUploading) {
+  window.vpUploading = isUploading;
+  document.querySelectorAll("#images button, .vp-examples button").forEach(x => x.disabled = isUploading);
+  trigger("input");
+}
+
 function send(files, add) {
   if (!files.length) return;
   queue = queue.then(async () => {
+    setUploading(true);
     props.value = '<p class="vp-status vp-busy" role="status">Uploading</p>';
     const all = await Promise.all(files.map(sent));
     await new Promise(resolve => {
       element.addEventListener("settled", resolve, {once: true, capture: true});
       trigger("upload", {files: all, add});
     });
+    setUploading(false);
   });
 }
 
@@ -81,22 +91,26 @@ element.addEventListener("click", event => {
 
 
 class Tray:
-    def __init__(self, views: Views, pages: Sequence[Page]) -> None:
+    def __init__(self, uploads: Uploads, pages: Sequence[Page]) -> None:
         self.chosen = gr.Textbox(to_json(pages), visible="hidden")
         self.thumbnails = gr.HTML(_thumbnails(pages), js_on_load=REMOVE, elem_id="images")
         message = gr.HTML("", html_template=BUTTONS, js_on_load=SEND, elem_id="upload")
         self.outputs = [self.chosen, self.thumbnails, message]
+        self.upload_began_or_ended = message.input
 
-        def upload(chosen: str, event: gr.EventData, request: gr.Request) -> Iterator[tuple[Any, ...]]:
-            kept = from_json(chosen) if event.add else []
-            for said, pages in views.upload(request.session_hash, event.files, kept):
-                yield (gr.skip(), gr.skip(), said) if pages is None else self.showing(pages, said)
+        def upload(chosen: str, event: gr.EventData) -> tuple[Any, ...]:
+            try:
+                pages, notes = uploads.read(event.files, from_json(chosen) if event.add else [])
+            except Exception as error:
+                return gr.skip(), gr.skip(), markup.problem(explained(error))
+            return self.showing(pages, "".join(map(markup.notice, notes)))
 
         def remove(chosen: str, event: gr.EventData) -> tuple[str, ...]:
             gone = (event.index, event.title)
             return self.showing([x for i, x in enumerate(from_json(chosen)) if (i, x.title) != gone])
 
-        uploaded = message.upload(upload, self.chosen, self.outputs, trigger_mode="multiple", **EVENT)
+        settings = EVENT | {"concurrency_limit": 2}  # decoding a large image takes much memory
+        uploaded = message.upload(upload, self.chosen, self.outputs, trigger_mode="multiple", **settings)
         uploaded.success(None, js=f"() => {{ {SETTLE} }}")
         uploaded.failure(None, None, message, js=f"() => {{ {SETTLE} return {json.dumps(LOST)}; }}")
         self.thumbnails.delete(remove, self.chosen, self.outputs, **EVENT)

@@ -1,4 +1,4 @@
-"""From a visitor's files to images. Warnings are caught for the whole process, so open files within a job."""
+"""From a visitor's files to images."""
 
 import json
 import os
@@ -10,7 +10,6 @@ from typing import Any
 
 from PIL import Image
 
-from vlmprune.demo.jobs import Job
 from vlmprune.demo.markup import data_url
 from vlmprune.errors import InputError, collecting_warnings
 from vlmprune.io.documents import open_pages, page_count
@@ -43,9 +42,7 @@ class Uploads:
         """Paths come back from the browser, so only files in these folders are opened."""
         self._folders = [Path(folder).resolve() for folder in folders]
 
-    def read(
-        self, files: Sequence[Mapping[str, Any]], kept: Sequence[Page], job: Job
-    ) -> tuple[list[Page], list[str]]:
+    def read(self, files: Sequence[Mapping[str, Any]], kept: Sequence[Page]) -> tuple[list[Page], list[str]]:
         """The pages of `files` after those `kept`, and what to tell the visitor. One bad file refuses all.
 
         A file has a `name`, and a `path` unless the browser could not send it.
@@ -55,8 +52,6 @@ class Uploads:
         pages, notes, faults, left_out = list(kept), list[str](), [], []
         for file in files:
             name, room = file["name"], MAX_IMAGES - len(pages)
-            job.check()
-            job.status = f"Reading {name}"
             if file.get("size", 0) > MAX_BYTES:
                 size = f"{file['size'] / 2**20:.1f} MB"
                 faults.append(f"{name} is too large at {size}: the limit is {MAX_MEGABYTES} MB")

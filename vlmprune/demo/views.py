@@ -1,6 +1,6 @@
 """What happens when a visitor presses a button. Each view yields the page's parts as they change."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -12,7 +12,7 @@ from vlmprune.demo.jobs import Job, Jobs
 from vlmprune.demo.menu import Menu
 from vlmprune.demo.sheet import Sheet
 from vlmprune.demo.studio import Asked, Column, Studio
-from vlmprune.demo.uploads import Page, Uploads
+from vlmprune.demo.uploads import Uploads
 from vlmprune.errors import InputError
 from vlmprune.inspection import Inspection, nearest_with_attention
 
@@ -26,6 +26,8 @@ class Found:
 
 
 class Parts(NamedTuple):
+    """A status that comes alone leaves the earlier results on the page."""
+
     status: str
     results: str = ""
     details: str = ""
@@ -37,25 +39,13 @@ class Views:
         self.studio, self.uploads = studio, uploads
         self.jobs, self.menu = Jobs(studio.model), Menu(studio.checkpoint)
 
-    def upload(
-        self, visitor: Any, files: Sequence[Mapping[str, Any]], kept: Sequence[Page]
-    ) -> Iterator[tuple[str, list[Page] | None]]:
-        """A message, and at last the new images unless they were refused."""
-        read: list[tuple[list[Page], list[str]]] = []
-        self.jobs.stop(visitor)  # or the upload would wait for results that it makes old
-        for job in self.jobs.run(
-            (visitor, "upload"), lambda x: read.append(self.uploads.read(files, kept, x))
-        ):
-            if read:
-                yield "".join(map(markup.notice, read[0][1])), read[0][0]
-            else:
-                yield markup.status(job), None
-
     def budgets(self, form: Form, method: str, percents: Sequence[int]) -> Iterator[Parts]:
-        return self._compare(form, self.menu.at_budgets(method, percents, form.k), Sheet.cost_chart)
+        columns = self.menu.at_budgets(method, percents, form.k)
+        return self._compare(form, "budgets", columns, Sheet.cost_chart)
 
     def methods(self, form: Form, methods: Sequence[str], percent: int) -> Iterator[Parts]:
-        return self._compare(form, self.menu.at_one_budget(methods, percent, form.k), Sheet.split_charts)
+        columns = self.menu.at_one_budget(methods, percent, form.k)
+        return self._compare(form, "methods", columns, Sheet.split_charts)
 
     def inspect(self, form: Form, percent: int) -> Iterator[Parts]:
         found: list[Found] = []
@@ -65,7 +55,7 @@ class Views:
             job.status = "Following the model's attention"
             found.append(Found(self.studio.inspect(asked, budget, form.max_new_tokens), asked.shown))
 
-        for job in self._run(form, work):
+        for job in self._run(form, "inspect", work):
             if not (job.done.is_set() and found):
                 yield Parts(markup.status(job))
                 continue
@@ -88,19 +78,23 @@ class Views:
         heat = found.inspection.attention_map(found.shown, self.studio.checkpoint.processor, layer)
         return markup.attention_figure(heat, layer, found.inspection.image_share[layer] or 0)
 
-    def _run(self, form: Form, work: Callable[[Job, Asked], None]) -> Iterator[Job]:
+    def _run(self, form: Form, view: str, work: Callable[[Job, Asked], None]) -> Iterator[Job]:
         def whole(job: Job) -> None:
             work(job, self.studio.ask([self.uploads.open(page) for page in form.pages], form.question, job))
 
-        return self.jobs.run(form.visitor, whole)
+        return self.jobs.run(form.visitor, view, whole)
 
-    def _compare(self, form: Form, pruned: list[Column], chart: Callable[[Sheet], str]) -> Iterator[Parts]:
-        sheet = Sheet([Column("Unpruned"), *pruned])
-        for job in self._run(form, lambda _, x: self.studio.compare(x, sheet.columns, form.max_new_tokens)):
-            if not job.done.is_set():  # a chart waits for the end, as drawing it would disturb the times
-                yield Parts(markup.status(job), sheet.cards())
-            elif job.error and not sheet.columns[0].has_begun:
+    def _compare(
+        self, form: Form, view: str, pruned: list[Column], chart: Callable[[Sheet], str]
+    ) -> Iterator[Parts]:
+        sheet = Sheet([Column("Unpruned", size="unpruned"), *pruned])
+        for job in self._run(
+            form, view, lambda _, x: self.studio.compare(x, sheet.columns, form.max_new_tokens)
+        ):
+            if not sheet.columns[0].has_begun:
                 yield Parts(markup.status(job))
+            elif not job.done.is_set():  # a chart waits for the end, as drawing it would disturb the times
+                yield Parts(markup.status(job), sheet.cards())
             else:
                 cards = sheet.cards("failed" if job.error else "stopped")
                 yield Parts(

@@ -5,7 +5,7 @@ import zlib
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import fields
+from dataclasses import fields, replace
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -55,8 +55,14 @@ class EncoderCache:
             yield [encoded for _, encoded in pairs]
 
     def get(self, visual: Visual, plan: EncoderPlan | None) -> Encoded:
+        """The features, with the time that they would take under this plan alone."""
         encoded = self._stored(visual, plan)
-        return encoded if plan else Encoded(encoded.features, encoded.seconds - encoded.selection_seconds)
+        if plan is None:
+            return Encoded(encoded.features, encoded.seconds - encoded.selection_seconds)
+        unused = 0.0 if plan.records_keys else encoded.key_seconds
+        return Encoded(
+            encoded.features, encoded.seconds - unused, encoded.images, encoded.selection_seconds - unused
+        )
 
     def _stored(self, visual: Visual, plan: EncoderPlan | None) -> Encoded:
         key = digest(visual.content, _plan_parts(plan)[0])
@@ -71,7 +77,13 @@ class EncoderCache:
             plan is None or (found.images and not (needs_keys and found.images[0].keys is None))
         ):
             return found
-        return encode(self.family, visual, plan or self._reader)
+        encoded = encode(self.family, visual, plan or self._reader)
+        if found is None:
+            return encoded
+        # This pass only records more. The earlier time stands for the work that both did, because a second
+        # measurement would show as a saving or a cost between plans that run the same encoder.
+        added = encoded.selection_seconds - found.selection_seconds
+        return replace(encoded, seconds=found.seconds + added, key_seconds=added if found.images else 0.0)
 
 
 class DiskEncoderCache(EncoderCache):
@@ -120,6 +132,7 @@ def _write(path: Path, encoded: Encoded) -> None:
             else:
                 images[i][name] = value
     noted |= {"traces": images, "selection_seconds": encoded.selection_seconds}
+    noted["key_seconds"] = encoded.key_seconds
     copies = {name: x.cpu().contiguous().clone() for name, x in named.items()}
     metadata = {key: json.dumps(value) for key, value in noted.items()}
     write_bytes(path, save(copies, {**metadata, "checksum": str(_checksum(copies))}))
@@ -156,4 +169,5 @@ def _read(path: Path, device: torch.device) -> Encoded | None:
         for i, own in enumerate(noted.get("traces", ())):  # an older file lacks the later fields
             own |= {x: stored[key] for x in names if (key := f"trace {i} {x}") in stored}
             images.append(EncoderOutput(**{names[x]: own[x] for x in names if x in own}))
-    return Encoded(features, noted["seconds"], images, noted.get("selection_seconds", 0.0))
+    parts = noted.get("selection_seconds", 0.0), noted.get("key_seconds", 0.0)
+    return Encoded(features, noted["seconds"], images, *parts)

@@ -55,6 +55,7 @@ class Encoded:
     seconds: float
     images: Sequence[EncoderOutput] = ()  # if made under a plan that needs the encoder
     selection_seconds: float = 0.0  # the part of `seconds` that the plan added
+    key_seconds: float = 0.0  # the part of that which recording keys added, if a pass without them was timed
 
 
 def visuals_of(family: Family, inputs: Mapping[str, Any]) -> Iterator[Visual]:

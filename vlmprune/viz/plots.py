@@ -16,13 +16,14 @@ COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9")
 MARKERS = "osD^vP"
 
 
-def _chart(title: str, across: str, size: tuple[float, float] = (5.2, 3.3)) -> tuple[Figure, Axes]:
-    figure = Figure(figsize=size, dpi=150, layout="constrained")
+def _chart(title: str, across: str) -> tuple[Figure, Axes]:
+    # The figure is small, so that its text can still be read at the width of a phone.
+    figure = Figure(figsize=(4.4, 3.2), dpi=150, layout="constrained")
     axes = figure.subplots()
     axes.set_title(title, loc="left", fontsize=11, fontweight="bold")
     axes.set_xlabel(across)
     axes.spines[["top", "right"]].set_visible(False)
-    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    axes.xaxis.set_major_locator(MaxNLocator("auto", integer=True))
     axes.set_axisbelow(True)
     axes.grid(axis="y", color="0.92")
     return figure, axes
@@ -31,6 +32,18 @@ def _chart(title: str, across: str, size: tuple[float, float] = (5.2, 3.3)) -> t
 def _in_percent(axes: Axes, top: float | None = None) -> None:
     axes.set_ylim(0, top)
     axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
+
+
+def _legend_below(figure: Figure) -> None:
+    figure.legend(
+        frameon=False,
+        loc="outside lower center",
+        ncols=3,
+        handlelength=0.8,
+        columnspacing=0.9,
+        handletextpad=0.4,
+        fontsize=9.5,
+    )
 
 
 def image_share_plot(shares: Sequence[float | None], token_share: float) -> Figure:
@@ -56,25 +69,27 @@ def hit_rate_plot(rates: Sequence[float | None], budget: int) -> Figure:
 
 
 def cache_split_plot(name: str, split: Mapping[str, Sequence[float]]) -> Figure:
-    figure, axes = _chart(f"What {name} holds", "Layer", (4, 3))
+    figure, axes = _chart(f"What {name} holds", "Layer")
     below = [0.0] * len(next(iter(split.values())))
-    for (kind, counts), colour in zip(split.items(), (COLOURS[4], COLOURS[0], "0.7"), strict=True):
+    labels = ("older text", "older image", "recent (newest tokens)")
+    for counts, label, colour in zip(split.values(), labels, (COLOURS[4], COLOURS[0], "0.7"), strict=True):
         axes.bar(
-            range(len(counts)), counts, 1, below, color=colour, label=kind, edgecolor="white", linewidth=0.3
+            range(len(counts)), counts, 1, below, color=colour, label=label, edgecolor="white", linewidth=0.3
         )
         below = [a + b for a, b in zip(below, counts, strict=True)]
     axes.set_ylabel("Entries per head")
-    figure.legend(frameon=False, loc="outside lower center", ncols=3)
+    _legend_below(figure)
     return figure
 
 
-def cost_plot(budgets: Sequence[float], costs: Mapping[str, Sequence[float]]) -> Figure:
-    """Budgets and costs are shares of the unpruned model's."""
-    figure, axes = _chart("Cost against budget, as a share of unpruned", "Budget", (6, 3.3))
-    for (name, values), colour, marker in zip(costs.items(), COLOURS, MARKERS, strict=False):
-        axes.plot(budgets, values, color=colour, marker=marker, label=name)
-    axes.set_xlim(0, 1.04)
-    axes.set_xticks(budgets, [f"{budget:.0%}" for budget in budgets])
-    _in_percent(axes, 1.08 * max(max(values) for values in costs.values()))
-    figure.legend(frameon=False, loc="outside lower center", ncols=len(costs))
+def cost_plot(sizes: Sequence[str], costs: Mapping[str, Sequence[float]]) -> Figure:
+    """A group of bars for each size. The costs are shares of the unpruned model's."""
+    figure, axes = _chart("Cost, as a share of unpruned", "Budget")
+    width = 0.8 / len(costs)
+    for number, (name, values) in enumerate(costs.items()):
+        offset = (number + 0.5) * width - 0.4
+        axes.bar([i + offset for i in range(len(sizes))], values, width, color=COLOURS[number], label=name)
+    axes.set_xticks(range(len(sizes)), [size.replace(", ", "\n") for size in sizes])
+    _in_percent(axes)
+    _legend_below(figure)
     return figure
