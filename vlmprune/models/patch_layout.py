@@ -31,11 +31,21 @@ class PatchLayout:
     def patches(self, grid: Grid) -> int:
         return grid[0] * grid[1] * self.merge**2
 
-    def by_token(self, grid: Grid) -> Tensor:
+    def patch_grids(self, grids: Sequence[Grid], arguments: Mapping[str, Any]) -> list[Grid]:
+        """The rows and columns of patches in each image, given the tower's arguments.
+
+        An image that comes whole can end in a row or a column of patches that is too narrow to make tokens.
+        The layers attend to those patches, and the merger then discards them.
+        """
+        if self.pixels == "whole" and (sizes := arguments.get("image_sizes")) is not None:
+            return [(rows, columns) for rows, columns in (torch.as_tensor(sizes) // self.patch).tolist()]
+        return [(rows * self.merge, columns * self.merge) for rows, columns in grids]
+
+    def by_token(self, patch_grid: Grid) -> Tensor:
         """[tokens, patches of a token], numbered within the image."""
-        numbers, merge = torch.arange(self.patches(grid)), self.merge
+        numbers, merge = torch.arange(patch_grid[0] * patch_grid[1]), self.merge
         if self.order == "raster":
-            numbers = numbers.view(grid[0], merge, grid[1], merge).transpose(1, 2)
+            numbers = numbers.view(patch_grid).unfold(0, merge, merge).unfold(1, merge, merge)
         return numbers.reshape(-1, merge**2)
 
     def fits(self, pixels: Tensor, grids: Sequence[Grid]) -> bool:

@@ -37,6 +37,7 @@ class PackedPass(EncoderPass):
         assert tower.layout is not None
         self.layout, self._grids = tower.layout, [grid_of(image) for image in images]
         self._cells = [rows * columns for rows, columns in self._grids]
+        self._patch_grids: list[Grid] = []
         self._dropped = torch.zeros(sum(self._cells), dtype=torch.bool)  # by cell
         self._places: Tensor | None = None  # each cell's, if the layers get them in another order
         self._by_token: dict[bool, Rows] = {}  # the cells that embedders, and mergers, run on
@@ -50,7 +51,9 @@ class PackedPass(EncoderPass):
     def enter(self, arguments: dict[str, Any]) -> None:
         super().enter(arguments)
         pixels = arguments["pixel_values" if "pixel_values" in arguments else "hidden_states"].detach()
-        if not self.layout.fits(pixels, self._grids):
+        self._patch_grids, merge = self.layout.patch_grids(self._grids, arguments), self.layout.merge
+        merged = [(rows // merge, columns // merge) for rows, columns in self._patch_grids]
+        if merged != self._grids or not self.layout.fits(pixels, self._grids):
             raise _mismatch()
         if self.layout.token_order is not None:
             self._places = self.layout.token_order(arguments)
@@ -78,13 +81,13 @@ class PackedPass(EncoderPass):
 
     def _begin(self, hidden: Tensor) -> None:
         layout, slots = self.layout, hidden.shape[:-1].numel()
-        lengths = [layout.class_tokens + layout.patches(grid) for grid in self._grids]
+        lengths = [layout.class_tokens + rows * columns for rows, columns in self._patch_grids]
         widths = [hidden.shape[1]] * len(lengths) if layout.images == "padded" else lengths
         if sum(widths) != slots:
             raise _mismatch()
         starts, by_token = [0, *accumulate(widths)][:-1], cache(layout.by_token)
         self._ranges = [range(start, start + n) for start, n in zip(starts, lengths, strict=True)]
-        pairs = zip(self._grids, starts, strict=True)
+        pairs = zip(self._patch_grids, starts, strict=True)
         self._slots = torch.cat([by_token(grid) + (start + layout.class_tokens) for grid, start in pairs])
         if self._places is not None:
             self._slots = self._slots[self._places]
@@ -140,14 +143,14 @@ class PackedPass(EncoderPass):
         for number, (image, dropped) in enumerate(
             zip(self.images, self._dropped.split(self._cells), strict=True)
         ):
-            area = self.layout.merge**2
+            rows, columns = self._patch_grids[number]
             yield EncoderOutput(
                 skipped=among_tokens(image, dropped),
                 effort=among_tokens(image, (~dropped).float()),
                 tiles=1,
                 tiles_encoded=1,
-                patches=len(dropped) * area,
-                patches_layer_average=float((~dropped).sum()) * area,
+                patches=rows * columns,
+                patches_layer_average=rows * columns - float(dropped.sum()) * self.layout.merge**2,
                 features=among_tokens(image, features[number]) if features else None,
                 saliency=among_tokens(image, saliency[number]) if saliency else None,
                 keys=among_tokens(image, keys[number]) if keys else None,
