@@ -5,8 +5,8 @@ from dataclasses import replace
 
 import torch
 from torch import Tensor
-from torch.nn.functional import adaptive_avg_pool2d
 
+from vlmprune.devices import average_pool
 from vlmprune.models.base import Family, Inputs
 from vlmprune.spans import ImageSpan, Tile
 
@@ -62,4 +62,4 @@ def _shapes(count: int) -> list[tuple[int, int]]:
 
 def _unlikeness(pixels: Tensor, shape: tuple[int, int]) -> Tensor:
     whole = pixels[:-1].unflatten(0, shape).permute(2, 0, 3, 1, 4).flatten(1, 2).flatten(2)
-    return (adaptive_avg_pool2d(whole, pixels.shape[-1]) - pixels[-1]).square().mean()
+    return (average_pool(whole, *pixels.shape[-2:]) - pixels[-1]).square().mean()

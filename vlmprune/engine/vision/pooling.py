@@ -8,8 +8,9 @@ from math import isqrt
 
 import torch
 from torch import Tensor
-from torch.nn.functional import adaptive_avg_pool2d, pad
+from torch.nn.functional import pad
 
+from vlmprune.devices import average_pool
 from vlmprune.spans import ImageSpan, Tile
 
 
@@ -48,7 +49,7 @@ def _pooled(tile: Tile, patches: Tensor) -> Tensor:
     top, left = (down * side - rows) // 2, (across * side - columns) // 2
     grid = grid.reshape(count, down * side, across * side, width)[:, top : top + rows, left : left + columns]
     if (rows, columns) != (tile.rows, tile.columns):
-        planes = adaptive_avg_pool2d(grid.permute(0, 3, 1, 2).flatten(0, 1), (tile.rows, tile.columns))
+        planes = average_pool(grid.permute(0, 3, 1, 2).flatten(0, 1), tile.rows, tile.columns)
         grid = planes.unflatten(0, (count, width)).permute(0, 2, 3, 1)
     tokens = (pad(grid, (0, 0, 0, tile.row_end)) if tile.row_end else grid).flatten(1, 2)
     if tile.before or tile.after:

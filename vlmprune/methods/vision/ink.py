@@ -67,9 +67,9 @@ class Ink(Tiles):
         own, places = weights.gather(1, blanks), blanks[..., None].expand(-1, -1, patches.hidden.shape[2])
         with torch.autocast(own.device.type, enabled=False):
             clusters = _clusters(patches.hidden.gather(1, places).float(), own, counts, wanted)
-        # Each joins the first of its cluster.
-        firsts = torch.full_like(blanks, weights.shape[1])
-        firsts.scatter_reduce_(1, clusters, blanks.masked_fill(own == 0, weights.shape[1]), "amin")
+        # Each joins the first of its cluster. MPS cannot scatter the minimum of 64-bit integers.
+        firsts = torch.full_like(blanks, weights.shape[1], dtype=torch.int32)
+        firsts.scatter_reduce_(1, clusters, blanks.int().masked_fill(own == 0, weights.shape[1]), "amin")
         targets = torch.arange(weights.shape[1], device=weights.device).repeat(len(weights), 1)
         targets.scatter_(1, blanks, torch.where(own > 0, firsts.gather(1, clusters), blanks))
         return Groups(numbered(targets), (weights.shape[1] - counts + wanted).tolist())

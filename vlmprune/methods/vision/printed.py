@@ -1,8 +1,8 @@
 """How much of an image is print, from one view of the whole of it."""
 
 from torch import Tensor
-from torch.nn.functional import adaptive_avg_pool2d
 
+from vlmprune.devices import average_pool
 from vlmprune.methods.vision.content import brightness, fine_detail, holds_print
 
 SIDE = 384  # pixels. Every view is brought to this, so that one set of constants serves all families
@@ -13,7 +13,7 @@ FOR_PRINT = 'kivi, ink, or novel with keep="auto"'  # the plans that keep it
 
 def printed_share(pixels: Tensor) -> Tensor:
     """[images] from [images, planes, height, width]: the share of cells with print; 0 for a photograph."""
-    grey = brightness(adaptive_avg_pool2d(pixels.float(), SIDE)[:, None])
+    grey = brightness(average_pool(pixels.float(), SIDE, SIDE)[:, None])
     cells = grey[:, 0].unflatten(1, (-1, CELL)).unflatten(3, (-1, CELL))
     is_inked = cells.amax(dim=(2, 4)) - cells.amin(dim=(2, 4)) > INK
     return is_inked.float().mean(dim=(1, 2)) * holds_print(grey, fine_detail(grey))
