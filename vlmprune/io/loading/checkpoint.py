@@ -114,7 +114,7 @@ class Checkpoint:
         return plan.fitted(self.family, self.config.text_config.num_hidden_layers, self.config.name_or_path)
 
     def dtype_for(self, name: str, device: torch.device) -> torch.dtype:
-        dtype = pick_dtype(name, device)
+        dtype = pick_dtype(name, device, self.config.dtype or self.config.text_config.dtype)
         return (
             torch.float32
             if name == "auto" and dtype == torch.float16 and self.family.overflows_float16
