@@ -289,6 +289,93 @@ def test_a_bad_form_gets_a_message(page):
     refused("Add an image")
 
 
+def test_a_bad_value_leaves_the_results_and_its_message_clears(page):
+    shorten(page)
+    tick(page, "50%", "25%")
+    question, problem = page.get_by_role("textbox", name="Question"), page.locator(".vp-problem")
+    question.fill("w1")
+    answers = [answer_of(card) for card in run(page, "Compare budgets", "saved plan", "at 10%")]
+    for field, bad in [(question, " "), (question, "<image>"), (box(page, "Longest answer"), "2.5")]:
+        good = field.input_value()
+        field.fill(bad)
+        press(page, "Compare budgets")
+        expect(problem).to_be_visible()
+        assert [answer_of(card) for card in seen(page, ".vp-card").all()] == answers
+        expect(page.get_by_alt_text("Cost against budget")).to_be_visible()
+        expect(seen(page, ".vp-old")).to_be_visible()
+        field.fill(good)
+        expect(page.locator(".vp-problem, .vp-old")).to_have_count(0)
+
+
+def test_a_run_holds_up_no_upload_and_only_its_own_stop_ends_it(page, folder):
+    (folder / "bad.txt").write_text("Some notes.")
+    shorten(page)
+    with held(folder):
+        press(page, "Compare budgets")
+        expect(seen(page, ".vp-answer").first).to_contain_text("w")
+        upload(page, folder / "bad.txt")
+        expect(page.locator("#upload .vp-problem")).to_contain_text("bad.txt")
+        upload(page, folder / "0.png")
+        expect_images(page, "0.png")
+        expect(page.get_by_role("button", name="Two images")).to_be_enabled()
+        expect(page.get_by_role("button", name="Compare budgets")).to_be_disabled()
+        tab(page, "Methods")
+        press(page, "Compare methods")
+        expect(seen(page, ".vp-busy")).to_contain_text("Waiting for the model")
+        press(page, "Stop")
+        expect(seen(page, ".vp-results .vp-status")).to_have_text("Stopped")
+        tab(page, "Attention")
+        press(page, "Inspect")
+        expect(seen(page, ".vp-busy")).to_contain_text("Waiting for the model")
+    expect(page.locator(".vp-map")).to_be_visible()
+    tab(page, "Budgets")
+    expect(seen(page, ".vp-results .vp-status")).to_have_text("Done")
+    expect(seen(page, ".vp-card dl")).to_have_count(5)
+
+
+def test_buttons_are_disabled_during_an_upload(page, folder):
+    def expect_disabled(is_disabled, *names):
+        for name in names:
+            button = page.get_by_role("button", name=name, exact=True)
+            expect(button).to_have_js_property("disabled", is_disabled)
+
+    sent = []
+    page.route("**/upload", lambda route: sent.append(route), times=1)
+    upload(page, folder / "0.png")
+    expect_disabled(True, "Compare budgets", "Two images", "Remove coffee.jpg")
+    tab(page, "Attention")
+    expect_disabled(True, "Inspect")
+    sent[0].continue_()
+    expect_disabled(False, "Inspect", "Two images", "Remove 0.png")
+    tab(page, "Budgets")
+    expect_disabled(False, "Compare budgets")
+
+
+def test_a_phone_has_large_targets_and_filters_for_the_methods(page):
+    def expect_usable():
+        targets = seen(page, "button:not([aria-hidden=true] *), summary, label:has([type=checkbox])")
+        sizes = targets.evaluate_all("all => all.map(x => [x.outerHTML, x.offsetWidth, x.offsetHeight])")
+        assert len(sizes) > 10 and [x for x in sizes if min(x[1:]) < 44] == []
+        page.wait_for_function("document.documentElement.scrollWidth <= 380")
+
+    page.set_viewport_size({"width": 380, "height": 800})
+    shorten(page)
+    page.get_by_label("Method", exact=True).click()
+    page.keyboard.type("kivi")
+    expect(page.get_by_role("option")).to_contain_text(["kivi: "])
+    expect(page.get_by_role("option")).to_have_count(1)
+    page.get_by_role("option").click()
+    tick(page, "50%", "25%", "5%")
+    assert len(run(page, "Compare budgets", "kivi at 2 bits")) == 2  # 10% and 5% are the same plan
+    expect_usable()
+    tab(page, "Methods")
+    page.get_by_label("Filter the methods").fill("Zip")
+    expect(seen(page, "#methods label")).to_have_text([x for x in METHODS if "zip" in x])
+    tick(page, "visionzip")
+    run(page, "Compare methods", "saved plan", "lookm", "snapkv", "visionzip")
+    expect_usable()
+
+
 def test_a_press_just_after_the_results_is_not_lost(page, folder):
     shorten(page)
     with held(folder, "linger"):

@@ -120,7 +120,7 @@ def _budgets(views: Views, tray: Tray, form: list[Any]) -> None:
             budgets = gr.CheckboxGroup(BUDGETS, value=[50, 25, 10], label="Budgets", info=menu.sizing(first))
         buttons = Buttons("Compare budgets", tray.upload_began_or_ended)
     method.change(lambda x: gr.update(info=menu.sizing(x)), method, budgets, **EVENT)
-    Results(views, views.budgets, buttons, [*form, method, budgets])
+    Results(views, "budgets", buttons, [*form, method, budgets])
 
 
 def _methods(views: Views, tray: Tray, form: list[Any]) -> None:
@@ -135,7 +135,7 @@ def _methods(views: Views, tray: Tray, form: list[Any]) -> None:
         buttons = Buttons("Compare methods", tray.upload_began_or_ended)
     guide = gr.HTML(markup.method_guide(lines, first), elem_id="guide")
     methods.change(lambda x: markup.method_guide(lines, x), methods, guide, **EVENT)
-    Results(views, views.methods, buttons, [*form, methods, budget])
+    Results(views, "methods", buttons, [*form, methods, budget])
 
 
 def _attention(views: Views, tray: Tray, form: list[Any]) -> None:
@@ -146,7 +146,7 @@ def _attention(views: Views, tray: Tray, form: list[Any]) -> None:
         )
         budget = gr.Dropdown(BUDGETS, value=25, label="SnapKV's budget", filterable=False)
         buttons = Buttons("Inspect", tray.upload_began_or_ended)
-    results = Results(views, views.inspect, buttons, [*form, budget])
+    results = Results(views, "inspect", buttons, [*form, budget])
     # One listener draws every map, from the layer as it is by then, so a late one cannot replace a newer.
     gr.on(
         [layer.change, results.details.change],

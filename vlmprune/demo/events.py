@@ -59,11 +59,11 @@ class Buttons:
 
 
 class Results:
-    """`inputs` are the form's four, and then the view's own."""
+    """`name` is a method of `views`. `inputs` are the form's four, and then the view's own."""
 
-    def __init__(
-        self, views: Views, view: Callable[..., Iterator[Parts]], buttons: Buttons, inputs: list[Any]
-    ) -> None:
+    def __init__(self, views: Views, name: str, buttons: Buttons, inputs: list[Any]) -> None:
+        view: Callable[..., Iterator[Parts]] = getattr(views, name)
+
         def parts_for(visitor: Any, values: tuple[Any, ...]) -> Iterator[Parts]:
             try:
                 yield from view(Form.checked(visitor, views.studio.layers, *values[:4]), *values[4:])
@@ -71,7 +71,7 @@ class Results:
                 yield Parts(markup.problem(str(error)))
 
         def stop(request: gr.Request) -> None:
-            views.jobs.stop(request.session_hash, view.__name__)
+            views.jobs.stop(request.session_hash, name)
 
         def run(request: gr.Request, *values: Any) -> Iterator[dict[Any, Any]]:
             shown: dict[Any, Any] = {}
