@@ -7,7 +7,6 @@ from itertools import product as every_pair
 
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
 
 from vlmprune.devices import upload
 from vlmprune.engine.blocks import (
@@ -17,6 +16,7 @@ from vlmprune.engine.blocks import (
     query_blocks,
     widens,
 )
+from vlmprune.engine.sdpa import attend_at_any_length
 
 
 class QueryWeights:
@@ -202,7 +202,7 @@ def step_probabilities(logits: Tensor, masked: Tensor | None) -> Tensor:
 
 def attend_once(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float) -> Tensor:
     """SDPA for a single query."""
-    output = scaled_dot_product_attention(grouped(query, key), key, value, mask, scale=scale)
+    output = attend_at_any_length(grouped(query, key), key, value, mask, scale)
     return output.reshape(len(query), 1, -1, value.shape[3])
 
 

@@ -15,8 +15,7 @@ from vlmprune.engine.kv.evictor import Evictor
 from vlmprune.engine.kv.keyless import StaticStates
 from vlmprune.engine.kv.workspace import Workspace
 from vlmprune.engine.scores import attend_once, grouped, is_plain_float, step_probabilities
-
-MASK_ALIGNMENT = 16
+from vlmprune.engine.sdpa import MASK_ALIGNMENT
 
 
 class StaticDecode:
