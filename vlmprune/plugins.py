@@ -7,6 +7,7 @@ import hashlib
 import os
 import re
 import sys
+import threading
 import traceback
 from dataclasses import dataclass, fields
 from functools import cache
@@ -23,6 +24,8 @@ from vlmprune.options import NO_METHOD
 ENTRY_POINTS = "vlmprune.methods"
 # A config, or `prune`, would take an option of such a name for itself.
 RESERVED_OPTIONS = ("method", "config", "processor", "model", "version", "plugin", "label")
+# A thread waits for the methods that another is loading. A plug-in's own code may take the lock again.
+_LOADING = threading.RLock()
 Registered = TypeVar("Registered", bound=type[Method])
 
 
@@ -65,8 +68,9 @@ def _add_options(method: type[Method]) -> None:
 
 def known_methods() -> dict[str, type[Method]]:
     """Ours, those of installed packages, and any that were registered."""
-    _load_installed()
-    return METHODS
+    with _LOADING:
+        _load_installed()
+        return dict(METHODS)  # a copy, which a later registration cannot change while it is being read
 
 
 @cache
@@ -88,7 +92,12 @@ def _load_installed() -> None:
 
 def load_plugin(file: str | os.PathLike[str]) -> None:
     """Run a Python file that registers methods. It may import the files beside it."""
-    path, before = Path(file).expanduser().resolve(), dict(known_methods())
+    with _LOADING:
+        _run_plugin(file)
+
+
+def _run_plugin(file: str | os.PathLike[str]) -> None:
+    path, before = Path(file).expanduser().resolve(), known_methods()
     name = f"vlmprune_plugin_{hashlib.sha256(os.fsencode(path)).hexdigest()[:12]}"
     if (spec := spec_from_file_location(name, path)) is None or path.suffix != ".py":
         raise OptionError(f"a plug-in is a Python file, and {file} does not end in .py")

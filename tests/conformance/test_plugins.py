@@ -1,6 +1,8 @@
 """A user's own methods: what they are given, how they become known, and how their faults are named."""
 
 import sys
+import threading
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -307,3 +309,26 @@ def test_installed_packages_bring_methods_and_a_name_imports_nothing(tmp_path, m
         with pytest.raises(VLMPruneError, match="unknown method"):
             make_plan(name, None, {})
     assert "stray_mine" not in sys.modules
+
+
+def test_a_thread_waits_for_the_installed_methods_that_another_is_loading(monkeypatch):
+    started, answered = threading.Event(), threading.Event()
+
+    class Slow(CacheMethod):
+        def score(self, entries):
+            raise NotImplementedError
+
+    def load():
+        started.set()
+        answered.wait(0.5)  # it ends early only if the other thread has not waited
+        plugins.METHODS["slow"] = Slow
+
+    waiting = [SimpleNamespace(load=load)]
+    monkeypatch.setattr(plugins, "_entry_points", lambda: waiting)
+    (loader := threading.Thread(target=plugins.known_methods)).start()
+    started.wait()
+    names = list(plugins.known_methods())
+    answered.set()
+    loader.join()
+    del plugins.METHODS["slow"]
+    assert "slow" in names
