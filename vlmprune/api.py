@@ -48,7 +48,7 @@ def prune(
     family = family_of(inner)(inner, processor)
     decoder = family.decoder
     check_decoder(decoder)
-    plan = plan.fitted(type(family), len(decoder.layers), family.config.name_or_path)
+    plan = plan.fitted(type(family), len(decoder.layers), family.config)
     place_cuts(plan.tokens, describe_layers(decoder))
     mask_format(decoder.config._attn_implementation)
     _set(model, plan, family)

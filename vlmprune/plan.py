@@ -80,7 +80,7 @@ class Plan:
         return tuple(sorted({*own, *([0] if self.vision else [])}))
 
     def fitted(
-        self, family: type[Family], layers: int, checkpoint: str = "", needs_counts: bool = False
+        self, family: type[Family], layers: int, config: Any = None, needs_counts: bool = False
     ) -> Plan:
         """The plan with `auto` resolved. One that this model cannot follow is refused.
 
@@ -89,7 +89,7 @@ class Plan:
         if self.auto is not None:
             cut = 0 if family.has_encoder else late_cut(layers)
             is_fixed = needs_counts or not family.has_encoder
-            may_retile = checkpoint in family.retiled_checkpoints and not needs_counts
+            may_retile = config is not None and family.auto_retiles(config) and not needs_counts
             methods = self.auto.methods_for(family.auto_plan, family.is_measured, cut, is_fixed, may_retile)
             chosen: dict[str, Any] = {method.stage: method for method in methods}
             return replace(self, auto=None, **chosen).fitted(family, layers)
@@ -131,8 +131,7 @@ class Plan:
         return None
 
     def caveats(self, family: Family) -> list[str]:
-        """A Hub id alone tells a checkpoint from its fine-tunes, so a local copy counts as unmeasured."""
-        is_measured = family.config.name_or_path in family.measured_checkpoints
+        is_measured = family.was_measured_on(family.config)
         return [x.caveat for x in self.methods if x.caveat and not (is_measured and x.caveat == UNMEASURED)]
 
     def unnamed_methods(self) -> list[str]:
@@ -266,6 +265,6 @@ def _route(key: str, methods: list[Method]) -> tuple[Method, str]:
         qualified = " or ".join(f"{method.name}.{name}" for method in owners)
         raise OptionError(f"option {name!r} fits more than one method: write {qualified}")
     hint = suggestion(name, [known for method in methods for known in method.options()])
-    if elsewhere := [other for other, method in METHODS.items() if name in method().options()]:
+    if elsewhere := [other for other, method in known_methods().items() if name in method().options()]:
         hint = f"it belongs to {', '.join(elsewhere)}; {hint}"
     raise OptionError(f"{names} has no option {key!r}; {hint}")

@@ -5,15 +5,18 @@ import warnings
 import pytest
 import torch
 from support.dropping_oracle import shown
+from support.published import weightless
 from support.registry import TOKEN_METHODS
 from support.scenes import page, photograph, scene_inputs, scene_model
 from support.tiny import assert_close, batch, generate, kept_positions, prompt, step_logits, tiny_model
 from support.zoo import IMAGE, VARIANTS
 
 from vlmprune import VLMPruneError, VLMPruneWarning, last_report, prune
+from vlmprune.api import plan_of
 from vlmprune.methods.auto import UNMEASURED
 from vlmprune.methods.tokens.novel import ALL_AT, PHOTO_KEEP
 from vlmprune.methods.vision.printed import printed_share
+from vlmprune.models import family_of
 
 TOKENS = 24**2
 
@@ -138,11 +141,18 @@ def test_plans_that_keep_the_print_do_not_warn(plan):
     assert not any("invents" in x for x in warned(model, page, 64))
 
 
-@pytest.mark.parametrize(
-    ("name", "is_measured"), [("HuggingFaceTB/SmolVLM-256M-Instruct", True), ("me/SmolVLM-tuned", False)]
-)
-def test_auto_counts_as_measured_only_on_its_checkpoints(name, is_measured):
+@pytest.mark.parametrize("name", ["HuggingFaceTB/SmolVLM-256M-Instruct", "me/SmolVLM-tuned"])
+def test_a_name_does_not_make_auto_count_as_measured(name):
     model = model_for("idefics3")
     model.config.name_or_path = name
     prune(model, "auto")(**scene_inputs("idefics3", [[(page, 1, 2)]]))
-    assert (UNMEASURED not in last_report(model).notes) == is_measured
+    assert UNMEASURED in last_report(model).notes
+
+
+@pytest.mark.parametrize(
+    ("checkpoint", "is_measured"),
+    [("smolvlm", True), ("granite-docling", True), ("smoldocling", False), ("smolvlm2", False)],
+)
+def test_auto_counts_as_measured_only_on_its_checkpoints(checkpoint, is_measured):
+    model = prune(weightless(checkpoint), "auto")
+    assert plan_of(model).caveats(family_of(model)(model)) == ([] if is_measured else [UNMEASURED])

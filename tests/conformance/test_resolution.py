@@ -5,6 +5,7 @@ import pytest
 import torch
 from PIL import Image, ImageDraw, ImageFont
 from support.pretend import Pretend, put
+from support.published import weightless
 from support.scenes import page, photograph, scene_inputs, scene_model
 from support.tiny import assert_close, tiny_model
 
@@ -119,13 +120,11 @@ def test_stored_features_keep_the_new_mosaic(tmp_path):
 
 def test_auto_takes_it_only_where_it_was_measured():
     def plan(checkpoint, effort=0.4):
-        model = tiny_model("idefics3")
-        model.config.name_or_path = checkpoint
-        return str(plan_of(prune(model, "auto", effort=effort)))
+        return str(plan_of(prune(weightless(checkpoint), "auto", effort=effort)))
 
-    assert "resolution=auto" in plan("HuggingFaceTB/SmolVLM-256M-Instruct")
-    assert "resolution" not in plan("HuggingFaceTB/SmolVLM-256M-Instruct", effort=0.5)
-    assert "resolution" not in plan("ibm-granite/granite-docling-258M") + plan("my/fine-tune")
+    assert "resolution=auto" in plan("smolvlm")
+    assert "resolution" not in plan("smolvlm", effort=0.5)
+    assert "resolution" not in plan("granite-docling") + plan("smoldocling") + plan("smolvlm2")
 
 
 @pytest.mark.parametrize(

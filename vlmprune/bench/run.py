@@ -37,7 +37,7 @@ def run_bench(
     for plan in plans:
         name = "+".join(method.name for method in plan.methods)
         config = model.config
-        plan = plan.fitted(family_of(model), config.text_config.num_hidden_layers, config.name_or_path)
+        plan = plan.fitted(family_of(model), config.text_config.num_hidden_layers, config)
         arms[name] = Arm(runner, request, plan, settings=settings if plan.bound else {})
         if name == "fastv" and (obstacle := too_large_for_eager(model, request)):
             notes.append(obstacle)

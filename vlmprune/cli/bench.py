@@ -70,6 +70,7 @@ def add_arguments(parser: Parser) -> None:
     add("--kvpress", metavar="PYTHON", help="also time kvpress, with the interpreter of its own environment")
     add("--json", action="store_true", help="print one JSON object")
     add_model_arguments(parser)
+    parser.set_defaults(model=None)  # so that --shape can refuse any --model
     shapes = parser.add_argument_group("random weights, instead of --model")
     shapes.add_argument("--shape", metavar="NAME", help=", ".join(SHAPES))
     for flag, meaning in zip(
@@ -80,6 +81,8 @@ def add_arguments(parser: Parser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> None:
+    if arguments.model is None and not arguments.shape:
+        arguments.model = DEFAULT_MODEL
     plans = _plans(arguments)
     _check_flags(arguments, plans)
     options = LoadOptions.among(vars(arguments))
@@ -160,12 +163,12 @@ def _check_flags(arguments: argparse.Namespace, plans: list[Plan]) -> None:
             raise OptionError(f"--{name} may be {most:,} at most")
     given = {name for name in MODEL_FLAGS if getattr(arguments, name)}
     if isinstance(SHAPES.get(arguments.shape), PageShape):
-        if arguments.model != DEFAULT_MODEL or given - set(PAGE_FLAGS):
+        if arguments.model is not None or given - set(PAGE_FLAGS):
             raise OptionError(
                 "this --shape brings its own model: of the options for a model and its images, "
                 "it takes only IMAGE, --pages, --dpi and --max-pixels"
             )
-    elif arguments.shape and (arguments.model != DEFAULT_MODEL or given):
+    elif arguments.shape and (arguments.model is not None or given):
         raise OptionError(
             "--shape brings its own model and images: leave out --model, IMAGE and their options"
         )

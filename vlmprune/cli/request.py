@@ -7,7 +7,6 @@ from typing import Any
 
 from PIL import Image
 
-from vlmprune.cli.arguments import DEFAULT_MODEL
 from vlmprune.cli.output import quiet_libraries
 from vlmprune.errors import InputError, OptionError
 from vlmprune.io.documents import PAGED_SUFFIXES
@@ -17,7 +16,7 @@ from vlmprune.io.video import DEFAULT_FRAMES, Video, is_video
 from vlmprune.io.visuals import MAX_IMAGES, open_visuals, split_pages, with_pages
 
 Visual = Image.Image | Video
-DEFAULT_EDGE, SMALL_EDGE = 1024, 512  # for the default model, whose own 2048 is slow on a CPU
+DEFAULT_EDGE, SMALL_EDGE = 1024, 512  # for SmolVLM-256M, whose own 2048 is slow on a CPU
 
 
 def check_prompt(prompt: str) -> None:
@@ -67,6 +66,7 @@ class ChosenModel:
         quiet_libraries()
         from vlmprune.io.loading import Checkpoint, pick_device, pick_dtype  # slow, so after the quick checks
         from vlmprune.io.loading.processes import join_processes
+        from vlmprune.models.idefics3 import is_smolvlm_256m
 
         self.name, self.device_map = arguments.model, arguments.device_map
         self.processes: Any  # accelerate's state, if there are several
@@ -74,9 +74,12 @@ class ChosenModel:
             join_processes(arguments.device) if joins_processes else (None, pick_device(arguments.device))
         )
         pick_dtype(arguments.dtype, self.device)  # a bad name should not wait for a download
-        default_edge = SMALL_EDGE if small or any(isinstance(x, Video) for x in visuals) else DEFAULT_EDGE
-        edge = arguments.longest_edge or (default_edge if self.name == DEFAULT_MODEL else None)
-        self.longest_edge, self.checkpoint = edge, Checkpoint.open(self.name, edge, self.options)
+        self.longest_edge = arguments.longest_edge
+        self.checkpoint = Checkpoint.open(self.name, self.longest_edge, self.options)
+        if self.longest_edge is None and is_smolvlm_256m(self.checkpoint.config):
+            is_small = small or any(isinstance(x, Video) for x in visuals)
+            self.longest_edge = SMALL_EDGE if is_small else DEFAULT_EDGE
+            self.checkpoint.family.set_longest_edge(self.checkpoint.processor, self.longest_edge)
         self.dtype = self.checkpoint.dtype_for(arguments.dtype, self.device)
 
     def inputs(self, visuals: Sequence[Visual], prompt: str) -> Any:

@@ -49,9 +49,7 @@ class Family(ABC):
     takes_whole_conversation: ClassVar[bool] = False  # whether a later turn must bring the seen images again
     chat_template: ClassVar[str | None] = None  # for checkpoints that ship without one
     is_measured: ClassVar[bool] = False  # whether `auto` is `ink`, and was measured on all its checkpoints
-    measured_checkpoints: ClassVar[tuple[str, ...]] = ()  # the Hub ids of those on which it was
     names_tiles: ClassVar[bool] = False  # whether markers give each tile's place in the prompt
-    retiled_checkpoints: ClassVar[tuple[str, ...]] = ()  # those on which `auto` chooses the resolution too
     misorders_repeated_images: ClassVar[bool] = False  # whether its class repeats each in place for beams
     overflows_float16: ClassVar[bool] = False
     two_way_layers: ClassVar[str] = "all"  # or "sliding": those in which `images_are_bidirectional` holds
@@ -74,6 +72,16 @@ class Family(ABC):
             )
         if processor is not None:
             self._check_processor(processor)
+
+    @classmethod
+    def was_measured_on(cls, config: Any) -> bool:
+        """Whether the family's `auto_plan` was measured on the model that has this config."""
+        return False
+
+    @classmethod
+    def auto_retiles(cls, config: Any) -> bool:
+        """Whether `auto` may also choose the resolution on the model that has this config."""
+        return False
 
     def bound_to(self, model: Any) -> Self:
         """A copy for this model, with its config as it is now; or, for None, one that holds no model."""

@@ -21,6 +21,20 @@ from vlmprune.spans import ImageSpan, Tile
 
 MOST_NEWLINES = 2
 MOST_TILES_ACROSS = 6  # the last marker that the models know is <row_6_col_6>
+SMOLVLM_256M, GRANITE_DOCLING_258M = (30, 576, 49280, 768), (30, 576, 100352, 768)  # see `_signature`
+
+
+def _signature(config: Any) -> tuple[int, ...] | None:
+    """The sizes by which a checkpoint is known, wherever its files lie. Its fine-tunes share them."""
+    if config.model_type != "idefics3":
+        return None
+    text = config.text_config
+    return text.num_hidden_layers, text.hidden_size, text.vocab_size, config.vision_config.hidden_size
+
+
+def is_smolvlm_256m(config: Any) -> bool:
+    """SmolDocling has the same sizes, but its config lacks this old setting, which saved copies keep."""
+    return _signature(config) == SMOLVLM_256M and hasattr(config.text_config, "use_bfloat16")
 
 
 class Idefics3(Family):
@@ -29,12 +43,6 @@ class Idefics3(Family):
     tower_path, projector_path = "model.vision_model", "model.connector.modality_projection"
     resizable = tiled = names_tiles = True
     auto_plan = "ink"
-    measured_checkpoints = (
-        "HuggingFaceTB/SmolVLM-256M-Instruct",
-        "ibm-granite/granite-docling-258M",
-    )
-    # A page reader of this class places its blocks by the prompt's tiles, and only its name tells it apart.
-    retiled_checkpoints = measured_checkpoints[:1]
     image_inputs = ("pixel_values", "pixel_attention_mask")
 
     def __init__(self, model: Any, processor: Any = None) -> None:
@@ -43,6 +51,15 @@ class Idefics3(Family):
         vision = self.config.vision_config
         side = int(vision.image_size // vision.patch_size // self.config.scale_factor)
         self.tile = Tile(side, side)
+
+    @classmethod
+    def was_measured_on(cls, config: Any) -> bool:
+        return is_smolvlm_256m(config) or _signature(config) == GRANITE_DOCLING_258M
+
+    @classmethod
+    def auto_retiles(cls, config: Any) -> bool:
+        """The page readers of this class place their blocks by the prompt's tiles, which must stay."""
+        return is_smolvlm_256m(config)
 
     def layout_token_ids(self) -> list[int]:
         return super().layout_token_ids() + ([] if self.wrap_token_id is None else [self.wrap_token_id])

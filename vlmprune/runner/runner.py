@@ -101,7 +101,7 @@ class Runner:
 
     def _run(self, inputs: Inputs, plan: Plan | None, call: Callable[[], tuple[Any, Timing]]) -> Result:
         model, layers = self.model, describe_layers(self.decoder)
-        plan = plan and plan.fitted(family_of(model), len(layers), model.config.name_or_path)
+        plan = plan and plan.fitted(family_of(model), len(layers), model.config)
         if plan is not None and plan.quantiser is not None:
             for head_dim in {layer.head_dim for layer in layers if layer.has_keys}:
                 plan.quantiser.warm_up(head_dim, model.device)
