@@ -10,6 +10,7 @@ import torch
 from vlmprune.engine.compat import given_cache
 from vlmprune.engine.decoder.compiled import compiled_step
 from vlmprune.engine.hf.embeddings import identify_tokens
+from vlmprune.engine.hf.history import check_continuation, move_to_host
 from vlmprune.engine.hf.pixels import pixel_inputs, skip_seen_images
 from vlmprune.engine.kv.cache import PrunedCache, state_of
 from vlmprune.engine.kv.state import BatchState
@@ -37,6 +38,7 @@ def generate(request: Request, stock: Callable[..., Any], inputs: dict[str, Any]
     finally:
         for cache in [x for x in request.caches if isinstance(x, PrunedCache)]:  # a reset one is stock again
             cache.flush()
+            move_to_host(cache)
             if request.has_drafts:
                 cache.stop_recording_past()
         if isinstance(request.cache, PrunedCache):
@@ -100,6 +102,9 @@ def _prepare(request: Request, inputs: dict[str, Any]) -> None:
     request.has_custom_loop = inputs.get("custom_generate") is not None
     if inputs.get("attention_mask") is None and not request.family.takes_whole_conversation:
         _infer_mask(inputs, setting("pad_token_id"), setting("eos_token_id"))
+    if not setting("is_assistant"):  # transformers keeps an assistant's cache in step by itself
+        check_continuation(request.family, given_cache(inputs), inputs, _ids(inputs))
+        state = state_of(given_cache(inputs), plan, decoder)  # the check may have emptied the cache
     request.prompt = _read_prompt(request.family, state, inputs)
 
     if (compile_config := setting("compile_config")) is not None and not setting("disable_compile"):
@@ -179,4 +184,4 @@ def _read_prompt(family: Family, state: BatchState, inputs: dict[str, Any]) -> P
         positions = mrope_positions(family, None if given is None else ids[:, -new:], real, decoded, state)
         inputs["position_ids"] = torch.nn.functional.pad(positions, (seen, 0)).to(ids.device)
     embeds = None if embeds is None else embeds[:, -new:]
-    return Prompt(ids[:, -new:], embeds, real, end, images, pixel_inputs(family, inputs), resent)
+    return Prompt(ids[:, -new:], embeds, real, end, images, pixel_inputs(family, decoded), resent)

@@ -8,9 +8,9 @@ from typing import Any
 from torch import nn
 from transformers import GenerationMixin
 
-from vlmprune.engine.compat import PASS_KEYWORD
+from vlmprune.engine.compat import CACHE_KEYWORD, PASS_KEYWORD
 from vlmprune.engine.decoder.forward import decoder_forward
-from vlmprune.engine.hf import guards, tap
+from vlmprune.engine.hf import guards, history, tap
 from vlmprune.engine.hf.encoder_hooks import attach_encoder
 from vlmprune.engine.hf.generate import generate, reread_prompt
 from vlmprune.engine.hf.inputs import prepare_forward
@@ -132,8 +132,7 @@ class Hooks(Attachment):
             if pruning is False:
                 plan = None
             elif pruning is not None:
-                layers, checkpoint = len(family.decoder.layers), family.config.name_or_path
-                plan = plan_for_call(pruning).fitted(type(family), layers, checkpoint)
+                plan = plan_for_call(pruning).fitted(type(family), len(family.decoder.layers), family.config)
                 if not self.sites:
                     raise UnsupportedError(
                         "pruning= needs the hooks that prune() attaches, and they are gone"
@@ -211,6 +210,7 @@ class Hooks(Attachment):
         if request is None or arguments is None:
             return original(**inputs)
         output = decoder_forward(request, arguments, inputs, original)
+        history.record(request, arguments, inputs.get("inputs_embeds"), output.get(CACHE_KEYWORD))
         return output if inputs.get("return_dict", True) else output.to_tuple()
 
     # torch's own hooks, which outlast any replacing of a forward.

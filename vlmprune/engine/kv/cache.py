@@ -81,6 +81,7 @@ class PrunedCache(DynamicCache):
     writer: Writer | None = None
     loop: Loop | None = None
     last_report: Report | None = None  # as of the last flush
+    history: tuple[Any, ...] = ()  # what each row was built from; see engine/hf/history.py
     _is_writing = False
     _thread = 0  # the one that wrote last
     # The column at which the report's prompt began, and the report's notes if an entry is evicted after it.
@@ -285,5 +286,6 @@ class PrunedCache(DynamicCache):
     def _change_rows(self, change: Callable[[Tensor], Tensor], rows: list[int]) -> None:
         memo: Memo = {}
         self.state.rows = tuple(self.state.rows[row] for row in rows)
+        self.history = tuple(change(x) if isinstance(x, Tensor) else x[rows] for x in self.history)
         for layer in self.layers:
             layer.change_rows(change, rows, memo)

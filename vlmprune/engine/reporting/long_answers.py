@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from vlmprune.engine.kv.cache import PrunedCache
 from vlmprune.engine.request import Request
 from vlmprune.engine.vision.overview import print_shares
 from vlmprune.errors import warn
@@ -27,6 +28,8 @@ def with_warning(request: Request, report: Report) -> Report:
 
 def _cause(request: Request) -> str | None:
     plan, prompt, cache = request.plan, request.prompt, request.cache
+    if cache is not None and not isinstance(cache, PrunedCache):
+        return None  # it was reset during the call, and no longer knows how long the answer was
     fed = request.last_width if cache is None else cache.state.columns  # all but the answer's last token
     if prompt is None or fed + 1 - prompt.end < LONG_ANSWER:
         return None
