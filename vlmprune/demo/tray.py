@@ -109,7 +109,10 @@ class Tray:
             gone = (event.index, event.title)
             return self.showing([x for i, x in enumerate(from_json(chosen)) if (i, x.title) != gone])
 
-        settings = EVENT | {"concurrency_limit": 2}  # decoding a large image takes much memory
+        settings: dict[str, Any] = {
+            **EVENT,
+            "concurrency_limit": 2,
+        }  # decoding a large image takes much memory
         uploaded = message.upload(upload, self.chosen, self.outputs, trigger_mode="multiple", **settings)
         uploaded.success(None, js=f"() => {{ {SETTLE} }}")
         uploaded.failure(None, None, message, js=f"() => {{ {SETTLE} return {json.dumps(LOST)}; }}")
