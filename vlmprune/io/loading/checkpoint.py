@@ -111,7 +111,7 @@ class Checkpoint:
 
     def check(self, plan: Plan) -> Plan:
         """The plan as this model would follow it."""
-        return plan.fitted(self.family, self.config.text_config.num_hidden_layers, self.config.name_or_path)
+        return plan.fitted(self.family, self.config.text_config.num_hidden_layers, self.config)
 
     def dtype_for(self, name: str, device: torch.device) -> torch.dtype:
         dtype = pick_dtype(name, device, self.config.dtype or self.config.text_config.dtype)
