@@ -68,4 +68,6 @@ def test_logits_kept_tokens_cache_positions_and_reports(tmp_path, monkeypatch):
             assert torch.equal(logits, expected), case
             if case[1]["method"] == "auto":  # its note came later
                 rest[1]["notes"].remove(UNMEASURED)
+            for row in rest[1]["rows"]:  # and so did a row's own encoder work
+                del row["encoder"]
             assert rest == expected_rest, case

@@ -19,6 +19,7 @@ from transformers import AutoConfig, AutoModelForImageTextToText, AutoProcessor,
 from transformers.utils import cached_file
 
 from vlmprune.errors import InputError, OptionError, VLMPruneError, first_line
+from vlmprune.io.answers import end_tokens
 from vlmprune.io.chat import Part, Turn, chat_inputs
 from vlmprune.io.load_options import AS_SHIPPED, LoadOptions
 from vlmprune.io.loading.arguments import pretrained_arguments
@@ -138,6 +139,8 @@ class Checkpoint:
         if missing := sorted(loaded["missing_keys"]):
             raise InputError(f"model {self.name!r} lacks {len(missing)} of its weights, such as {missing[0]}")
         _use_a_plain_cache(model.generation_config)
+        if ends := end_tokens(self.processor.tokenizer, model.generation_config):
+            model.generation_config.eos_token_id = ends if len(ends) > 1 else ends[0]
         if backend := self.options.attn_implementation:
             # Stored answers and features are keyed by the config's JSON, which would leave the backend out.
             model.config.attn_implementation = backend
