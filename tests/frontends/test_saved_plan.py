@@ -77,6 +77,7 @@ def test_an_adapter_saves_the_plan_and_is_still_freed_at_once(tmp_path):
     adapter = prune(get_peft_model(tiny_model(), LoraConfig(target_modules=["q_proj"])), "grid")
     adapter.save_pretrained(tmp_path)
     assert saved(tmp_path)["method"] == "grid" and (tmp_path / "adapter_config.json").exists()
+    gc.collect()  # PEFT's first call imports bitsandbytes, which can leave a traceback that holds its frames
     gc.disable()
     try:
         reference = weakref.ref(adapter)

@@ -184,7 +184,7 @@ def _pixel_checksums(family: Family, inputs: Inputs, tokens: Tensor) -> Tensor:
         else:
             entries = [_line_checksums(family, torch.as_tensor(x)).cpu() for x in pixels]
         sums = torch.stack([_checksum(x) for x in entries])
-        if len(sums) != len(sizes):  # the llava package takes a spare image for each row that has none
+        if len(sums) != len(sizes):  # one family takes a spare image for each row that has none
             sums = _checksum(sums).expand(len(sizes))
         found[at] = sums.repeat_interleave(torch.tensor(sizes))
     return found

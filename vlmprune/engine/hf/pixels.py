@@ -13,7 +13,7 @@ from vlmprune.models.base import Family
 
 def pixel_inputs(family: Family, inputs: Mapping[str, Any]) -> dict[str, Any]:
     names = [name for modality in family.token_ids for name in family.input_names(modality, inputs)]
-    names.append("placeholders")  # the original LLaVA matches its images to rows by these
+    names.append("placeholders")  # one family matches its images to rows by these
     return {name: inputs[name] for name in names if name in inputs}
 
 
