@@ -3,7 +3,7 @@
 import os
 import sys
 
-from vlmprune.cli import main
+from vlmprune.apps.cli import main
 
 if __name__ == "__main__":
     host = ["--host", "0.0.0.0"] if "SPACE_ID" in os.environ else []  # a Space is reached through a proxy

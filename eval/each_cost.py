@@ -20,8 +20,8 @@ import torch
 from transformers import AutoModelForImageTextToText
 
 from vlmprune import open_pages, prune
-from vlmprune.cli import main as vlmprune
-from vlmprune.cli.arguments import DEFAULT_MODEL
+from vlmprune.apps.cli import main as vlmprune
+from vlmprune.apps.cli.arguments import DEFAULT_MODEL
 from vlmprune.io.chat import Turn, chat_inputs
 from vlmprune.io.loading import Checkpoint
 

@@ -12,12 +12,12 @@ from statistics import fmean
 import torch
 
 from vlmprune import VLMPruneWarning, image_prefix, open_picture, pruned
-from vlmprune.cli.arguments import DEFAULT_MODEL
-from vlmprune.evaluate.tasks.metrics import METRICS
-from vlmprune.evaluate.tasks.rows import read_rows
+from vlmprune.apps.cli.arguments import DEFAULT_MODEL
+from vlmprune.apps.evaluate.tasks.metrics import METRICS
+from vlmprune.apps.evaluate.tasks.rows import read_rows
 from vlmprune.io.loading import Checkpoint
-from vlmprune.runner.encoder_cache import DiskEncoderCache
-from vlmprune.runner.keys import model_fingerprint
+from vlmprune.measure.encoder_cache import DiskEncoderCache
+from vlmprune.measure.keys import model_fingerprint
 
 PROMPT = (
     "Answer with as few words as possible. Give a number as digits, with no unit and no full stop.\n"

@@ -25,7 +25,7 @@ from pathlib import Path
 import numpy as np
 import openai
 
-from vlmprune.cli.arguments import DEFAULT_MODEL
+from vlmprune.apps.cli.arguments import DEFAULT_MODEL
 
 QUESTION = "What is in this picture?"
 LOOPBACK = {"VLLM_HOST_IP": "127.0.0.1", "VLLM_LOOPBACK_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
@@ -41,7 +41,7 @@ def save_shape(name: str, folder: str) -> None:
     import transformers
     from tokenizers import Tokenizer, models, pre_tokenizers
 
-    from vlmprune.bench.shapes import IMAGE_ID, SHAPES
+    from vlmprune.apps.bench.shapes import IMAGE_ID, SHAPES
 
     config = SHAPES[name].config()
     config.architectures, config.text_config.max_position_embeddings = ["LlavaForConditionalGeneration"], 4096

@@ -8,7 +8,8 @@ from vlmprune.requirements import check_transformers
 
 if TYPE_CHECKING:
     from vlmprune.api import image_prefix, last_report, prune, pruned, unprune
-    from vlmprune.inspection import Inspection, inspect
+    from vlmprune.apps.inspection import Inspection, inspect
+    from vlmprune.apps.viz.overlay import overlay
     from vlmprune.io.documents import open_pages, open_picture
     from vlmprune.methods import (
         DART,
@@ -45,10 +46,9 @@ if TYPE_CHECKING:
         Window,
     )
     from vlmprune.models import Family, register_family
-    from vlmprune.plugins import register_method
+    from vlmprune.plan.plugins import register_method
     from vlmprune.report import Report
     from vlmprune.spans import Tile
-    from vlmprune.viz.overlay import overlay
 
 __version__ = "0.2.0"
 
@@ -114,11 +114,11 @@ def __getattr__(name: str) -> object:
             "io.documents",
             "spans",
             "methods",
-            "plugins",
-            "viz.overlay",
+            "plan.plugins",
+            "apps.viz.overlay",
             "models",
             "api",
-            "inspection",
+            "apps.inspection",
         ):
             module = import_module(f"vlmprune.{home}")
             if hasattr(module, name):

@@ -1,5 +1,5 @@
 import sys
 
-from vlmprune.cli import main
+from vlmprune.apps.cli import main
 
 sys.exit(main())

@@ -8,9 +8,8 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
-from vlmprune.cuts import place_cuts
+from vlmprune.engine.attention.masks import mask_format
 from vlmprune.engine.compat import CACHE_KEYWORD
-from vlmprune.engine.decoder.masks import mask_format
 from vlmprune.engine.hf.attach import clear_plan, current_plan, set_plan
 from vlmprune.engine.hf.embeddings import identify_tokens
 from vlmprune.engine.hf.hooks import LOCK
@@ -22,7 +21,8 @@ from vlmprune.errors import InputError, UnsupportedError, VLMPruneError
 from vlmprune.models import Family, family_of
 from vlmprune.models.decoders import check_decoder
 from vlmprune.models.layers import describe_layers
-from vlmprune.plan import ConfigPath, MethodSpec, Plan, make_plan
+from vlmprune.plan.cuts import place_cuts
+from vlmprune.plan.plan import ConfigPath, MethodSpec, Plan, make_plan
 from vlmprune.report import Report
 
 Model = TypeVar("Model", bound=nn.Module)

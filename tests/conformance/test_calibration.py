@@ -6,8 +6,8 @@ from support.tiny import assert_close, batch, generate, prompt, tiny_model
 from support.zoo import VARIANTS
 
 from vlmprune import Focus, VLMPruneError, last_report, prune
-from vlmprune.calibration import Reading, calibrated, measures, observed
-from vlmprune.runner.runner import Runner
+from vlmprune.measure.calibration import Reading, calibrated, measures, observed
+from vlmprune.measure.runner import Runner
 
 
 def test_what_is_observed_is_the_stock_attention():

@@ -21,8 +21,8 @@ from support.tiny import (
 from transformers import CompileConfig
 
 from vlmprune import last_report, prune
-from vlmprune.bench.gpu.graphs import counting_graphs
-from vlmprune.cli import main
+from vlmprune.apps.bench.gpu.graphs import counting_graphs
+from vlmprune.apps.cli import main
 from vlmprune.methods import METHODS
 from vlmprune.methods.tokens.loops import launcher
 

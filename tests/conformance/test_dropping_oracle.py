@@ -24,10 +24,10 @@ from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
 from vlmprune import VLMPruneError, VLMPruneWarning, image_prefix, last_report, prune
+from vlmprune.measure.encoder_cache import DiskEncoderCache, EncoderCache
+from vlmprune.measure.runner import Runner
 from vlmprune.models import family_of
-from vlmprune.plan import make_plan
-from vlmprune.runner.encoder_cache import DiskEncoderCache, EncoderCache
-from vlmprune.runner.runner import Runner
+from vlmprune.plan.plan import make_plan
 
 
 def among(*variants):

@@ -8,9 +8,9 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.masking_utils import flash_attention_mask
 
 from vlmprune import FastV, Random, last_report, prune, unprune
-from vlmprune.bench.measure import peak_bytes
-from vlmprune.engine.decoder.masks import causal_mask
-from vlmprune.engine.scores import Attention, step_logits, step_probabilities
+from vlmprune.apps.bench.measure import peak_bytes
+from vlmprune.engine.attention.masks import causal_mask
+from vlmprune.engine.attention.scores import Attention, step_logits, step_probabilities
 
 CPU = torch.device("cpu")
 
@@ -176,7 +176,7 @@ def test_a_subclass_that_reads_the_hidden_states_gets_them():
 def test_a_padded_prompt_builds_one_mask_for_each_side_of_the_cut(monkeypatch):
     built = []
     monkeypatch.setattr(
-        "vlmprune.engine.decoder.masks.causal_mask", lambda *args: built.append(1) or causal_mask(*args)
+        "vlmprune.engine.attention.masks.causal_mask", lambda *args: built.append(1) or causal_mask(*args)
     )
     prune(tiny_model(), "fastv+snapkv", k=2, budget=12)(
         **batch(prompt("llava", 3, "image", 4), prompt("llava", 5))

@@ -18,7 +18,7 @@ from support.tiny import CACHE, assert_close, generate, held_positions
 from support.zoo import PINPOINTS
 
 from vlmprune import VLMPruneError, image_prefix, last_report, overlay, prune, unprune
-from vlmprune.cli import main
+from vlmprune.apps.cli import main
 from vlmprune.io.loading import Checkpoint
 
 pytestmark = pytest.mark.filterwarnings("ignore:lookm had to evict prompt text")
@@ -207,7 +207,7 @@ def test_what_the_package_would_get_wrong_is_refused(saved, live, monkeypatch, n
 
 
 def test_commands_need_no_package_and_name_a_missing_weight(saved, tmp_path, capsys):
-    blocked = "import sys; sys.modules['llava'] = None; from vlmprune.cli import main; sys.exit(main())"
+    blocked = "import sys; sys.modules['llava'] = None; from vlmprune.apps.cli import main; sys.exit(main())"
     if "anyres" not in saved[0].config.image_aspect_ratio:
         subprocess.run([sys.executable, "-c", blocked, "check", str(saved[2])], check=True, timeout=300)
     for path in saved[2].iterdir():

@@ -24,9 +24,9 @@ from support.zoo import VARIANTS
 from transformers import CompileConfig
 
 from vlmprune import VLMPruneError, image_prefix, last_report, prune
+from vlmprune.measure.runner import Runner
 from vlmprune.methods.cache import kivi, kivi_cpu
-from vlmprune.plan import make_plan
-from vlmprune.runner.runner import Runner
+from vlmprune.plan.plan import make_plan
 
 BUILDS = [x for x in ("llava", "idefics3", "qwen3-vl", "gemma3", "qwen3.5", "gemma4") if x in VARIANTS]
 

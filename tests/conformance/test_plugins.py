@@ -33,9 +33,9 @@ from vlmprune import (
     prune,
     register_method,
 )
-from vlmprune.plan import make_plan
-from vlmprune.plugins import load_plugin
-from vlmprune.runner.keys import plan_keys
+from vlmprune.measure.keys import plan_keys
+from vlmprune.plan.plan import make_plan
+from vlmprune.plan.plugins import load_plugin
 
 pytestmark = pytest.mark.newest_only
 COMPILED = {"compile_config": CompileConfig(True, backend="eager", mode=None)}

@@ -10,7 +10,7 @@ from support.release import run_in_release
 from support.release_cases import SHAPES, USES, run_case
 
 from vlmprune.engine.compat import given_cache
-from vlmprune.engine.decoder.loop import can_loop
+from vlmprune.engine.loop import can_loop
 from vlmprune.methods.auto import UNMEASURED
 
 # These lists are the release's, so they do not grow. The families are those that differ most in the engine.
@@ -58,7 +58,7 @@ def test_logits_kept_tokens_cache_positions_and_reports(tmp_path, monkeypatch):
     def as_released(request, inputs):  # it took a sliding window's steps one by one, which rounds otherwise
         return can_loop(request, inputs) and not any(x.slides for x in given_cache(inputs).state.layers)
 
-    monkeypatch.setattr("vlmprune.engine.decoder.forward.can_loop", as_released)
+    monkeypatch.setattr("vlmprune.engine.forward.can_loop", as_released)
     axes = VARIANTS, PLANS, SHAPES, USES, ["sdpa", "eager"]
     cases = pairwise(*axes, allowed=lambda variant, plan, *_: was_taken(variant, plan["method"]))
     (tmp_path / "cases.json").write_text(json.dumps(cases))

@@ -11,11 +11,11 @@ from support.tiny import assert_close, tiny_model
 
 from vlmprune import Ink, VLMPruneError, last_report, prune
 from vlmprune.api import plan_of
+from vlmprune.measure.encoder_cache import DiskEncoderCache
+from vlmprune.measure.runner import Runner
 from vlmprune.methods.vision.resolution import legible_mosaics, print_size
 from vlmprune.models import family_of
-from vlmprune.plan import Plan
-from vlmprune.runner.encoder_cache import DiskEncoderCache
-from vlmprune.runner.runner import Runner
+from vlmprune.plan.plan import Plan
 
 LINE = "Total amount due on invoice 20481 is 1,975.30 and the rest was paid in March. " * 4
 SIDE, SIZE = 24, 96  # of a scene's tile, in tokens and in pixels

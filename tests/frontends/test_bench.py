@@ -8,10 +8,10 @@ import torch
 from PIL import Image
 from support.tiny import save_checkpoint
 
-from vlmprune.bench.describe import advice
-from vlmprune.bench.measure import interleaved, paired_ratio, peak_bytes
-from vlmprune.bench.shapes import SHAPES
-from vlmprune.cli import main
+from vlmprune.apps.bench.describe import advice
+from vlmprune.apps.bench.measure import interleaved, paired_ratio, peak_bytes
+from vlmprune.apps.bench.shapes import SHAPES
+from vlmprune.apps.cli import main
 
 SMALL = ["--width", "64", "--layers", "4", "--rounds", "1", "--decode-rounds", "1"]
 

@@ -8,7 +8,7 @@ import torch
 from support.tiny import save_checkpoint
 from support.zoo import VARIANTS
 
-from vlmprune.cli import main
+from vlmprune.apps.cli import main
 from vlmprune.io.loading import Checkpoint
 
 
@@ -31,7 +31,7 @@ def test_check_passes_in_half_precision_and_under_a_device_map(flags, tmp_path, 
     ("target", "fault", "caught"),
     [
         (
-            "vlmprune.engine.decoder.rope.RoPE.after_cut",
+            "vlmprune.engine.attention.rope.RoPE.after_cut",
             lambda self, layer, tokens, hidden, inputs: {
                 "position_embeddings": tuple(x[:, -hidden.shape[1] :] for x in inputs["position_embeddings"])
             },

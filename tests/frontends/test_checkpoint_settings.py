@@ -11,7 +11,7 @@ from support.tiny import tiny_model
 from transformers import GenerationConfig
 
 from vlmprune import VLMPruneError, VLMPruneWarning, inspect, prune
-from vlmprune.cli import main
+from vlmprune.apps.cli import main
 from vlmprune.io.answers import Decoder
 
 

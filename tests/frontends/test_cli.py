@@ -11,9 +11,9 @@ from support.documents import drawing, write_pages
 from support.tiny import save_checkpoint
 from support.zoo import FAMILIES
 
-from vlmprune.cli import COMMANDS, main
-from vlmprune.cli.arguments import OPTION_NAMES
-from vlmprune.cli.output import printable
+from vlmprune.apps.cli import COMMANDS, main
+from vlmprune.apps.cli.arguments import OPTION_NAMES
+from vlmprune.apps.cli.output import printable
 from vlmprune.methods import METHODS
 
 
@@ -153,7 +153,7 @@ def test_help_names_every_option_of_a_method():
 def test_help_and_the_version_import_no_slow_library():
     script = f"""
 import contextlib, sys
-from vlmprune.cli import main
+from vlmprune.apps.cli import main
 for words in [["--version"], ["--help"], *([name, "--help"] for name in {list(COMMANDS)})]:
     with contextlib.suppress(SystemExit):
         main(words)

@@ -15,20 +15,20 @@ from support.registry import VISION_METHODS
 from support.tiny import decoder_of, save_checkpoint
 
 from vlmprune import last_report, pruned
-from vlmprune.demo.app import build_page
-from vlmprune.demo.differences import marked
-from vlmprune.demo.form import Form
-from vlmprune.demo.jobs import Job
-from vlmprune.demo.menu import SAVED, Menu
-from vlmprune.demo.sheet import Sheet, prune_line
-from vlmprune.demo.studio import Column, Studio
-from vlmprune.demo.uploads import Page, Uploads
-from vlmprune.demo.views import Views
+from vlmprune.apps.demo.app import build_page
+from vlmprune.apps.demo.differences import marked
+from vlmprune.apps.demo.form import Form
+from vlmprune.apps.demo.jobs import Job
+from vlmprune.apps.demo.menu import SAVED, Menu
+from vlmprune.apps.demo.sheet import Sheet, prune_line
+from vlmprune.apps.demo.studio import Column, Studio
+from vlmprune.apps.demo.uploads import Page, Uploads
+from vlmprune.apps.demo.views import Views
+from vlmprune.apps.viz.plots import cache_split_plot, cost_plot, hit_rate_plot, image_share_plot
 from vlmprune.io.loading import Checkpoint
+from vlmprune.measure import encoder_cache
 from vlmprune.methods import METHODS
-from vlmprune.plan import plan_for_call
-from vlmprune.runner import encoder_cache
-from vlmprune.viz.plots import cache_split_plot, cost_plot, hit_rate_plot, image_share_plot
+from vlmprune.plan.plan import plan_for_call
 
 LENGTH = 12
 

@@ -27,9 +27,9 @@ pytestmark = pytest.mark.xdist_group("demo")
 # "linger" does, a request stays open after its last results.
 SERVER = f"""
 import dataclasses, itertools, os, runpy, time
-from vlmprune.demo.views import Views
+from vlmprune.apps.demo.views import Views
 from vlmprune.io.loading import Checkpoint
-from vlmprune.runner import encoder_cache
+from vlmprune.measure import encoder_cache
 
 encode, load, passes, steps = encoder_cache.encode, Checkpoint.load, itertools.count(1), []
 encoder_cache.encode = lambda *x: dataclasses.replace(encode(*x), seconds=next(passes), selection_seconds=0)

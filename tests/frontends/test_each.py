@@ -23,9 +23,9 @@ from support.videos import write_video
 from support.zoo import FIRST_WORD
 
 from vlmprune import open_pages, prune
-from vlmprune.batch.answerer import Answerer
-from vlmprune.batch.loader import Loader
-from vlmprune.cli import main
+from vlmprune.apps.batch.answerer import Answerer
+from vlmprune.apps.batch.loader import Loader
+from vlmprune.apps.cli import main
 
 PAGES = [
     ("in/2.png", 1),

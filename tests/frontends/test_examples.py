@@ -8,7 +8,7 @@ from support.documents import write_pages
 from support.plugins import programs
 
 from vlmprune import last_report
-from vlmprune.evaluate.tasks.generated import dense_text
+from vlmprune.apps.evaluate.tasks.generated import dense_text
 from vlmprune.io.images import SAMPLE_IMAGE
 
 pytestmark = pytest.mark.weights

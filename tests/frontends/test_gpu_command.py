@@ -14,12 +14,12 @@ from support.gpu_machine import OLDEST, broken_part, link_packages, troubled_par
 from support.paths import ROOT
 from support.registry import CACHE_METHODS, QUANTISERS, TOKEN_METHODS
 
-from vlmprune.bench.gpu import __main__ as command
-from vlmprune.bench.gpu.graphs import counting_graphs
-from vlmprune.bench.gpu.record import PartRecord
-from vlmprune.bench.gpu.steps import Rig
-from vlmprune.bench.gpu.summary import judge, summary
-from vlmprune.bench.gpu.supervisor import run_part
+from vlmprune.apps.bench.gpu import __main__ as command
+from vlmprune.apps.bench.gpu.graphs import counting_graphs
+from vlmprune.apps.bench.gpu.record import PartRecord
+from vlmprune.apps.bench.gpu.steps import Rig
+from vlmprune.apps.bench.gpu.summary import judge, summary
+from vlmprune.apps.bench.gpu.supervisor import run_part
 
 SPAWN = multiprocessing.get_context("spawn")
 
@@ -47,7 +47,7 @@ def test_a_rehearsal_needs_no_install_and_only_the_usual_packages(tmp_path):
         python("-c", f"import importlib.util as x; print(any(map(x.find_spec, {absent.split()})))")
         == "False\n"
     )
-    words = ["-m", "vlmprune.bench.gpu", "--rehearse", "--out", str(out)]
+    words = ["-m", "vlmprune.apps.bench.gpu", "--rehearse", "--out", str(out)]
     printed = python(*words, "tests", "first-token", "decoding", "compiled-fastv")
     results = json.loads(out.read_text())
     tests, first, decoding, compiled = (part["steps"] for part in results["parts"].values())

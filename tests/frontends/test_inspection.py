@@ -11,8 +11,8 @@ from support.processors import tiny_processor
 from support.tiny import CACHE, assert_close, batch, generate, prompt, save_checkpoint, tiny_model
 
 from vlmprune import VLMPruneError, inspect, last_report, prune
-from vlmprune.cli import main
-from vlmprune.viz.holdings import cache_split, share_held
+from vlmprune.apps.cli import main
+from vlmprune.apps.viz.holdings import cache_split, share_held
 
 
 @pytest.mark.parametrize("variant", ["llava", "qwen3-vl", "gemma3"])

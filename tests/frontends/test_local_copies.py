@@ -7,9 +7,9 @@ from support.published import config_of
 from support.tiny import save_checkpoint
 from transformers import AutoProcessor
 
-from vlmprune.cli import main
-from vlmprune.cli.arguments import DEFAULT_MODEL
-from vlmprune.cli.request import ChosenModel
+from vlmprune.apps.cli import main
+from vlmprune.apps.cli.arguments import DEFAULT_MODEL
+from vlmprune.apps.cli.request import ChosenModel
 
 
 @pytest.mark.parametrize(

@@ -5,8 +5,8 @@ import torch
 from PIL import Image
 
 from vlmprune import last_report, open_picture, pruned
-from vlmprune.evaluate.responder import ModelResponder
-from vlmprune.evaluate.tasks.generated import dense_text
+from vlmprune.apps.evaluate.responder import ModelResponder
+from vlmprune.apps.evaluate.tasks.generated import dense_text
 from vlmprune.io.chat import Turn
 from vlmprune.io.images import SAMPLE_IMAGE
 from vlmprune.io.loading import Checkpoint

@@ -10,7 +10,7 @@ from support.documents import drawing
 from support.processors import tiny_processor
 from support.tiny import save_checkpoint, tiny_model
 
-from vlmprune.cli import main
+from vlmprune.apps.cli import main
 from vlmprune.io.loading import Checkpoint
 from vlmprune.io.stopping import CHECK_INTERVAL, LOOP_REPEATS, LOOP_TOKENS, TABLE_ROWS, is_looping
 

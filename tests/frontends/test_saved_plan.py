@@ -18,7 +18,7 @@ from support.tiny import tiny_model
 from transformers import AutoModelForImageTextToText
 
 from vlmprune import TokenMethod, VLMPruneError, VLMPruneWarning, prune, pruned, unprune
-from vlmprune.cli import main
+from vlmprune.apps.cli import main
 from vlmprune.engine.hf.attach import current_plan
 from vlmprune.methods import METHODS
 

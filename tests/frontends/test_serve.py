@@ -23,7 +23,7 @@ from support.tiny import save_checkpoint, tiny_model
 from support.videos import write_video
 
 from vlmprune import last_report, prune
-from vlmprune.cli import main
+from vlmprune.apps.cli import main
 
 pytestmark = pytest.mark.xdist_group("serve")
 PLAN = {"method": "sparsevlm+h2o", "keep": 4, "budget": 14}

@@ -10,10 +10,10 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from vlmprune import TokenMethod, prune
 from vlmprune.errors import OptionError
+from vlmprune.measure.single_image import LoneImage, survivors
 from vlmprune.methods import METHODS
 from vlmprune.models import family_of
-from vlmprune.plan import plan_for_call
-from vlmprune.runner.lone_image import LoneImage, survivors
+from vlmprune.plan.plan import plan_for_call
 from vlmprune.serving.vllm.plans import requests_plan, served
 from vlmprune.serving.vllm.positions import Offsets, prompt_positions, with_offsets
 

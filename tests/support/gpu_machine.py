@@ -8,7 +8,7 @@ from importlib.metadata import distributions
 from pathlib import Path
 
 from support.paths import ROOT
-from vlmprune.bench.gpu.supervisor import run_steps
+from vlmprune.apps.bench.gpu.supervisor import run_steps
 
 PACKAGES = re.compile(
     "accelerate|annotated-doc|anyio|attrs|certifi|click|cuda-.*|filelock|fsspec|h11|hf-xet|httpcore|httpx|"

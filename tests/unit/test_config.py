@@ -6,9 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from vlmprune import FastV, VLMPruneError, VLMPruneWarning
-from vlmprune.config import read_settings
-from vlmprune.evaluate.sweep.settings import Sweep
-from vlmprune.plan import make_plan
+from vlmprune.apps.evaluate.sweep.settings import Sweep
+from vlmprune.plan.config import read_settings
+from vlmprune.plan.plan import make_plan
 
 
 @pytest.fixture(scope="module")

@@ -82,7 +82,7 @@ def test_a_part_imports_none_that_comes_after_it(package, order):
         *[(part, ["vlmprune.engine"]) for part in (*FRONT_ENDS, "viz", "io")],
         ("methods", ["transformers"]),
         ("models", ["vlmprune.methods"]),
-        ("engine", ["vlmprune.viz", "vlmprune.io"]),
+        ("engine", ["vlmprune.apps.viz", "vlmprune.io"]),
     ],
 )
 def test_what_a_part_must_not_know(part, banned):

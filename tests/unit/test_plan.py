@@ -7,7 +7,7 @@ from support.paths import ROOT
 from vlmprune import FastV, LookM, SnapKV, VLMPruneError, Window
 from vlmprune.methods import METHODS
 from vlmprune.models import FAMILIES
-from vlmprune.plan import Plan, make_plan
+from vlmprune.plan.plan import Plan, make_plan
 
 PRESETS = ROOT / "configs"
 

@@ -10,7 +10,7 @@ from PIL import Image
 
 from vlmprune.errors import InputError, OptionError, warn
 from vlmprune.io.images import ImagePages
-from vlmprune.options import whole_number
+from vlmprune.plan.options import whole_number
 
 DEFAULT_DPI, LEAST_DPI, MOST_DPI = 200, 10, 1200
 MAX_PAGES, MAX_FILE_BYTES = 10_000, 2_000_000_000

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any
 
 from vlmprune.errors import OptionError
-from vlmprune.options import whole_number
+from vlmprune.plan.options import whole_number
 
 # The last of these is a FlashAttention kernel from the Hub, such as kernels-community/flash-attn2.
 PRUNABLE_BACKENDS = re.compile(r"sdpa|eager|flash_attention_\d|[\w.-]+/[^|]*flash[^|]*")

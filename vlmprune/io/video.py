@@ -12,7 +12,7 @@ from vlmprune.errors import InputError, OptionError, warn
 from vlmprune.io.formats import unsupported
 from vlmprune.io.images import check_size
 from vlmprune.io.timeline import Timeline, ogg_is_truncated, read_timeline
-from vlmprune.options import whole_number
+from vlmprune.plan.options import whole_number
 
 DEFAULT_FRAMES, MAX_FRAMES = 8, 1024
 MAX_FRAME_EDGE = 2048  # no model sees more, and a thousand 8K frames would not fit in memory

@@ -9,7 +9,7 @@ from vlmprune.methods.tokens.divprune import DivPrune
 from vlmprune.methods.tokens.novel import Novel
 from vlmprune.methods.vision.ink import Ink
 from vlmprune.methods.vision.pixelprune import PixelPrune
-from vlmprune.options import share
+from vlmprune.plan.options import share
 
 GROUP = 576  # an image of this many tokens is compared whole, as in DivPrune's published figures
 NOVEL_GROUP = 144  # a step of its loop is ten kernels where there is no Triton, and a group takes this many

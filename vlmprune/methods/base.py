@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from vlmprune.errors import OptionError, suggestion
-from vlmprune.options import abridged, switch
+from vlmprune.plan.options import abridged, switch
 
 
 def option(default: Any, description: str) -> Any:

@@ -16,7 +16,7 @@ from vlmprune.errors import UnsupportedError
 from vlmprune.models.base import IMAGE, Family, Inputs
 from vlmprune.models.patch_layout import PatchLayout
 from vlmprune.models.towers import Tower
-from vlmprune.options import whole_number
+from vlmprune.plan.options import whole_number
 from vlmprune.spans import Tile
 
 BUDGETS = (70, 140, 280, 560, 1120)  # the only numbers of tokens that the processor allows an image

@@ -16,7 +16,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from vlmprune.errors import UnsupportedError
 from vlmprune.models.base import IMAGE, Family, Inputs
-from vlmprune.options import whole_number
+from vlmprune.plan.options import whole_number
 from vlmprune.spans import ImageSpan, Tile
 
 

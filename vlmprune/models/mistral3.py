@@ -14,7 +14,7 @@ import torch
 from vlmprune.models.base import Family, Inputs
 from vlmprune.models.patch_layout import PatchLayout
 from vlmprune.models.towers import Tower
-from vlmprune.options import whole_number
+from vlmprune.plan.options import whole_number
 from vlmprune.spans import ImageSpan, Tile
 
 

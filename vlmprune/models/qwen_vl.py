@@ -12,7 +12,7 @@ from vlmprune.errors import OptionError, UnsupportedError
 from vlmprune.models.base import IMAGE, VIDEO, Family, Inputs
 from vlmprune.models.patch_layout import PatchLayout
 from vlmprune.models.towers import Tower
-from vlmprune.options import whole_number
+from vlmprune.plan.options import whole_number
 from vlmprune.spans import Tile
 
 

@@ -5,7 +5,7 @@ import pytest
 from PIL import Image
 from support.tiny import save_checkpoint
 
-from vlmprune.evaluate.extra import require_lmms_eval
+from vlmprune.apps.evaluate.extra import require_lmms_eval
 
 require_lmms_eval()
 

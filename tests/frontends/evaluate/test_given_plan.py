@@ -13,11 +13,11 @@ from support.processors import tiny_processor
 from support.tiny import tiny_model
 
 from vlmprune import VLMPruneError, open_pages, prune
-from vlmprune.cli import main
-from vlmprune.cli.differences import side_by_side
+from vlmprune.apps.cli import main
+from vlmprune.apps.cli.differences import side_by_side
+from vlmprune.apps.evaluate.agreement import agreement, worst_differences
+from vlmprune.apps.evaluate.responder import ModelResponder
 from vlmprune.evaluate import evaluate_model
-from vlmprune.evaluate.agreement import agreement, worst_differences
-from vlmprune.evaluate.responder import ModelResponder
 from vlmprune.io.chat import Turn
 
 ASKED = ["--prompt", "w1 w2", "--max-new-tokens", "6"]

@@ -11,13 +11,13 @@ from support.tiny import save_checkpoint
 from transformers import AutoModelForImageTextToText
 
 from vlmprune import VLMPruneError
-from vlmprune.cli import main
-from vlmprune.evaluate.plugin import VLMPrune
-from vlmprune.evaluate.sweep.settings import Sweep
+from vlmprune.apps.cli import main
+from vlmprune.apps.evaluate.plugin import VLMPrune
+from vlmprune.apps.evaluate.sweep.settings import Sweep
+from vlmprune.apps.tune.run import open_bench
 from vlmprune.io.load_options import LoadOptions
 from vlmprune.io.loading import Checkpoint, arguments, processes
-from vlmprune.runner.keys import model_fingerprint
-from vlmprune.tune.run import open_bench
+from vlmprune.measure.keys import model_fingerprint
 
 CPU = torch.device("cpu")
 FLAGS = ["--attn-implementation", "eager", "--load-in-8bit", "--max-pixels", "1024", "--min-pixels", "64"]
@@ -101,7 +101,7 @@ def test_a_shape_is_loaded_as_told_too(monkeypatch):
     def run_bench(model, *_):
         raise Loaded(model)
 
-    monkeypatch.setattr("vlmprune.bench.run.run_bench", run_bench)
+    monkeypatch.setattr("vlmprune.apps.bench.run.run_bench", run_bench)
     small = "bench --shape llava-1.5-cpu --width 64 --layers 2 --methods snapkv"
     with pytest.raises(Loaded) as loaded:
         main([*small.split(), *FLAGS[:3]])

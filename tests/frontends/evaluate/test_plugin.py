@@ -16,10 +16,10 @@ from support.tiny import Prompt, assert_close, decoder_of, tiny_model
 from support.zoo import FAMILIES
 
 from vlmprune import VLMPruneError, last_report, open_picture, prune
-from vlmprune.cli.arguments import DEFAULT_MODEL
+from vlmprune.apps.cli.arguments import DEFAULT_MODEL
+from vlmprune.apps.evaluate.plugin import VLMPrune
+from vlmprune.apps.evaluate.responder import ModelResponder, generate_arguments
 from vlmprune.evaluate import evaluate_model
-from vlmprune.evaluate.plugin import VLMPrune
-from vlmprune.evaluate.responder import ModelResponder, generate_arguments
 from vlmprune.io.images import SAMPLE_IMAGE
 
 TASK = "task: mine\nclass: !function vlmprune.evaluate.LocalTask\nsource: {source}\nmax_new_tokens: 8\n"

@@ -23,14 +23,14 @@ from support.zoo import FAMILIES
 from transformers import AutoProcessor
 
 from vlmprune import last_report, prune
-from vlmprune.cli import main
+from vlmprune.apps.cli import main
+from vlmprune.apps.evaluate.sweep.scoring import Score, estimate, share_of
+from vlmprune.apps.evaluate.sweep.table import markdown
+from vlmprune.apps.evaluate.sweep.trial import Bench
 from vlmprune.evaluate import evaluate_model
-from vlmprune.evaluate.sweep.scoring import Score, estimate, share_of
-from vlmprune.evaluate.sweep.table import markdown
-from vlmprune.evaluate.sweep.trial import Bench
+from vlmprune.measure import encoder_cache
+from vlmprune.measure.keys import model_fingerprint
 from vlmprune.models import family_of
-from vlmprune.runner import encoder_cache
-from vlmprune.runner.keys import model_fingerprint
 
 FLAGS = ["--methods", "fastv,snapkv", "--budgets", "0.5", "--k", "1"]
 
@@ -153,7 +153,7 @@ def test_a_layer_average_is_solved_for_each_item(sweep):
 def test_each_image_is_encoded_once_and_its_time_still_counts(sweep, monkeypatch):
     encodings = count_calls(monkeypatch, encoder_cache, "encode")
     ticks = iter(range(0, 10**6, 100))
-    monkeypatch.setattr("vlmprune.runner.features.clock", lambda device: next(ticks))
+    monkeypatch.setattr("vlmprune.measure.features.clock", lambda device: next(ticks))
     flags = [*FLAGS, "--controls", "random", "--cache-dir", "shared"]
     sweep(*flags)
     assert len(encodings) == 4

@@ -9,15 +9,15 @@ from PIL import Image
 from support.paths import ROOT
 
 from vlmprune import VLMPruneError, VLMPruneWarning
-from vlmprune.evaluate.sweep.arms import list_arms
-from vlmprune.evaluate.sweep.run import _load_tasks
-from vlmprune.evaluate.sweep.scoring import Answered, score_arm
-from vlmprune.evaluate.sweep.settings import Sweep
-from vlmprune.evaluate.tasks.catalogue import Catalogue
-from vlmprune.evaluate.tasks.entry import TaskEntry
-from vlmprune.evaluate.tasks.generated import GENERATORS
-from vlmprune.evaluate.tasks.metrics import METRICS, cider
-from vlmprune.evaluate.tasks.rows import read_rows
+from vlmprune.apps.evaluate.sweep.arms import list_arms
+from vlmprune.apps.evaluate.sweep.run import _load_tasks
+from vlmprune.apps.evaluate.sweep.scoring import Answered, score_arm
+from vlmprune.apps.evaluate.sweep.settings import Sweep
+from vlmprune.apps.evaluate.tasks.catalogue import Catalogue
+from vlmprune.apps.evaluate.tasks.entry import TaskEntry
+from vlmprune.apps.evaluate.tasks.generated import GENERATORS
+from vlmprune.apps.evaluate.tasks.metrics import METRICS, cider
+from vlmprune.apps.evaluate.tasks.rows import read_rows
 
 EVAL = ROOT / "eval"
 
@@ -175,7 +175,7 @@ def test_every_task_and_metric_in_a_suite_resolves(suite, catalogue, monkeypatch
     ],
 )
 def test_what_a_task_lacks_is_found_before_anything_runs(catalogue, monkeypatch, task, message):
-    monkeypatch.setattr("vlmprune.evaluate.tasks.preflight.get_token", lambda: "mmmu" in task or None)
+    monkeypatch.setattr("vlmprune.apps.evaluate.tasks.preflight.get_token", lambda: "mmmu" in task or None)
     monkeypatch.setenv("PATH", "")
     monkeypatch.delenv("OPENAI_API_KEY", raising=False)
     with pytest.raises(VLMPruneError, match=message):
@@ -183,7 +183,7 @@ def test_what_a_task_lacks_is_found_before_anything_runs(catalogue, monkeypatch,
 
 
 def test_stock_tasks_score_local_rows_in_their_own_schema(tmp_path, monkeypatch, catalogue):
-    monkeypatch.setattr("vlmprune.evaluate.sweep.run.Catalogue", lambda path: catalogue)
+    monkeypatch.setattr("vlmprune.apps.evaluate.sweep.run.Catalogue", lambda path: catalogue)
     yes_no = ["Yes", "No", "Yes", "No"]
     cases = {
         "chartqa": (

@@ -12,19 +12,19 @@ from PIL import Image
 
 from vlmprune import Auto, Focus, prune
 from vlmprune.api import plan_of
-from vlmprune.calibration import calibrated
-from vlmprune.cli import main
-from vlmprune.evaluate.agreement import agreement
-from vlmprune.evaluate.responder import ModelResponder
-from vlmprune.evaluate.sweep.arms import Treatment
-from vlmprune.evaluate.sweep.trial import Bench
-from vlmprune.evaluate.tasks.rows import Row
+from vlmprune.apps.cli import main
+from vlmprune.apps.evaluate.agreement import agreement
+from vlmprune.apps.evaluate.responder import ModelResponder
+from vlmprune.apps.evaluate.sweep.arms import Treatment
+from vlmprune.apps.evaluate.sweep.trial import Bench
+from vlmprune.apps.evaluate.tasks.rows import Row
+from vlmprune.apps.tune.items import by_image, calibration_split, read_items, sample, split
+from vlmprune.apps.tune.judge import Asking, Outcome, label
+from vlmprune.apps.tune.search import Search
 from vlmprune.io.loading import Checkpoint
-from vlmprune.plan import make_plan
-from vlmprune.runner.runner import Runner
-from vlmprune.tune.items import by_image, calibration_split, read_items, sample, split
-from vlmprune.tune.judge import Asking, Outcome, label
-from vlmprune.tune.search import Search
+from vlmprune.measure.calibration import calibrated
+from vlmprune.measure.runner import Runner
+from vlmprune.plan.plan import make_plan
 
 
 @pytest.fixture
@@ -97,7 +97,7 @@ def test_focus_is_measured_on_some_images_tested_on_the_others_and_saved(tune, c
 
 
 def test_a_search_measures_focus_too(tune, monkeypatch):
-    monkeypatch.setattr("vlmprune.tune.run.LEAST_STAGE_SHARE", 0)
+    monkeypatch.setattr("vlmprune.apps.tune.run.LEAST_STAGE_SHARE", 0)
     result = tune("asked.csv", "--floor", "1%", "--methods", "focus", "--json")
     configs = [x["config"] for x in result["tried"] if x["config"]]
     assert [x["budget"] for x in configs] == [0.5, 0.2, 0.1]

@@ -16,15 +16,15 @@ from support.processors import tiny_processor
 from support.tiny import tiny_model
 
 from vlmprune import VLMPruneError, prune
-from vlmprune.cli import main
+from vlmprune.apps.cli import main
+from vlmprune.apps.evaluate.plugin import VLMPrune
+from vlmprune.apps.evaluate.responder import ModelResponder
+from vlmprune.apps.evaluate.sweep.arms import list_arms
+from vlmprune.apps.evaluate.sweep.settings import Sweep
+from vlmprune.apps.evaluate.sweep.trial import Bench
+from vlmprune.apps.evaluate.tasks.catalogue import Catalogue
+from vlmprune.apps.evaluate.tasks.entry import TaskEntry
 from vlmprune.evaluate import evaluate_model
-from vlmprune.evaluate.plugin import VLMPrune
-from vlmprune.evaluate.responder import ModelResponder
-from vlmprune.evaluate.sweep.arms import list_arms
-from vlmprune.evaluate.sweep.settings import Sweep
-from vlmprune.evaluate.sweep.trial import Bench
-from vlmprune.evaluate.tasks.catalogue import Catalogue
-from vlmprune.evaluate.tasks.entry import TaskEntry
 from vlmprune.io.chat import VICUNA_SYSTEM, Turn
 from vlmprune.methods import METHODS
 
@@ -195,7 +195,7 @@ def test_the_latex_table_compiles_with_its_text_intact_and_is_remade_without_a_m
     Path("suite.yaml").write_text(json.dumps(suite))
     sweep("--config", "suite.yaml")
     figures = ["table.md", "table.tex", "plot.png", "plot.pdf", "plot.svg"]
-    program = "import sys, vlmprune.cli as c; c.main(['report', 'out', '--out', 'again'])"
+    program = "import sys, vlmprune.apps.cli as c; c.main(['report', 'out', '--out', 'again'])"
     program += "; assert 'torch' not in sys.modules"
     subprocess.run([sys.executable, "-c", program], check=True)
     assert all(Path("again", x).read_bytes() == Path("out", x).read_bytes() for x in figures)

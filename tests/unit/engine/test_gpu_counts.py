@@ -16,7 +16,7 @@ from support.zoo import FIRST_WORD, tiny_config
 from transformers import LlavaForConditionalGeneration
 
 from vlmprune import KIVI, prune, unprune
-from vlmprune.engine import blocks
+from vlmprune.engine.attention import blocks
 from vlmprune.methods.cache import merging
 
 pytestmark = pytest.mark.filterwarnings("ignore:lookm had to evict", "ignore:Use of masked_fill_ on expanded")

@@ -20,9 +20,9 @@ from torch.utils._pytree import tree_map_only
 from transformers.generation import utils as generation
 
 from vlmprune import prune
-from vlmprune.engine import blocks
-from vlmprune.engine.decoder import appending, loop
-from vlmprune.engine.scores import Attention
+from vlmprune.engine import appending, loop
+from vlmprune.engine.attention import blocks
+from vlmprune.engine.attention.scores import Attention
 from vlmprune.methods.cache import merging
 
 pytestmark = pytest.mark.filterwarnings("ignore:lookm had to evict prompt text")
@@ -132,7 +132,7 @@ def test_sliding_layers_in_the_loop_equal_the_steps_taken_one_by_one(backend, wo
         monkeypatch.setattr(module, "SLIDING_STEPS", 9)
     steps = 30
     looped = generate(model, inputs, steps)
-    monkeypatch.setattr("vlmprune.engine.decoder.forward.can_loop", lambda *_: False)
+    monkeypatch.setattr("vlmprune.engine.forward.can_loop", lambda *_: False)
     plain = generate(model, inputs, steps)
     assert_close(torch.stack(looped.logits), torch.stack(plain.logits))
     for a, b in zip(looped[CACHE].layers, plain[CACHE].layers, strict=True):

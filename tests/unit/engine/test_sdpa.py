@@ -4,8 +4,8 @@ import pytest
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
-from vlmprune.engine import sdpa
-from vlmprune.engine.scores import attend_once
+from vlmprune.engine.attention import sdpa
+from vlmprune.engine.attention.scores import attend_once
 
 
 @pytest.mark.parametrize("kind", [None, "boolean", "additive"])

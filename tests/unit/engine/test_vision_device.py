@@ -22,7 +22,7 @@ from vlmprune.models.base import IMAGE
 from vlmprune.models.idefics3 import Idefics3
 from vlmprune.models.internvl import InternVL
 from vlmprune.models.qwen_vl import QwenVL
-from vlmprune.plan import EncoderPlan
+from vlmprune.plan.plan import EncoderPlan
 
 PAGE, PHOTOGRAPH = (page, 0, 0), (photograph, 0, 0)
 TILED = [[(page, 2, 2)], [(photograph, 2, 2)], [(page, 1, 3)], [(page, 1, 2), (page, 2, 1)]]

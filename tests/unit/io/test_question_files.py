@@ -15,10 +15,10 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from vlmprune import VLMPruneError, VLMPruneWarning
-from vlmprune.evaluate.tasks.cells import split_cell
-from vlmprune.evaluate.tasks.number_formats import show_date, show_number
-from vlmprune.evaluate.tasks.records import FILE_SUFFIXES
-from vlmprune.evaluate.tasks.rows import read_rows
+from vlmprune.apps.evaluate.tasks.cells import split_cell
+from vlmprune.apps.evaluate.tasks.number_formats import show_date, show_number
+from vlmprune.apps.evaluate.tasks.records import FILE_SUFFIXES
+from vlmprune.apps.evaluate.tasks.rows import read_rows
 from vlmprune.io.text import decode_text
 
 HEADER = ["image", "question", "answer"]

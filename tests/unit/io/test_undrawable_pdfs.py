@@ -4,7 +4,7 @@ import pytest
 from support.documents import pdf_stream, write_pdf
 
 from vlmprune import VLMPruneWarning, open_pages
-from vlmprune.batch.pages import list_pages, open_each
+from vlmprune.apps.batch.pages import list_pages, open_each
 from vlmprune.errors import InputError
 
 pytestmark = pytest.mark.filterwarnings("error::vlmprune.VLMPruneWarning")

@@ -14,8 +14,8 @@ from support.videos import write_video
 from transformers.video_utils import VideoMetadata
 
 from vlmprune import VLMPruneError, VLMPruneWarning
-from vlmprune.cli import main
-from vlmprune.evaluate.responder import ModelResponder
+from vlmprune.apps.cli import main
+from vlmprune.apps.evaluate.responder import ModelResponder
 from vlmprune.io.chat import Turn, placed
 from vlmprune.io.loading import Checkpoint
 from vlmprune.io.video import Video, is_video, open_video

@@ -13,7 +13,7 @@ from vlmprune.methods.selection import image_tokens, select
 from vlmprune.methods.tokens.base import Cut
 from vlmprune.methods.tokens.lazy import States
 from vlmprune.methods.tokens.sparsevlm import _made
-from vlmprune.plan import make_plan
+from vlmprune.plan.plan import make_plan
 from vlmprune.spans import ImageSpan
 
 FRAMES = [ImageSpan((Tile(3, 3, start=9 * i),), 9 * i + 9, frame=i) for i in range(2)]

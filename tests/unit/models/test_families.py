@@ -11,7 +11,7 @@ from support.zoo import VARIANTS, ZOO, has_frames_with_image_ids, has_video_toke
 
 import vlmprune
 from vlmprune import Family, VLMPruneError, VLMPruneWarning, last_report, prune, register_family
-from vlmprune.cli import main
+from vlmprune.apps.cli import main
 from vlmprune.io.chat import Turn, chat_inputs
 from vlmprune.models import FAMILIES
 

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import pytest
 
 from vlmprune import methods
+from vlmprune.measure.keys import plan_keys
 from vlmprune.methods import METHODS
-from vlmprune.plan import Plan, plan_for_call
-from vlmprune.runner.keys import plan_keys
+from vlmprune.plan.plan import Plan, plan_for_call
 
 # What 0.1.0 printed for each method. A key leaves out the defaults, so they must never change.
 RELEASED = """

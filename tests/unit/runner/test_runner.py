@@ -5,10 +5,10 @@ import torch
 from support.tiny import CACHE, batch, generate, prompt, tiny_model
 
 from vlmprune import VLMPruneWarning, last_report, prune
+from vlmprune.measure.encoder_cache import EncoderCache
+from vlmprune.measure.runner import Runner
 from vlmprune.models import family_of
-from vlmprune.plan import plan_for_call
-from vlmprune.runner.encoder_cache import EncoderCache
-from vlmprune.runner.runner import Runner
+from vlmprune.plan.plan import plan_for_call
 
 INPUTS = batch(prompt("idefics3", 3, (1, 2), 4))
 

@@ -10,7 +10,7 @@ from vlmprune.engine.hf.hooks import ATTRIBUTE, LOCK, Hooks
 from vlmprune.engine.hf.scope import setting
 from vlmprune.engine.vision.encoder import EncoderPass
 from vlmprune.models import Family
-from vlmprune.plan import Plan
+from vlmprune.plan.plan import Plan
 
 
 def current_plan(model: nn.Module) -> tuple[Plan, Family] | None:

@@ -15,8 +15,8 @@ from vlmprune.engine.hf import tap
 from vlmprune.engine.hf.guards import refuse_data_parallel
 from vlmprune.engine.hf.scope import scope_of, setting
 from vlmprune.engine.hf.wrapping import Attachment, Method
-from vlmprune.engine.layout import images_to_encode
-from vlmprune.engine.request import EncodedAhead, Request
+from vlmprune.engine.inputs.layout import images_to_encode
+from vlmprune.engine.inputs.request import EncodedAhead, Request
 from vlmprune.engine.vision.attention import Backend
 from vlmprune.engine.vision.base import EncoderPass
 from vlmprune.engine.vision.encoder import encoder_pass

@@ -8,19 +8,19 @@ from typing import Any
 import torch
 
 from vlmprune.engine.compat import given_cache
-from vlmprune.engine.decoder.compiled import compiled_step
+from vlmprune.engine.compiled import compiled_step
 from vlmprune.engine.hf.embeddings import identify_tokens
 from vlmprune.engine.hf.history import check_continuation, move_to_host
 from vlmprune.engine.hf.pixels import pixel_inputs, skip_seen_images
+from vlmprune.engine.inputs.layout import locate_images, mrope_positions, real_tokens
+from vlmprune.engine.inputs.prompt import Prompt
+from vlmprune.engine.inputs.request import Request
 from vlmprune.engine.kv.cache import PrunedCache, state_of
 from vlmprune.engine.kv.state import BatchState
-from vlmprune.engine.layout import locate_images, mrope_positions, real_tokens
-from vlmprune.engine.prompt import Prompt
 from vlmprune.engine.reporting.long_answers import with_warning
-from vlmprune.engine.request import Request
 from vlmprune.errors import InputError, UnsupportedError, VLMPruneError, warn
 from vlmprune.models.base import MERGED, Family
-from vlmprune.options import whole_number
+from vlmprune.plan.options import whole_number
 
 
 def generate(request: Request, stock: Callable[..., Any], inputs: dict[str, Any]) -> Any:

@@ -20,8 +20,8 @@ from torch.nn.functional import pad
 
 from vlmprune.devices import upload
 from vlmprune.engine.hf.embeddings import identify_tokens
+from vlmprune.engine.inputs.request import Request
 from vlmprune.engine.kv.cache import PrunedCache
-from vlmprune.engine.request import Request
 from vlmprune.errors import InputError, warn
 from vlmprune.models.base import MERGED, Family, Inputs
 

@@ -9,21 +9,21 @@ from torch import nn
 from transformers import GenerationMixin
 
 from vlmprune.engine.compat import CACHE_KEYWORD, PASS_KEYWORD
-from vlmprune.engine.decoder.forward import decoder_forward
+from vlmprune.engine.forward import decoder_forward
 from vlmprune.engine.hf import guards, history, tap
 from vlmprune.engine.hf.encoder_hooks import attach_encoder
 from vlmprune.engine.hf.generate import generate, reread_prompt
 from vlmprune.engine.hf.inputs import prepare_forward
 from vlmprune.engine.hf.scope import OUTSIDE, SCOPE, Scope, scope_of, setting
 from vlmprune.engine.hf.wrapping import Attachment, Method, Weak, Wrapper
-from vlmprune.engine.layout import ANSWER_MASK
+from vlmprune.engine.inputs.layout import ANSWER_MASK
+from vlmprune.engine.inputs.request import Request
 from vlmprune.engine.reporting.log import report_log
-from vlmprune.engine.request import Request
 from vlmprune.errors import UnsupportedError
 from vlmprune.models import Family
 from vlmprune.models.decoders import check_decoder
 from vlmprune.models.layers import ATTENTION, LayerSpec, describe_layers
-from vlmprune.plan import Plan, plan_for_call
+from vlmprune.plan.plan import Plan, plan_for_call
 
 ATTRIBUTE = "_vlmprune"
 LOCK = threading.RLock()  # guards attaching and detaching; never held while a model runs

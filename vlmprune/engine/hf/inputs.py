@@ -7,9 +7,9 @@ from torch import Tensor
 from vlmprune.engine.compat import given_cache
 from vlmprune.engine.hf.embeddings import identify_tokens
 from vlmprune.engine.hf.pixels import repeat_by_row
+from vlmprune.engine.inputs.layout import mrope_positions, real_tokens
+from vlmprune.engine.inputs.request import Request
 from vlmprune.engine.kv.cache import state_of
-from vlmprune.engine.layout import mrope_positions, real_tokens
-from vlmprune.engine.request import Request
 from vlmprune.models.base import MERGED
 
 

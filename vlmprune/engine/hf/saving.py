@@ -9,8 +9,8 @@ from torch import nn
 
 from vlmprune.engine.hf.wrapping import Attachment, Method, Wrapper
 from vlmprune.errors import warn
-from vlmprune.plan import Plan
-from vlmprune.saved_plan import PLAN_FILE, write_saved_plan
+from vlmprune.plan.plan import Plan
+from vlmprune.plan.saved import PLAN_FILE, write_saved_plan
 
 
 class Saving(Attachment):

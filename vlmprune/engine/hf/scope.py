@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
-from vlmprune.engine.request import Request
+from vlmprune.engine.inputs.request import Request
 
 
 class Scope(NamedTuple):

@@ -17,12 +17,12 @@ from transformers.cache_utils import DynamicCache, DynamicLayer, LinearAttention
 from vlmprune.engine.compat import tokens_to_crop
 from vlmprune.engine.kv.keyless import KeylessLayer, RecurrentLayer
 from vlmprune.engine.kv.layer import NEEDS_ITS_PLAN, Memo, PrunedLayer
-from vlmprune.engine.kv.packed import PackedLayer
+from vlmprune.engine.kv.quantised import PackedLayer
 from vlmprune.engine.kv.state import BatchState
 from vlmprune.errors import UnsupportedError, warn
 from vlmprune.methods.cache.base import ALL_QUERIES
 from vlmprune.models.layers import LayerSpec, describe_layers, recurrent_states
-from vlmprune.plan import Plan
+from vlmprune.plan.plan import Plan
 from vlmprune.report import Report
 
 

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from vlmprune.devices import upload
+from vlmprune.engine.attention.scores import Attention, QueryWeights
 from vlmprune.engine.kv.bank import Bank
 from vlmprune.engine.kv.group import EXPIRED, LayerGroup, read_layers
 from vlmprune.engine.kv.layer import PrunedLayer
 from vlmprune.engine.kv.tokens import ActiveTokens
-from vlmprune.engine.scores import Attention, QueryWeights
 from vlmprune.methods.cache.base import ALL_QUERIES, CacheMethod, Entries
 from vlmprune.spans import Kind
 

@@ -11,12 +11,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from vlmprune.cuts import PlacedCut, place_cuts
 from vlmprune.devices import upload
 from vlmprune.engine.kv.slots import Counts
 from vlmprune.errors import OptionError
 from vlmprune.models.layers import LayerSpec
-from vlmprune.plan import Plan
+from vlmprune.plan.cuts import PlacedCut, place_cuts
+from vlmprune.plan.plan import Plan
 from vlmprune.spans import SpanMap
 
 

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from itertools import zip_longest
 
-from vlmprune.engine.context import Context
+from vlmprune.engine.inputs.context import Context
 from vlmprune.engine.kv.slots import Counts
 from vlmprune.engine.reporting.notes import explain, warn_of_shortfalls
 from vlmprune.engine.vision.outputs import EncoderOutput

@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
+from vlmprune.engine.inputs.request import Request
 from vlmprune.engine.kv.cache import PrunedCache
-from vlmprune.engine.request import Request
 from vlmprune.engine.vision.overview import print_shares
 from vlmprune.errors import warn
 from vlmprune.methods.vision.printed import FOR_PRINT, FULL_OF_PRINT

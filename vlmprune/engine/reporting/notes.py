@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from vlmprune.engine.context import Context
+from vlmprune.engine.inputs.context import Context
 from vlmprune.errors import warn
 from vlmprune.methods.cache.base import BUDGET_FLOOR, CacheMethod
 from vlmprune.methods.cache.quantising import BLOCK

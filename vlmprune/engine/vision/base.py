@@ -12,7 +12,7 @@ from vlmprune.engine.vision.attention import Backend
 from vlmprune.engine.vision.outputs import EncoderOutput
 from vlmprune.errors import UnsupportedError, warn
 from vlmprune.models.towers import Tower
-from vlmprune.plan import EncoderPlan
+from vlmprune.plan.plan import EncoderPlan
 from vlmprune.spans import ImageSpan
 
 

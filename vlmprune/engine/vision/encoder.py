@@ -7,7 +7,7 @@ from vlmprune.engine.vision.base import EncoderPass
 from vlmprune.engine.vision.packed import PackedPass
 from vlmprune.engine.vision.tiled import TiledPass
 from vlmprune.models.towers import Tower
-from vlmprune.plan import EncoderPlan
+from vlmprune.plan.plan import EncoderPlan
 from vlmprune.spans import ImageSpan
 
 

@@ -23,7 +23,7 @@ from vlmprune.engine.vision.survivors import Rows, Survivors
 from vlmprune.errors import UnsupportedError
 from vlmprune.models.patch_layout import Grid
 from vlmprune.models.towers import Tower
-from vlmprune.plan import EncoderPlan
+from vlmprune.plan.plan import EncoderPlan
 from vlmprune.spans import ImageSpan
 
 

@@ -19,7 +19,7 @@ from vlmprune.engine.vision.saliency import attention_mass
 from vlmprune.errors import UnsupportedError
 from vlmprune.methods.vision.base import Patches, TileBatch
 from vlmprune.models.towers import Tower
-from vlmprune.plan import EncoderPlan
+from vlmprune.plan.plan import EncoderPlan
 from vlmprune.spans import ImageSpan
 
 

@@ -26,9 +26,9 @@ from vlmprune.io.loading.arguments import pretrained_arguments
 from vlmprune.io.loading.devices import pick_dtype
 from vlmprune.io.loading.original_llava import OriginalLlava
 from vlmprune.models import Family, family_for
-from vlmprune.options import choice
-from vlmprune.plan import Plan, make_plan
-from vlmprune.saved_plan import find_saved_plan
+from vlmprune.plan.options import choice
+from vlmprune.plan.plan import Plan, make_plan
+from vlmprune.plan.saved import find_saved_plan
 
 DEVICE_MAPS = ("auto", "balanced", "balanced_low_0", "sequential")
 SETTINGS_FILES = (

@@ -8,7 +8,7 @@ from torch import Tensor
 from vlmprune.errors import OptionError
 from vlmprune.methods.base import option
 from vlmprune.methods.cache.base import CacheMethod
-from vlmprune.options import Amount, amount
+from vlmprune.plan.options import Amount, amount
 
 
 @dataclass(frozen=True, kw_only=True)

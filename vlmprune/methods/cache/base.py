@@ -15,7 +15,7 @@ from torch import Tensor
 from vlmprune.devices import upload
 from vlmprune.errors import OptionError
 from vlmprune.methods.base import Method, option
-from vlmprune.options import Amount, amount, choice
+from vlmprune.plan.options import Amount, amount, choice
 from vlmprune.spans import Kind
 
 BUDGET_FLOOR = 32

@@ -15,7 +15,7 @@ from vlmprune.errors import OptionError, warn
 from vlmprune.methods.base import option
 from vlmprune.methods.cache.bits import WIDTHS, pack_bits, unpack_bits
 from vlmprune.methods.cache.quantising import BLOCK, Blocks, Quantiser
-from vlmprune.options import amount
+from vlmprune.plan.options import amount
 
 CHANNELS = 32  # of a value, that share a range
 ONE_CHANNEL_IN = 4  # of a key's, is read to rank the blocks

@@ -10,7 +10,7 @@ from vlmprune.methods.base import option
 from vlmprune.methods.cache.accumulating import AccumulatingMethod
 from vlmprune.methods.cache.base import Entries
 from vlmprune.methods.cache.merging import merge_into_nearest
-from vlmprune.options import choice
+from vlmprune.plan.options import choice
 from vlmprune.spans import Kind
 
 

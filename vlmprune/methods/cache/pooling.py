@@ -6,7 +6,7 @@ from torch.nn import functional
 
 from vlmprune.errors import OptionError
 from vlmprune.methods.cache.base import Entries
-from vlmprune.options import choice, whole_number
+from vlmprune.plan.options import choice, whole_number
 
 POOLING_HELP = "smooth the scores along positions: avg, max or none"
 KERNEL_HELP = "the width of that pooling; odd"

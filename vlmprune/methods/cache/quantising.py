@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from vlmprune.methods.base import Method, option
-from vlmprune.options import share
+from vlmprune.plan.options import share
 
 BLOCK = 32  # entries that are packed, and read, together
 Blocks = Sequence[Tensor]

@@ -11,7 +11,7 @@ from torch import Tensor
 from vlmprune.methods.base import option
 from vlmprune.methods.cache.base import CacheMethod, Entries, at_most
 from vlmprune.methods.cache.pooling import KERNEL_HELP, POOLING_HELP, pooled, pooling_options
-from vlmprune.options import whole_number
+from vlmprune.plan.options import whole_number
 from vlmprune.spans import Kind
 
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from vlmprune.methods.base import option
 from vlmprune.methods.cache.base import CacheMethod, Entries
-from vlmprune.options import choice, whole_number
+from vlmprune.plan.options import choice, whole_number
 
 
 @dataclass(frozen=True, kw_only=True)

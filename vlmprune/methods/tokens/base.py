@@ -11,7 +11,7 @@ from torch import Tensor
 
 from vlmprune.methods.base import Method, option
 from vlmprune.methods.tokens.inputs import ImageTokens as ImageTokens
-from vlmprune.options import Amount, amount, choice, whole_number
+from vlmprune.plan.options import Amount, amount, choice, whole_number
 
 KEEP_HELP = "image tokens that survive in each row: a fraction, a percentage or a count"
 K_HELP = "layers 0..k-1 see every token"

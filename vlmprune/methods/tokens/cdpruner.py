@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from vlmprune.methods.base import option
 from vlmprune.methods.tokens.base import ImageTokens
 from vlmprune.methods.tokens.greedy import Comparison, GreedyMethod, cosines, weighed
-from vlmprune.options import choice
+from vlmprune.plan.options import choice
 
 LEAST_RELEVANCE = 1e-6
 

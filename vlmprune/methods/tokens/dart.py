@@ -9,7 +9,7 @@ from vlmprune.errors import OptionError
 from vlmprune.methods.base import option
 from vlmprune.methods.tokens.base import K_HELP, ImageTokens, TokenMethod
 from vlmprune.methods.tokens.greedy import cosines
-from vlmprune.options import whole_number
+from vlmprune.plan.options import whole_number
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -9,7 +9,7 @@ from vlmprune.errors import OptionError
 from vlmprune.methods.base import option
 from vlmprune.methods.tokens.base import K_HELP, KEEP_HELP, ImageTokens, TokenMethod, ignoring_hidden
 from vlmprune.methods.tokens.random import Random
-from vlmprune.options import Amount, choice, fraction_below_one
+from vlmprune.plan.options import Amount, choice, fraction_below_one
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,7 +8,7 @@ from torch import Tensor
 from vlmprune.methods.base import option
 from vlmprune.methods.tokens.base import KEEP_HELP, Cut, ImageTokens
 from vlmprune.methods.tokens.progressive import ProgressiveMethod
-from vlmprune.options import Amount, amount
+from vlmprune.plan.options import Amount, amount
 
 STRIDE, PUBLISHED_SHARE = 3, 0.3
 

@@ -19,7 +19,7 @@ from vlmprune.methods.tokens.base import ImageTokens, TokenMethod
 from vlmprune.methods.tokens.groups import Groups, grouped
 from vlmprune.methods.tokens.loops import batched, fused, host, launcher
 from vlmprune.methods.tokens.loops.problems import Problems, joined
-from vlmprune.options import whole_number
+from vlmprune.plan.options import whole_number
 
 MOST_TOKENS = 32_768  # all pairs of these take 4 GiB
 MOST_PAIRS = 2**26  # in the groups that share one run of a loop on a device, unless one alone has more

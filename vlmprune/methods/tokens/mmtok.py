@@ -9,7 +9,7 @@ from vlmprune.methods.base import option
 from vlmprune.methods.tokens.base import ImageTokens
 from vlmprune.methods.tokens.greedy import Comparison, GreedyMethod, cosines
 from vlmprune.methods.tokens.groups import Groups
-from vlmprune.options import share
+from vlmprune.plan.options import share
 
 IMAGE_TEMPERATURE, IMAGE_WEIGHT = 0.2, 0.5
 

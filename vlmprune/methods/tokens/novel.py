@@ -12,7 +12,7 @@ from vlmprune.methods.tokens.base import KEEP_HELP, ImageTokens
 from vlmprune.methods.tokens.greedy import Comparison, GreedyMethod, weighed
 from vlmprune.methods.tokens.groups import Groups
 from vlmprune.methods.tokens.lazy import BLOCK_NUMBERS, States
-from vlmprune.options import Amount, share
+from vlmprune.plan.options import Amount, share
 
 RIDGE = 0.1  # keeps the DPP kernel full rank
 # Under keep="auto": what stays of a photograph and of an unseen image, and the print from which all does.

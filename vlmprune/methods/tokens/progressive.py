@@ -8,7 +8,7 @@ from torch import Tensor
 from vlmprune.errors import OptionError
 from vlmprune.methods.base import option
 from vlmprune.methods.tokens.base import ImageTokens, TokenMethod, ignoring_hidden
-from vlmprune.options import whole_number
+from vlmprune.plan.options import whole_number
 
 
 @dataclass(frozen=True, kw_only=True)

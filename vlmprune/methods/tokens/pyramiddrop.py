@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from vlmprune.methods.base import option
 from vlmprune.methods.tokens.base import KEEP_HELP
 from vlmprune.methods.tokens.progressive import ProgressiveMethod
-from vlmprune.options import Amount
+from vlmprune.plan.options import Amount
 
 
 @dataclass(frozen=True, kw_only=True)

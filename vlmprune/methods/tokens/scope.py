@@ -6,7 +6,7 @@ from functools import partial
 from vlmprune.methods.base import option
 from vlmprune.methods.tokens.base import ImageTokens
 from vlmprune.methods.tokens.greedy import Comparison, GreedyMethod, cosines, likenesses
-from vlmprune.options import choice
+from vlmprune.plan.options import choice
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -10,7 +10,7 @@ from vlmprune.methods.tokens.base import KEEP_HELP, Cut, ImageTokens
 from vlmprune.methods.tokens.lazy import BLOCK_NUMBERS, States
 from vlmprune.methods.tokens.merging import group_means, survivors_with
 from vlmprune.methods.tokens.progressive import ProgressiveMethod
-from vlmprune.options import Amount, amount, choice
+from vlmprune.plan.options import Amount, amount, choice
 
 CUTS, DEPTH, HEADS_READ = (3, 7, 16), 32, 14 / 32  # as published, for a decoder of 32 layers and 32 heads
 PAIRS_AT_A_TIME = BLOCK_NUMBERS // 32  # of a word and an image token, in each head

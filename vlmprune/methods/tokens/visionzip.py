@@ -13,7 +13,7 @@ from vlmprune.methods.tokens.by_tile import ByTile
 from vlmprune.methods.tokens.greedy import cosines
 from vlmprune.methods.tokens.lazy import States
 from vlmprune.methods.tokens.merging import group_means, survivors_with
-from vlmprune.options import share
+from vlmprune.plan.options import share
 
 OF_THE_KEPT, OF_THE_TILE = 10 / 64, 0.05  # the authors' contextual tokens, with a class token and without
 CLASS, DOMINANT, CONTEXTUAL = 1, 2, 4  # in the decoder's order; a mosaic's class tokens come as 3

@@ -11,7 +11,7 @@ from vlmprune.methods.base import option
 from vlmprune.methods.tokens.base import ImageTokens, TokenMethod
 from vlmprune.methods.tokens.by_tile import ByTile
 from vlmprune.methods.tokens.greedy import cosines
-from vlmprune.options import share
+from vlmprune.plan.options import share
 
 REMOVED_AT_A_TIME = 8
 LARGEST_TILE = 1024  # the rounds grow with a tile, and its pairs with the square

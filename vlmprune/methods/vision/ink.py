@@ -15,7 +15,7 @@ from vlmprune.methods.vision.marks import marked_blocks
 from vlmprune.methods.vision.resolution import legible_mosaics
 from vlmprune.methods.vision.thinning import share_of, thinned
 from vlmprune.methods.vision.tiles import Tiles
-from vlmprune.options import choice, share
+from vlmprune.plan.options import choice, share
 
 BLANK = 0.05  # a standard deviation of normalised pixels; less in a faint image
 BESIDE_INK = 4.0  # the weight of a blank patch that touches a marked one, whose text it comes to carry

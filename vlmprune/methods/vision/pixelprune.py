@@ -11,7 +11,7 @@ from vlmprune.methods.base import option
 from vlmprune.methods.vision.base import VisionMethod
 from vlmprune.methods.vision.content import value_range
 from vlmprune.methods.vision.thinning import share_of, thinned
-from vlmprune.options import fraction_below_one, share
+from vlmprune.plan.options import fraction_below_one, share
 
 
 @dataclass(frozen=True, kw_only=True)

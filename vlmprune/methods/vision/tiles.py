@@ -8,7 +8,7 @@ from torch import Tensor
 from vlmprune.methods.base import option
 from vlmprune.methods.vision.base import TileBatch, VisionMethod
 from vlmprune.methods.vision.content import brightness, fine_detail, holds_print, is_marked
-from vlmprune.options import share
+from vlmprune.plan.options import share
 
 
 @dataclass(frozen=True, kw_only=True)

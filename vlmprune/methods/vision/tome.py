@@ -10,7 +10,7 @@ from torch.nn.functional import normalize, pad
 from vlmprune.methods.base import option
 from vlmprune.methods.vision.base import Groups, Patches, VisionMethod
 from vlmprune.methods.vision.grouping import best_pairs, numbered
-from vlmprune.options import share
+from vlmprune.plan.options import share
 
 CLASS_TOKEN_LEEWAY = 0.03
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from vllm.distributed import get_tp_group
 
 from vlmprune.errors import UnsupportedError
-from vlmprune.runner.lone_image import LoneImage, survivors
+from vlmprune.measure.single_image import LoneImage, survivors
 from vlmprune.serving.vllm.encoder import loaded_family, weightless_family
 from vlmprune.serving.vllm.plans import served
 from vlmprune.serving.vllm.positions import Offsets, prompt_positions, with_offsets

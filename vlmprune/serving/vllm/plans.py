@@ -8,7 +8,7 @@ from vlmprune.errors import OptionError
 from vlmprune.methods import EVS, TokenMethod
 from vlmprune.models import Family
 from vlmprune.models.idefics3 import Idefics3
-from vlmprune.plan import Plan, make_plan, plan_for_call
+from vlmprune.plan.plan import Plan, make_plan, plan_for_call
 from vlmprune.serving.vllm.support import OTHER_ROUTE
 
 INSTEAD = f"use auto, divprune, novel, visionzip or ink, or else {OTHER_ROUTE}"

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from vlmprune.errors import InputError, OptionError, UnsupportedError
+from vlmprune.measure.single_image import LoneImage
 from vlmprune.models import Family
-from vlmprune.plan import Plan
-from vlmprune.runner.lone_image import LoneImage
+from vlmprune.plan.plan import Plan
 from vlmprune.serving.vllm.encoder import weightless_family
 from vlmprune.serving.vllm.plans import requests_plan, served
 from vlmprune.serving.vllm.startup import POSITION_LIMIT, stored_plan

@@ -5,7 +5,7 @@ from typing import Any
 from vllm.config.multimodal import VideoDummyOptions
 from vllm.logger import init_logger
 
-from vlmprune.plan import Plan, plan_for_call
+from vlmprune.plan.plan import Plan, plan_for_call
 from vlmprune.serving.vllm.encoder import weightless_family
 from vlmprune.serving.vllm.plans import served, servers_plan
 from vlmprune.serving.vllm.support import KEY, check_model

@@ -10,7 +10,7 @@ from safetensors.torch import load, save
 from torch import Tensor
 
 from vlmprune.models import Family
-from vlmprune.plan import Plan, plan_for_call
+from vlmprune.plan.plan import Plan, plan_for_call
 
 FIELD = "vlmprune_ticket"
 

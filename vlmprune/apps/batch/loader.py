@@ -1,0 +1,106 @@
+"""Opening pages and making the model's inputs, in threads, while the model works on earlier ones."""
+
+import copy
+import threading
+from collections import deque
+from collections.abc import Generator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from PIL import Image
+
+from vlmprune.apps.batch.pages import Page, content_digest, open_each
+from vlmprune.errors import InputError, collecting_warnings, warn
+from vlmprune.io.chat import Turn, chat_inputs
+from vlmprune.io.loading import Checkpoint
+from vlmprune.io.video import Video
+
+
+@dataclass(eq=False)
+class Opened:
+    page: Page
+    visual: Image.Image | Video | None = None
+    sha256: str = ""
+    warnings: list[str] = field(default_factory=list)
+    result: dict[str, Any] = field(default_factory=dict)  # its answer or its error, once it has one
+
+
+@dataclass
+class Batch:
+    pages: list[Opened]
+    inputs: Any = None  # None if the processor refused them together, or has yet to run
+
+
+Chunk = tuple[list[Opened], list[Batch]]
+"""Some pages, and the batches of those that opened."""
+
+
+class Loader:
+    def __init__(self, checkpoint: Checkpoint, prompt: str, frames: int, dpi: int | None, size: int) -> None:
+        self.checkpoint, self.prompt, self.frames, self.dpi = checkpoint, prompt, frames, dpi
+        self.size = size  # of a batch; it falls when memory runs out
+        self._own = threading.local()
+
+    def ahead(self, chunks: Sequence[Sequence[Page]], threads: int) -> Generator[Chunk, None, None]:
+        """In order. Only `threads` chunks wait in memory."""
+        # A tokenizer may not be set to pad while another thread uses it, so each has a copy.
+        copies = [copy.deepcopy(self.checkpoint.processor) for _ in range(threads)]
+        cores = torch.get_num_threads()
+
+        def start() -> None:
+            self._own.processor = copies.pop()
+            torch.set_num_threads(1)  # for this thread; a second team of threads would hold up the model's
+
+        pool = ThreadPoolExecutor(threads, "vlmprune-loader", start)
+        waiting: deque[Future[Chunk]] = deque()
+        try:
+            for chunk in chunks:
+                waiting.append(pool.submit(self._load, chunk))
+                if len(waiting) > threads:
+                    yield waiting.popleft().result()
+            while waiting:
+                yield waiting.popleft().result()
+        finally:
+            pool.shutdown(cancel_futures=True)
+            torch.set_num_threads(cores)  # or threads that start later would get one too
+
+    def inputs(self, pages: Sequence[Opened]) -> Any:
+        chats = [(Turn("user", (x.visual, self.prompt)),) for x in pages if x.visual is not None]
+        return chat_inputs(
+            getattr(self._own, "processor", self.checkpoint.processor), self.checkpoint.config, chats
+        )
+
+    def _load(self, chunk: Sequence[Page]) -> Chunk:
+        pages = [Opened(page) for page in chunk]
+        alike: dict[object, list[Opened]] = {}
+        visuals = iter(open_each(chunk, self.frames, self.dpi))
+        for opened in pages:
+            with collecting_warnings() as opened.warnings:
+                visual = next(visuals)
+            for message in opened.warnings:  # a warning is shown, and also goes into the page's line
+                warn(message)
+            try:
+                if opened.page.error is None:
+                    opened.sha256 = content_digest(opened.page.file)
+                if isinstance(visual, str):
+                    raise InputError(visual)
+                opened.visual = visual
+                alike.setdefault(_shape(visual), []).append(opened)
+            except InputError as error:
+                opened.result = {"error": str(error)}
+        size = self.size
+        groups = [group[i : i + size] for group in alike.values() for i in range(0, len(group), size)]
+        return pages, [self._batch(group) for group in groups]
+
+    def _batch(self, pages: list[Opened]) -> Batch:
+        try:
+            return Batch(pages, self.inputs(pages))
+        except Exception:  # it is raised again when the pages are tried in smaller batches, and named there
+            return Batch(pages)
+
+
+def _shape(visual: Image.Image | Video) -> object:
+    """In one batch, a shorter or smaller video would be padded, and answered differently than alone."""
+    return (len(visual.frames), visual.frames[0].size) if isinstance(visual, Video) else None

@@ -1,0 +1,214 @@
+"""Arguments that commands share."""
+
+import argparse
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import fields
+from pathlib import Path
+from typing import Any, NoReturn
+
+from vlmprune.apps.cli.output import quiet_libraries
+from vlmprune.errors import OptionError, suggestion
+from vlmprune.io.documents import DEFAULT_DPI, page_ranges, resolution
+from vlmprune.io.load_options import LoadOptions
+from vlmprune.io.video import DEFAULT_FRAMES
+from vlmprune.plan.options import parse_value
+from vlmprune.requirements import check_transformers
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
+DEFAULT_PROMPT = "Describe this image in one sentence."
+DEVICE_MAP_HELP = "auto, to spread a large model over GPUs, memory and disk"
+OPTION_PREFIX = "option:"
+# For --help, which must not wait for the methods to import torch. A test keeps this equal to their options.
+OPTION_NAMES = (
+    "bits blank budget contextual decode effort features first group head_weights image_pivots important k "
+    "keep kernel layer_shares merge patches per photo_keep photo_tiles pooling positions query r read "
+    "recent relevance repeats resolution saliency schedule second seed sinks text_pivots text_temperature "
+    "tolerance variant window"
+)
+
+
+class Parser(argparse.ArgumentParser):
+    """Fails in one line, and never takes a misspelt flag for an abbreviation."""
+
+    def __init__(self, **settings: Any) -> None:
+        super().__init__(allow_abbrev=False, **settings)
+        self.takes_method_options = False
+
+    def error(self, message: str) -> NoReturn:
+        raise OptionError(message)
+
+    def parse_known_args(self, args: Sequence[str] | None = None, namespace: Any = None) -> Any:  # type: ignore[override]
+        if "--plugin" in self._option_string_actions:
+            self._load_plugins(args or ())
+        if self.takes_method_options and any(word.startswith("--") for word in self._unknown(args or ())):
+            self._add_method_options()
+        parsed, rest = super().parse_known_args(args, namespace)
+        if flag := next((word.partition("=")[0] for word in rest if word.startswith("-")), None):
+            known = [name for name in self._option_string_actions if "." in flag or "." not in name]
+            self.error(f"unknown option {flag!r}; {suggestion(flag, known)}")
+        if rest and "images" in parsed:  # images named on both sides of a flag
+            parsed.images, rest = [*parsed.images, *rest], []
+        return parsed, rest
+
+    def _load_plugins(self, words: Sequence[str]) -> None:
+        """First of all, as their options are flags too."""
+        early = Parser(add_help=False)
+        add_plugin_argument(early)
+        for file in argparse.ArgumentParser.parse_known_args(early, words)[0].plugin:
+            check_transformers()
+            quiet_libraries()
+            from vlmprune.plan.plugins import load_plugin
+
+            load_plugin(file)
+
+    def _unknown(self, words: Sequence[str]) -> list[str]:
+        return [word for word in words if word.partition("=")[0] not in self._option_string_actions]
+
+    def _add_method_options(self) -> None:
+        from vlmprune.methods import ALIASES, METHODS
+        from vlmprune.plan.plugins import known_methods
+
+        names = {**{name: name for name in known_methods()}, **ALIASES}
+        options = [(name, option) for name, target in names.items() for option in METHODS[target]().options()]
+        for flag in dict.fromkeys(x for name, option in options for x in (option, f"{name}.{option}")):
+            if f"--{flag}" not in self._option_string_actions:  # a command's own flag comes first
+                hidden: dict[str, Any] = {"default": argparse.SUPPRESS, "help": argparse.SUPPRESS}
+                self.add_argument(f"--{flag}", dest=OPTION_PREFIX + flag, **hidden)
+
+
+def positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"must be a whole number of 1 or more, not {text!r}")
+    return int(text)
+
+
+def local_path(text: str) -> Path:
+    """A shell leaves `~` as it is in quotes, and after `--out=`."""
+    return Path(os.path.expanduser(text))
+
+
+def _checked(check: Callable[[Any], object]) -> Callable[[str], Any]:
+    def parse(text: str) -> Any:
+        try:
+            check(parse_value(text))
+        except OptionError as error:
+            raise argparse.ArgumentTypeError(str(error)) from None
+        return parse_value(text)
+
+    return parse
+
+
+def add_document_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add(
+        "--pages",
+        type=_checked(page_ranges),
+        metavar="RANGE",
+        help="of each PDF or TIFF, as in 1-3,7,10- (default: all)",
+    )
+    add(
+        "--dpi",
+        type=_checked(resolution),
+        metavar="N",
+        help=f"at which a PDF is drawn (default: {DEFAULT_DPI})",
+    )
+
+
+def add_encoding_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--encoding", metavar="NAME", help="of a question file, such as cp1251 (default: detected)"
+    )
+
+
+def add_device_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--device", default="auto", help="cpu, cuda, cuda:1, mps (default: the best found)")
+    parser.add_argument(
+        "--dtype", default="auto", help="float32, float16, bfloat16 (default: the device's best)"
+    )
+
+
+def add_model_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add(
+        "--model",
+        metavar="ID",
+        default=DEFAULT_MODEL,
+        help=f"a Hub name or a folder (default: {DEFAULT_MODEL})",
+    )
+    add(
+        "--longest-edge",
+        type=positive,
+        metavar="PX",
+        help="what SmolVLM and Qwen scale images to (default: their own, but less without --model)",
+    )
+    add_device_arguments(parser)
+    add("--device-map", metavar="MAP", help=DEVICE_MAP_HELP)
+    add_load_arguments(parser)
+
+
+def add_load_arguments(parser: argparse.ArgumentParser) -> None:
+    """Each is None unless it is given, so that it overrides no config."""
+    forms: dict[object, dict[str, Any]] = {
+        "bool": {"action": "store_true", "default": None},
+        "int | None": {"type": positive, "metavar": "N"},
+        "str | None": {"metavar": "NAME"},
+    }
+    for option in fields(LoadOptions):
+        flag = f"--{option.name.replace('_', '-')}"
+        parser.add_argument(flag, help=option.metadata["help"], **forms[option.type])
+
+
+def add_request_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("images", nargs="*", metavar="FILE", help="images, PDFs or videos (default: a bundled photograph)")
+    add(
+        "--prompt",
+        metavar="TEXT",
+        default=DEFAULT_PROMPT,
+        help="default: %(default)s",
+    )
+    add("--frames", type=positive, metavar="N", help=f"taken from each video (default: {DEFAULT_FRAMES})")
+    add_document_arguments(parser)
+
+
+def add_plan_arguments(parser: Parser, default: str) -> None:
+    parser.add_argument(
+        "--method", metavar="M", help=f"a method, or several joined by + (default: {default})"
+    )
+    add_config_argument(parser)
+    add_option_arguments(parser)
+
+
+def add_config_argument(parser: Parser) -> None:
+    parser.add_argument(
+        "--config", metavar="PLAN", help="a plan's YAML file, or a folder or Hub id with a saved plan"
+    )
+
+
+def add_plugin_argument(parser: Parser) -> None:
+    parser.add_argument(
+        "--plugin",
+        action="append",
+        default=[],
+        metavar="FILE.py",
+        help="a file that registers methods of your own",
+    )
+
+
+def add_option_arguments(parser: Parser) -> None:
+    add_plugin_argument(parser)
+    parser.takes_method_options = True
+    parser.add_argument_group(
+        "method options",
+        f"{', '.join(f'--{name}' for name in OPTION_NAMES.split())}. `vlmprune methods` describes them. "
+        "Where two methods have one, write --window.positions.",
+    )
+
+
+def options_from(arguments: argparse.Namespace) -> dict[str, Any]:
+    return {
+        key.removeprefix(OPTION_PREFIX): parse_value(value)
+        for key, value in vars(arguments).items()
+        if key.startswith(OPTION_PREFIX)
+    }

@@ -1,0 +1,219 @@
+"""`vlmprune bench`"""
+
+from __future__ import annotations
+
+import argparse
+import json
+import os
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from vlmprune.apps.bench.shapes import SHAPES, PageShape, shape_named
+from vlmprune.apps.cli.arguments import (
+    DEFAULT_MODEL,
+    Parser,
+    add_config_argument,
+    add_model_arguments,
+    add_option_arguments,
+    add_request_arguments,
+    options_from,
+    positive,
+)
+from vlmprune.apps.cli.output import printable, quiet_libraries, table
+from vlmprune.apps.cli.plans import saved_plan
+from vlmprune.apps.cli.request import ChosenModel, check_document_flags, check_prompt, visuals_from
+from vlmprune.errors import InputError, OptionError
+from vlmprune.io.load_options import LoadOptions
+from vlmprune.io.video import Video
+
+if TYPE_CHECKING:
+    from vlmprune.plan.plan import Plan
+
+DEFAULT_METHODS = "fastv,lookm,snapkv"
+
+SHAPE_FLAGS, MODEL_FLAGS = (
+    ("width", "layers", "pictures"),
+    ("images", "frames", "pages", "dpi", "longest_edge", "max_pixels", "min_pixels", "device_map"),
+)
+PAGE_FLAGS = ("images", "pages", "dpi", "max_pixels")  # those that a shape with a packed encoder takes
+MOST = {"batch": 1024, "rounds": 10_000, "width": 16_384, "layers": 256, "pictures": 1024}
+
+
+def add_arguments(parser: Parser) -> None:
+    add = parser.add_argument
+    add_request_arguments(parser)
+    add(
+        "--methods",
+        "--method",
+        metavar="M,M",
+        help=f"default: the model's saved plan, or else {DEFAULT_METHODS}",
+    )
+    add_config_argument(parser)
+    add("--batch", type=positive, default=1, metavar="N", help="rows, of different lengths (default: 1)")
+    add(
+        "--rounds",
+        type=positive,
+        default=5,
+        metavar="N",
+        help="timed runs of each, after a warm-up (default: 5)",
+    )
+    add("--decode-rounds", type=positive, default=15, metavar="N", help="of 8 tokens each (default: 15)")
+    add(
+        "--answer-tokens",
+        type=positive,
+        default=32,
+        metavar="N",
+        help="what the advice assumes (default: 32)",
+    )
+    add("--chunk-size", type=positive, metavar="N", help="prefill in chunks, under cache methods")
+    add("--compile", action="store_true", help="compile decoding, under cache methods")
+    add("--kvpress", metavar="PYTHON", help="also time kvpress, with the interpreter of its own environment")
+    add("--json", action="store_true", help="print one JSON object")
+    add_model_arguments(parser)
+    parser.set_defaults(model=None)  # so that --shape can refuse any --model
+    shapes = parser.add_argument_group("random weights, instead of --model")
+    shapes.add_argument("--shape", metavar="NAME", help=", ".join(SHAPES))
+    for flag, meaning in zip(
+        SHAPE_FLAGS, ("the decoder's width", "its depth", "in the longest row"), strict=True
+    ):
+        shapes.add_argument(f"--{flag}", type=positive, metavar="N", help=meaning)
+    add_option_arguments(parser)
+
+
+def main(arguments: argparse.Namespace) -> None:
+    if arguments.model is None and not arguments.shape:
+        arguments.model = DEFAULT_MODEL
+    plans = _plans(arguments)
+    _check_flags(arguments, plans)
+    options = LoadOptions.among(vars(arguments))
+    quiet_libraries()
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the memory profiler announces each start and stop
+    from transformers import CompileConfig
+
+    from vlmprune.apps.bench.describe import advice, tables
+    from vlmprune.apps.bench.kvpress import check_kvpress, run_kvpress
+    from vlmprune.apps.bench.run import run_bench, too_large_for_eager
+    from vlmprune.io.loading.devices import describe_machine, memory_errors
+
+    if arguments.kvpress:
+        check_kvpress(arguments.kvpress)
+    settings = {
+        "prefill_chunk_size": arguments.chunk_size,
+        "compile_config": CompileConfig() if arguments.compile else None,
+    }
+    with memory_errors():
+        model, request = (
+            _from_shape(arguments, plans, options) if arguments.shape else _from_checkpoint(arguments, plans)
+        )
+        peers = None
+        if arguments.kvpress:  # first, so that its failure costs no finished measurement
+            tokens, bound = request["input_ids"].shape[1], next(plan.bound for plan in plans if plan.bound)
+            share, eager = min(1, bound.budget_for(tokens) / tokens), not too_large_for_eager(model, request)
+            peers = run_kvpress(
+                arguments.kvpress, model, tokens, share, arguments.rounds, arguments.decode_rounds, eager
+            )
+        results = run_bench(
+            model,
+            request,
+            plans,
+            arguments.rounds,
+            arguments.decode_rounds,
+            {k: v for k, v in settings.items() if v},
+        )
+    text = model.config.text_config
+    results["model"] = (
+        f"{arguments.shape or arguments.model}, {text.num_hidden_layers} layers of width {text.hidden_size}"
+    )
+    results["environment"] = describe_machine(model.device, model.dtype) | options.given()
+    if peers is not None:
+        results["kvpress"] = peers
+    results["advice"] = list(advice(results, arguments.answer_tokens))
+    if arguments.json:
+        print(json.dumps(results))
+        return
+    lengths = "+".join(f"{count:,}" for count in results["request"]["tokens"])
+    head = [
+        f"{results['model']}; {lengths} tokens, {results['request']['image_tokens']:,} of them images",
+        f"The encoder has {results['encoder_share']:.0%} of stock's FLOPs up to the first token.",
+        ", ".join(f"{name} {value}" for name, value in results["environment"].items()),
+        f"Medians of {arguments.rounds} interleaved rounds ({arguments.decode_rounds} of decoding), "
+        "with 95% intervals.",
+    ]
+    parts = ["\n".join(head), *map(table, tables(results)), "\n".join(results["notes"] + results["advice"])]
+    print(printable("\n\n".join(parts)))
+
+
+def _plans(arguments: argparse.Namespace) -> list[Plan]:
+    from vlmprune.plan.plan import make_plan, with_shared_options
+
+    options = options_from(arguments)
+    if arguments.config is not None:
+        return [make_plan(arguments.methods, arguments.config, options)]
+    if arguments.methods is None and not arguments.shape and (saved := saved_plan(arguments.model, options)):
+        return [saved]
+    names = DEFAULT_METHODS if arguments.methods is None else arguments.methods
+    return with_shared_options(
+        [make_plan(name, None, {}) for name in dict.fromkeys(names.split(","))], options
+    )
+
+
+def _check_flags(arguments: argparse.Namespace, plans: list[Plan]) -> None:
+    for name, most in MOST.items():
+        if (getattr(arguments, name) or 0) > most:
+            raise OptionError(f"--{name} may be {most:,} at most")
+    given = {name for name in MODEL_FLAGS if getattr(arguments, name)}
+    if isinstance(SHAPES.get(arguments.shape), PageShape):
+        if arguments.model is not None or given - set(PAGE_FLAGS):
+            raise OptionError(
+                "this --shape brings its own model: of the options for a model and its images, "
+                "it takes only IMAGE, --pages, --dpi and --max-pixels"
+            )
+    elif arguments.shape and (arguments.model is not None or given):
+        raise OptionError(
+            "--shape brings its own model and images: leave out --model, IMAGE and their options"
+        )
+    if not arguments.shape and (flag := next((x for x in SHAPE_FLAGS if getattr(arguments, x)), None)):
+        raise OptionError(f"--{flag} changes a --shape, and none was given")
+    for flag in ("chunk_size", "compile", "kvpress"):
+        if getattr(arguments, flag) and not any(plan.bound for plan in plans):
+            raise OptionError(f"--{flag.replace('_', '-')} is for cache methods, and --methods names none")
+    if arguments.kvpress and arguments.batch > 1:
+        raise InputError("kvpress ignores padding, so it cannot be compared on a ragged batch")
+
+
+def _from_shape(arguments: argparse.Namespace, plans: list[Plan], options: LoadOptions) -> tuple[Any, Any]:
+    from vlmprune.io.loading import pick_device, pick_dtype
+    from vlmprune.models import family_for
+
+    shape = shape_named(arguments.shape, *(getattr(arguments, flag) for flag in SHAPE_FLAGS))
+    if isinstance(shape, PageShape):
+        shape, options = _with_pages(shape, arguments), replace(options, max_pixels=None)
+    for plan in plans:
+        plan.fitted(family_for([f"{shape.kind}ForConditionalGeneration"]), shape.layers)
+    device = pick_device(arguments.device)
+    model = shape.model(device, pick_dtype(arguments.dtype, device), options)
+    return model, shape.request(model, arguments.batch)
+
+
+def _with_pages(shape: PageShape, arguments: argparse.Namespace) -> PageShape:
+    check_document_flags(arguments, arguments.images)
+    visuals = visuals_from(arguments) if arguments.images else []
+    pages = tuple(x for x in visuals if not isinstance(x, Video))
+    if len(pages) < len(visuals):
+        raise InputError("a --shape takes images and documents, not video")
+    pictures = arguments.pictures or len(pages) or 1
+    return replace(shape, pages=pages, pictures=pictures, area=arguments.max_pixels or shape.area)
+
+
+def _from_checkpoint(arguments: argparse.Namespace, plans: list[Plan]) -> tuple[Any, Any]:
+    from vlmprune.io.chat import Turn, chat_inputs, placed
+
+    check_prompt(arguments.prompt)
+    visuals = visuals_from(arguments)
+    chosen = ChosenModel(arguments, visuals=visuals)
+    for plan in plans:
+        chosen.checkpoint.check(plan)
+    questions = [" ".join([arguments.prompt] * (1 + row % 4)) for row in range(arguments.batch)]
+    chats = [(Turn("user", (*visuals, question)),) for question in questions]
+    request = chat_inputs(chosen.checkpoint.processor, chosen.checkpoint.config, chats)
+    return chosen.load(), placed(request, chosen.device, chosen.dtype)

@@ -1,0 +1,74 @@
+"""`vlmprune run --each`"""
+
+from __future__ import annotations
+
+import argparse
+import json
+from dataclasses import asdict
+from typing import TYPE_CHECKING
+
+from vlmprune.apps.cli.output import say
+from vlmprune.apps.cli.request import ChosenModel
+from vlmprune.errors import OptionError
+from vlmprune.io.answers import FLAGS
+from vlmprune.io.folders import list_files
+from vlmprune.io.video import DEFAULT_FRAMES, frame_count, is_video
+
+if TYPE_CHECKING:
+    from vlmprune.plan.plan import Plan
+
+DEFAULT_BATCH, MOST_BATCH = 8, 1024
+
+
+def main(arguments: argparse.Namespace, plan: Plan | None) -> int:
+    _check_flags(arguments)
+    frames = frame_count(arguments.frames or DEFAULT_FRAMES)
+    files = list_files(arguments.images)
+    chosen = ChosenModel(arguments, small=all(map(is_video, files)), joins_processes=True)
+    from vlmprune.apps.batch.run import Job, answer_each
+    from vlmprune.apps.batch.team import Team
+    from vlmprune.io.chat import Turn, check_text
+
+    checkpoint = chosen.checkpoint
+    check_text(checkpoint.processor, [(Turn("user", (arguments.prompt,)),)])
+    job = Job(
+        files=files,
+        pages=arguments.pages,
+        out=arguments.out,
+        batch_size=arguments.batch_size or DEFAULT_BATCH,
+        stops_loops=not arguments.allow_loops,
+        prompt=arguments.prompt,
+        plan=plan and checkpoint.check(plan),
+        max_new_tokens=arguments.max_new_tokens,
+        keeps_tags=arguments.tags,
+        dtype=chosen.describe()["dtype"],
+        longest_edge=chosen.longest_edge,
+        frames=frames,
+        dpi=arguments.dpi,
+        loading=chosen.options,
+    )
+    if (tally := answer_each(job, checkpoint, chosen.load, Team(chosen.processes), say)) is None:
+        return 0
+    parts = [f"Answered {tally.answered:,} of {tally.pages:,} pages in {tally.seconds:,.0f} s"]
+    parts += [f"{tally.answered_before:,} were answered before"] * bool(tally.answered_before)
+    parts += [f"{tally.errors:,} failed, and are tried again by the next run"] * bool(tally.errors)
+    say("; ".join(parts) + (f". Saved in {arguments.out}" if arguments.out else "."))
+    for flag, count in tally.flags.items():
+        say(f'{count:,} flagged "{flag}": such an answer {FLAGS[flag]}.')
+    if arguments.json and arguments.out:
+        counts = asdict(tally) | {"truncated": tally.flags.get("truncated", 0)}
+        print(json.dumps({**counts, **chosen.describe(), "plan": job.settings()["plan"]}))
+    return int(tally.errors > 0)
+
+
+def _check_flags(arguments: argparse.Namespace) -> None:
+    if not arguments.images:
+        raise OptionError("--each needs files or folders to answer")
+    if arguments.compare or arguments.overlay:
+        raise OptionError(
+            "--compare and --overlay are for one request; vlmprune check compares a plan with stock on many"
+        )
+    if arguments.out and arguments.out.suffix.lower() not in ("", ".jsonl", ".ndjson"):
+        raise OptionError(f"--out is written as JSON Lines, so name a .jsonl file, not {arguments.out}")
+    if (arguments.batch_size or 0) > MOST_BATCH:
+        raise OptionError(f"--batch-size may be {MOST_BATCH:,} at most")

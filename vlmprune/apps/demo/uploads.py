@@ -1,0 +1,102 @@
+"""From a visitor's files to images."""
+
+import json
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from PIL import Image
+
+from vlmprune.apps.demo.markup import data_url
+from vlmprune.errors import InputError, collecting_warnings
+from vlmprune.io.documents import open_pages, page_count
+
+MAX_IMAGES, MAX_MEGABYTES = 8, 50
+MAX_BYTES = MAX_MEGABYTES * 2**20
+THUMBNAIL_EDGE = 480
+
+
+@dataclass(frozen=True)
+class Page:
+    """One chosen image. The browser holds the list of them, so what it shows is what it sends."""
+
+    path: str
+    number: int
+    title: str
+    thumbnail: str
+
+
+def to_json(pages: Sequence[Page]) -> str:
+    return json.dumps([asdict(page) for page in pages])
+
+
+def from_json(text: str) -> list[Page]:
+    return [Page(**page) for page in json.loads(text)]
+
+
+class Uploads:
+    def __init__(self, *folders: str | Path) -> None:
+        """Paths come back from the browser, so only files in these folders are opened."""
+        self._folders = [Path(folder).resolve() for folder in folders]
+
+    def read(self, files: Sequence[Mapping[str, Any]], kept: Sequence[Page]) -> tuple[list[Page], list[str]]:
+        """The pages of `files` after those `kept`, and what to tell the visitor. One bad file refuses all.
+
+        A file has a `name`, and a `path` unless the browser could not send it.
+        """
+        if len(kept) >= MAX_IMAGES:
+            raise InputError(f"the limit is {MAX_IMAGES} images, so remove one first")
+        pages, notes, faults, left_out = list(kept), list[str](), [], []
+        for file in files:
+            name, room = file["name"], MAX_IMAGES - len(pages)
+            if file.get("size", 0) > MAX_BYTES:
+                size = f"{file['size'] / 2**20:.1f} MB"
+                faults.append(f"{name} is too large at {size}: the limit is {MAX_MEGABYTES} MB")
+            elif not room:
+                left_out.append(name)
+            elif "path" not in file:
+                faults.append(f"{name} could not be sent ({file['error']})")
+            else:
+                try:
+                    pages += self._first_pages(file["path"], name, room, notes)
+                except InputError as error:
+                    faults.append(str(error))
+        if faults:
+            raise InputError(f"the images are unchanged, because {'; and '.join(faults)}")
+        if left_out:
+            notes.append(f"Left out, as the limit is {MAX_IMAGES} images: {', '.join(left_out)}")
+        return pages, notes
+
+    def open(self, page: Page) -> Image.Image:
+        with self._reading(page.path, page.title, notes=[]):  # its warnings were shown when it was chosen
+            (image,) = open_pages(page.path, page.number)
+        return image
+
+    def _first_pages(self, path: str, name: str, most: int, notes: list[str]) -> list[Page]:
+        pages = []
+        with self._reading(path, name, notes):
+            count = page_count(path)
+            for number, image in enumerate(open_pages(path, f"1-{most}"), 1):
+                image.thumbnail((THUMBNAIL_EDGE, THUMBNAIL_EDGE))
+                title = name if count == 1 else f"{name}, page {number}"
+                pages.append(Page(path, number, title, data_url(image)))
+        if count > most:
+            used = "the first is" if most == 1 else f"the first {most} are"
+            notes.append(f"{name} has {count} pages, and only {used} used: the limit is {MAX_IMAGES} images")
+        return pages
+
+    @contextmanager
+    def _reading(self, path: str, name: str, notes: list[str]) -> Iterator[None]:
+        """Messages name the file as the visitor does, and not by the server's folders."""
+        is_ours = any(Path(path).resolve().is_relative_to(folder) for folder in self._folders)
+        if not (is_ours and os.path.isfile(path)):
+            raise InputError(f"{name} is not among this server's uploads, so upload it again")
+        with collecting_warnings() as warned:
+            try:
+                yield
+            except InputError as error:
+                raise InputError(str(error).replace(path, name)) from None
+        notes += dict.fromkeys(x.replace(path, name) for x in warned)

@@ -1,5 +1,0 @@
-"""Checks that a user can run on any model."""
-
-from vlmprune.check.checks import Outcome, run_checks
-
-__all__ = ["Outcome", "run_checks"]

@@ -1,0 +1,1 @@
+"""Dropping image tokens between two decoder layers."""

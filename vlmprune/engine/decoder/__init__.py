@@ -1,1 +1,0 @@
-"""The decoder under a plan. Start at forward.py."""

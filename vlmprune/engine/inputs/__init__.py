@@ -1,0 +1,1 @@
+"""Reading the arguments of a request: its prompt, padding, images and turns."""

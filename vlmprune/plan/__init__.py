@@ -1,0 +1,1 @@
+"""Plans: their options, configs and saved files, plug-in methods, and where cuts fall."""
