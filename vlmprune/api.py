@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
-from vlmprune.engine.attention.masks import mask_format
+from vlmprune.engine.attention.formats import mask_format
 from vlmprune.engine.compat import CACHE_KEYWORD
 from vlmprune.engine.hf.attach import clear_plan, current_plan, set_plan
 from vlmprune.engine.hf.embeddings import identify_tokens

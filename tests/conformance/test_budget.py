@@ -87,7 +87,7 @@ def test_a_long_answer_stays_in_the_decode_loop_and_in_its_first_buffers(method)
 
     model.register_forward_hook(measure)
     cache = generate(model, batch(request), 500)[CACHE]
-    assert seen[1:] == [(step, seen[1][1]) for step in range(499)]
+    assert seen[1:] == [(step, seen[1][1]) for step in range(1, 500)]
     assert sum(layer.keys.shape[2] for layer in cache.layers) == 64 * LAYERS
     assert storage_bytes(cache) == cache.report.cache_bytes
     assert cache.get_seq_length() == len(request) + 499

@@ -67,8 +67,7 @@ def test_one_graph_serves_every_step_and_request_and_changes_nothing(variant, pl
         assert replace(reports[1], cache_bytes=reports[0].cache_bytes) == reports[0]
         later = [generate(model, next_turn(x, inputs, *turns), 2, cache=x[CACHE]).logits for x in outputs]
         assert_close(*map(torch.stack, later))
-    steps = 10 if outputs[0][CACHE].state.plan.evicts_while_decoding else 11  # the first frees a slot
-    assert (len(graphs), len(runs)) == (1, 2 * steps)
+    assert (len(graphs), len(runs)) == (1, 2 * 11)
 
 
 @pytest.mark.parametrize(

@@ -117,7 +117,7 @@ def test_reading_a_cache_in_the_decode_loop_moves_nothing():
 
     def read(module, args, output):
         layer = output[CACHE].layers[0]
-        if layer.state.unflushed == 5:
+        if layer.state.unflushed == 6:
             before = layer.buffers[0].clone()
             checked.append((layer.keys.clone(), layer.positions))
             assert torch.equal(layer.buffers[0], before)

@@ -38,10 +38,14 @@ def test_check_passes_in_half_precision_and_under_a_device_map(flags, tmp_path, 
             "dropped keys masked",
         ),
         ("vlmprune.methods.FastV.score", lambda self, tokens: -tokens.attention, "most attended"),
-        ("vlmprune.engine.kv.evictor.Evictor._evict", lambda *_: None, "holds its budget"),
         (
-            "vlmprune.engine.kv.layer.PrunedLayer.move_newest",
-            lambda self, slot, frees: setattr(self, "has_free_slot", frees),
+            "vlmprune.engine.kv.bounded.BoundedLayer.limits",
+            property(lambda self: (999,) * len(self.slots.counts)),
+            "holds its budget",
+        ),
+        (
+            "vlmprune.engine.kv.bounded.BoundedLayer.move_last_to",
+            lambda self, slots: None,
             "evicted keys masked",
         ),
         (

@@ -1,4 +1,4 @@
-"""One whole decoding step as one graph, under `generate`'s `compile_config`."""
+"""Compiling the decode step into one graph, under `generate`'s `compile_config`."""
 
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -8,15 +8,11 @@ import torch
 from torch import Tensor, nn
 from transformers.modeling_outputs import BaseModelOutputWithPast
 
-from vlmprune.engine.appending import StaticAppending
-from vlmprune.engine.attention.masks import MaskFormat, mask_format
+from vlmprune.engine.attention.formats import MaskFormat, mask_format
 from vlmprune.engine.kv.state import BatchState
-from vlmprune.engine.passes import Stock, stock_inputs
-from vlmprune.engine.static import StaticDecode
+from vlmprune.engine.passes import Stock
 from vlmprune.errors import UnsupportedError
 from vlmprune.models.layers import PER_TOKEN_INPUTS
-
-StaticLoop = StaticDecode | StaticAppending
 
 
 def compiled_step(config: Any, state: BatchState, backend: str) -> Callable[..., Tensor]:
@@ -36,7 +32,11 @@ def compiled_step(config: Any, state: BatchState, backend: str) -> Callable[...,
 
 
 def run_compiled(
-    compiled: Callable[..., Tensor], loop: StaticLoop, decoder: Any, stock: Stock, inputs: Mapping[str, Any]
+    compiled: Callable[..., Tensor],
+    step: Callable[..., Tensor],
+    decoder: Any,
+    stock: Stock,
+    inputs: Mapping[str, Any],
 ) -> Any:
     positions = inputs["position_ids"].clone(memory_format=torch.contiguous_format)
     own = {"position_ids": positions, "inputs_embeds": inputs["inputs_embeds"]}
@@ -44,14 +44,12 @@ def run_compiled(
     if getattr(decoder.rotary_emb, "rope_type", None) in ("dynamic", "longrope"):
         angles = _GivenAngles(*decoder.rotary_emb(own["inputs_embeds"], positions))
         stock = partial(type(decoder).forward, _with_rotary(decoder, angles))
-    hidden = compiled(loop, stock, own)
-    loop.end_step()
+    hidden = compiled(step, stock, own)
     return BaseModelOutputWithPast(last_hidden_state=hidden.clone())  # a CUDA graph reuses its output
 
 
-def _whole_step(loop: StaticLoop, stock: Stock, inputs: dict[str, Any]) -> Tensor:
-    hidden: Tensor = loop.step(stock, stock_inputs(inputs, loop, loop)).last_hidden_state
-    return hidden
+def _whole_step(step: Callable[..., Tensor], stock: Stock, inputs: dict[str, Any]) -> Tensor:
+    return step(stock, inputs)
 
 
 class _GivenAngles(nn.Module):

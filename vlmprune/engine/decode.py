@@ -1,77 +1,153 @@
-"""Decode: one token for each row, on any cache. Within `generate`, loop.py soon takes over."""
+"""Decode: one step adds one or more tokens to each row of the cache, and no token is dropped.
 
+Decoding is bound by bookkeeping, so consecutive steps do none. The cache flushes it when `generate` returns,
+and before anything else changes the cache.
+"""
+
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from vlmprune.engine.attention.scores import Attention, step_logits, step_probabilities
-from vlmprune.engine.inputs.context import Context
-from vlmprune.engine.kv.evictor import Evictor
-from vlmprune.engine.kv.group import LayerGroup, group_layers
+from vlmprune.devices import upload
+from vlmprune.engine.attention.step import Backend, StepAttention
+from vlmprune.engine.compat import CACHE_KEYWORD
+from vlmprune.engine.compiled import run_compiled
+from vlmprune.engine.cuts.shortcuts import allows_shortcuts
+from vlmprune.engine.inputs.request import Request
+from vlmprune.engine.kv.cache import PrunedCache
+from vlmprune.engine.kv.group import Decoding, LayerGroup, NewTokens
+from vlmprune.engine.kv.keyless import StaticStates
 from vlmprune.engine.kv.layer import PrunedLayer
-from vlmprune.engine.kv.quantised import PackedLayer
-from vlmprune.engine.passes import Backend, BasePass, Stock
-from vlmprune.engine.reporting.counts import Work
+from vlmprune.engine.kv.slots import Memo
+from vlmprune.engine.kv.state import BatchState
+from vlmprune.engine.kv.workspace import Workspace
+from vlmprune.engine.passes import OBSERVER, Stock, stock_inputs
 
 
-def decode(context: Context, stock: Stock) -> tuple[Any, Work]:
-    return DecodePass(context).run(stock), []  # a report counts the work of prefill alone
+def can_decode(state: BatchState, decoder: Any, inputs: Mapping[str, Any]) -> bool:
+    """Whether a decode step serves. Otherwise even a single token goes through prefill."""
+    is_inspected = inputs.get("output_attentions", decoder.config.output_attentions) or OBSERVER.get()
+    is_trained = torch.is_grad_enabled() or decoder.training  # autograd cannot follow in-place writes
+    renumbers = state.plan.renumbers or (state.has_lost and state.cut_after_source())
+    return not (is_inspected or is_trained or renumbers)
 
 
-class DecodePass(BasePass):
-    """Under a cache method, all layers are scored and evicted together when the step ends."""
+def decode(
+    request: Request, cache: PrunedCache, inputs: Mapping[str, Any], stock: Stock, expects_more: bool
+) -> Any:
+    """Run one token for each row. Unless the caller `expects_more` steps, the cache is flushed at once."""
+    with cache.writing():
+        step = cache.step = cache.step or DecodeStep(request, cache, inputs, expects_more)
+        output = step.run(request, cache, stock, inputs)
+    cache.advance(flushes=not expects_more)
+    return output
 
-    def __init__(self, context: Context) -> None:
-        super().__init__(context, context.chunks[0], [context.spans.real] * len(context.state.cuts))
-        bound = context.plan.bound
-        self.evictor = None if bound is None else Evictor(bound, False, self.state.budgets(0)[0])
-        self.logits: dict[int, Tensor] = {}  # by layer
 
-    def run(self, stock: Stock) -> Any:
-        if self.evictor is None:
-            return super().run(stock)
-        groups = [LayerGroup(members) for members in group_layers(list(self.layers.values()))]
-        for group in groups:
-            group.admit(self.tokens(group.first).slots)
-        output = super().run(stock)
-        for group in groups:
-            mass = self._attention_mass(group) if self.logits else None
-            self.evictor.evict_from_group(group, self.tokens(group.first).seen_on_device, mass)
-        self.evictor.shared.clear()
-        return output
+class DecodeStep:
+    """The decoder's pass for every step between two flushes. When compiled, it also stands in for the cache.
 
-    def update(self, key: Tensor, value: Tensor, layer: int) -> tuple[Tensor, Tensor]:
-        if (
-            isinstance(own := self.layers[layer], PackedLayer) and own.reads_some
-        ):  # so nothing is unpacked yet
-            return PrunedLayer.append(own, key, value, self.tokens(layer).slots, self.memo)
-        return (
-            super().update(key, value, layer)
-            if self.evictor is None
-            else self.layers[layer].write(key, value)
+    It holds no reference to the cache, so that dropping the cache frees both at once.
+    """
+
+    def __init__(
+        self, request: Request, cache: PrunedCache, inputs: Mapping[str, Any], expects_more: bool
+    ) -> None:
+        state, layers, decoder = cache.state, cache.kv_layers, request.family.decoder
+        compiles = request.compiled_step is not None and expects_more and allows_shortcuts(decoder, inputs)
+        compiles = compiles and all(layer.can_compile for layer in layers)
+        self.workspace = Workspace.borrow(decoder, self) if compiles else None
+        matches_stock = not state.has_lost and not all(layer.is_full for layer in layers)
+        attention = StepAttention.of(decoder.config._attn_implementation, matches_stock, compiles)
+        decoding = Decoding(attention, self.workspace, expects_more and request.samples == 1)
+
+        members: dict[Hashable, list[PrunedLayer]] = {}
+        for layer in layers:
+            members.setdefault(layer.group_key, []).append(layer)
+        self.groups: list[LayerGroup] = [own[0].group(own, decoding) for own in members.values()]
+        self.most_steps = min(group.most_steps for group in self.groups)
+        homes = {
+            layer.spec.index: (group, member)
+            for group, own in zip(self.groups, members.values(), strict=True)
+            for member, layer in enumerate(own)
+        }
+        # For each layer that attends: the group that holds its keys, and their layer's place in that group.
+        self.homes = {spec.index: homes[spec.source] for spec in state.layers if spec.source is not None}
+
+        self.written = [0] * len(state.rows)  # by row: the tokens that it has gained
+        self.states: StaticStates | None = None
+        self.offsets: Tensor | None = None  # in a compiled step, `written` on the device
+        if self.workspace is not None:
+            self.states = StaticStates(cache.layers, self.workspace)
+            zero = inputs["inputs_embeds"].new_zeros(1, 1, dtype=torch.long)
+            self.offsets = self.workspace.holding("offsets", zero)
+
+    def run(self, request: Request, cache: PrunedCache, stock: Stock, inputs: Mapping[str, Any]) -> Any:
+        """Write each row's new tokens after those that it has kept, and return the decoder's output."""
+        embeds, firsts = inputs["inputs_embeds"], self.written
+        count, reach = embeds.shape[1], max(firsts) + embeds.shape[1]
+        self.written = [first + count for first in firsts]
+        for group in self.groups:
+            group.reserve(reach)
+        if self.offsets is not None and request.compiled_step is not None:
+            output = run_compiled(
+                request.compiled_step, self._compiled, request.family.decoder, stock, inputs
+            )
+            for group in self.groups:
+                group.check()
+            output[CACHE_KEYWORD], request.has_compiled = cache, True
+            return output
+        first, offsets = firsts[0] if min(firsts) == max(firsts) else None, None
+        if first is None or count > 1:
+            offsets = upload(torch.tensor(firsts)[:, None] + torch.arange(count), embeds.device)
+        cache.writer = self
+        return self._forward(
+            stock, stock_inputs(inputs, cache, self), NewTokens(count, first, offsets, reach)
         )
 
-    def attend_in(self, layer: int, backend: Backend, attention: Attention, value: Tensor) -> Any:
-        source = self.layers.get(self.state.layers[layer].source or 0)
-        if isinstance(source, PackedLayer) and source.reads_some:
-            visible = attention.index[:, 0] >= 0
-            return source.attend_to_some(
-                attention.queries, attention.keys, value, visible, attention.scale
-            ), None
-        output = super().attend_in(layer, backend, attention, value)
-        if layer not in self.layers:  # it shares the keys of one that is
-            return output
-        if self.evictor is None:
-            self.layers[layer].slide(self.end, self.memo)
-        elif self.evictor.needs_attention:  # now, while the keys are in the CPU's cache
-            self.logits[layer] = step_logits(attention.queries, attention.keys, attention.scale)
+    def _compiled(self, stock: Stock, inputs: Mapping[str, Any]) -> Tensor:
+        assert self.offsets is not None
+        output = self._forward(
+            stock, stock_inputs(inputs, self, self), NewTokens(1, None, self.offsets, None)
+        )
+        self.offsets += 1
+        hidden: Tensor = output.last_hidden_state
+        return hidden
+
+    def _forward(self, stock: Stock, inputs: dict[str, Any], new: NewTokens) -> Any:
+        for group in self.groups:
+            group.begin_step(new)
+        output = stock(**inputs)
+        for group in self.groups:
+            group.end_step()
         return output
 
-    def _attention_mass(self, group: LayerGroup) -> Tensor:
-        slots, first = group.slots, group.first
-        masked = slots.index[:, :1] < 0 if slots.has_padding else None
-        if (limits := self.masks.range(first, self.tokens(first))) is not None:
-            masked = ~limits.visible(slots.index)[:, :, 0]
-        logits = torch.cat([self.logits[layer.spec.index] for layer in group.layers], dim=1)
-        return step_probabilities(logits, masked).mean(dim=2)
+    def take_back(self, counts: Sequence[int]) -> None:
+        """Forget the newest `counts` tokens of each row. A cache that evicts at each step cannot do this."""
+        self.written = [written - count for written, count in zip(self.written, counts, strict=True)]
+
+    # The decoder's layers call these three.
+
+    def enter_layer(self, layer: int, hidden: Tensor, inputs: dict[str, Any]) -> Tensor:
+        if self.states is not None:
+            self.states.hand_to(layer, inputs)
+        return hidden
+
+    def update(self, key: Tensor, value: Tensor, layer: int, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
+        group, member = self.homes[layer]
+        return group.write(member, key, value)
+
+    def attend(
+        self, module: Any, backend: Backend, query: Tensor, key: Tensor, value: Tensor, scale: float
+    ) -> Any:
+        group, member = self.homes[module.layer_idx]
+        return group.attend(member, backend, query, key, value, scale)
+
+    def flush(self) -> None:
+        memo: Memo = {}
+        for group in self.groups:
+            group.flush(memo)
+        if self.workspace is not None and self.states is not None:
+            self.states.move_out()
+            self.workspace.give_back()

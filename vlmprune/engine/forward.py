@@ -1,29 +1,63 @@
-"""One forward of the decoder under a plan. This is the only place that chooses between prefill and decode."""
+"""One forward of the decoder under a plan. Start reading here, and go on to prefill.py and decode.py."""
 
 from collections.abc import Mapping
 from contextlib import nullcontext
 from typing import Any
 
-from vlmprune.engine.decode import decode
+import torch
+
+from vlmprune.engine.compat import given_cache
+from vlmprune.engine.decode import can_decode, decode
 from vlmprune.engine.inputs.describe import describe
 from vlmprune.engine.inputs.request import Request
-from vlmprune.engine.loop import can_loop, decode_in_loop
+from vlmprune.engine.kv.cache import PrunedCache
 from vlmprune.engine.passes import Stock
 from vlmprune.engine.prefill import prefill
-from vlmprune.engine.reporting.counts import report_forward
+from vlmprune.engine.reporting.counts import Work, report_forward
 
 
 def decoder_forward(
     request: Request, arguments: Mapping[str, Any], inputs: dict[str, Any], stock: Stock
 ) -> Any:
     """`arguments` are what the model was called with, and `inputs` what it passed to its `stock` decoder."""
-    if can_loop(request, inputs):  # one more step like the last, which needs no describing
-        return decode_in_loop(request, inputs, stock)
-    context = describe(request, arguments, inputs)
-    with nullcontext() if context.cache is None else context.cache.writing():
-        context.state.advance(context.spans)
-        output, work = decode(context, stock) if context.is_decode_step else prefill(context, stock)
+    if continues_answer(request, inputs):
+        cache = given_cache(inputs)
+        # A caller that reads the cache between steps gets views of it after a flush, and otherwise copies.
+        output = decode(request, cache, inputs, stock, expects_more=not cache.state.is_watched)
+        request.note_forward(cache, 1)
+        if cache.state.is_watched:
+            request.report(cache.last_report)
+        return output
+
+    context, work = describe(request, arguments, inputs), Work()
+    if (
+        context.cache is not None
+        and context.is_one_token
+        and can_decode(context.state, context.decoder, inputs)
+    ):
+        if inputs.get("position_ids") is None:
+            inputs["position_ids"] = torch.full((1, 1), context.state.columns, device=context.embeds.device)
+        output = decode(request, context.cache, inputs, stock, expects_more=False)
+    else:
+        with nullcontext() if context.cache is None else context.cache.writing():
+            context.state.advance(context.spans)
+            output, work = prefill(context, stock)
     request.has_cut |= bool(context.pools)
     report_forward(context, work)
     request.note_forward(context.cache, context.embeds.shape[1])
     return output
+
+
+def continues_answer(request: Request, inputs: Mapping[str, Any]) -> bool:
+    """Whether `generate` is feeding the next token of its answer, which needs no checks."""
+    cache, embeds = given_cache(inputs), inputs.get("inputs_embeds")
+    if not isinstance(cache, PrunedCache) or cache not in request.caches:
+        return False
+    if embeds is None or embeds.shape[:2] != (len(cache.state.rows), 1):
+        return False
+    return cache.step is not None or (
+        request.prompt is not None
+        and cache.state.columns >= request.prompt.end
+        and inputs.get("position_ids") is not None
+        and can_decode(cache.state, request.family.decoder, inputs)
+    )

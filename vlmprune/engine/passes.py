@@ -1,4 +1,4 @@
-"""What prefill and decode share: running the stock decoder once, with each layer on its own tokens."""
+"""Running the stock decoder once, with each layer on its own tokens."""
 
 from collections.abc import Callable, Mapping
 from contextvars import ContextVar
@@ -8,19 +8,19 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from vlmprune.engine.attention.masks import MaskBuilder, MaskFormat
+from vlmprune.engine.attention.formats import MaskFormat
+from vlmprune.engine.attention.masks import MaskBuilder
 from vlmprune.engine.attention.rope import RoPE
 from vlmprune.engine.attention.scores import Attention
+from vlmprune.engine.attention.step import Backend
 from vlmprune.engine.compat import CACHE_KEYWORD, PASS_KEYWORD
 from vlmprune.engine.inputs.context import Chunk, Context
-from vlmprune.engine.kv.layer import Memo
-from vlmprune.engine.kv.slots import Slots
+from vlmprune.engine.kv.slots import Memo, Slots
 from vlmprune.engine.kv.tokens import ActiveTokens
 from vlmprune.models.layers import PER_TOKEN_INPUTS
 from vlmprune.spans import number_tokens
 
 Stock = Callable[..., Any]  # the decoder's own forward
-Backend = Callable[[str], Callable[..., Any]]  # an attention implementation by name, bound to its module
 OBSERVER: ContextVar[Callable[[Attention], None] | None] = ContextVar("observer", default=None)
 """While set, it is shown the attention of every layer in every pass."""
 
@@ -44,7 +44,7 @@ def stock_inputs(inputs: Mapping[str, Any], cache: Any, running: Pass) -> dict[s
     return {**inputs, **own, CACHE_KEYWORD: cache, PASS_KEYWORD: running}
 
 
-class BasePass:
+class ChunkPass:
     """Under gradient checkpointing a layer runs again in the backward pass, so nothing here is used up."""
 
     def __init__(self, context: Context, chunk: Chunk, kept: list[Tensor]) -> None:
@@ -57,7 +57,7 @@ class BasePass:
         self._tokens = [self.inputs]  # by the cuts passed
         self.rope, self.masks = RoPE(context, chunk, self.inputs), MaskBuilder(context, chunk, self.inputs)
         self.memo: Memo = {}
-        # Of each layer whose keys later ones share: its slots and their indices, as it attended.
+        # Of each layer whose keys later ones share: its slots at the time that it attended.
         self._shared: dict[int | None, Any] = {x.source: None for x in self.state.layers if x.shares_keys}
         self._renumbered: dict[object, Slots] = {}
         self.observer = OBSERVER.get()
@@ -110,18 +110,18 @@ class BasePass:
     def attend(
         self, module: Any, backend: Backend, query: Tensor, key: Tensor, value: Tensor, scale: float
     ) -> Any:
-        layer, (slots, index) = module.layer_idx, self._slots(module.layer_idx)
+        layer, slots = module.layer_idx, self._slots(module.layer_idx)
         if layer in self._shared:
-            self._shared[layer] = slots, index
+            self._shared[layer] = slots
         query, key = self.rope.rotate(module, query, key, slots)
         attention = Attention(
-            query, key, index, slots.has_padding, scale, self.masks.range(layer, self.tokens(layer))
+            query, key, slots.index, slots.has_padding, scale, self.masks.range(layer, self.tokens(layer))
         )
         if self.observer is not None:
             self.observer(attention)
         output, weights = self.attend_in(layer, backend, attention, value)
         if self.context.wants_attentions and weights is not None:
-            weights = self._weights_by_column(layer, weights, index)
+            weights = self._weights_by_column(layer, weights, slots.index)
         return output, weights
 
     def _weights_by_column(self, layer: int, weights: Tensor, index: Tensor) -> Tensor:
@@ -156,17 +156,16 @@ class BasePass:
     def _backend(self, layer: int, backend: Backend, attention: Attention) -> tuple[Any, Tensor | None]:
         # FlashAttention takes no mask but padding, so SDPA stands in where more is needed.
         needs_sdpa = attention.range is not None and self.masks.form is MaskFormat.PADDING_ONLY
-        mask = self.masks.mask(layer, self.tokens(layer), self._slots(layer)[0], attention)
+        mask = self.masks.mask(layer, self.tokens(layer), self._slots(layer), attention)
         return backend("sdpa" if needs_sdpa else self.context.backend), mask
 
-    def _slots(self, layer: int) -> tuple[Slots, Tensor]:
-        """Those of the keys that the layer attends to, and the indices of its own heads."""
+    def _slots(self, layer: int) -> Slots:
+        """The slots of the keys that the layer attends to."""
         if (source := self.state.layers[layer].source) == layer:
-            slots = self.layers[layer].slots if self.layers else self.tokens(layer).slots
-            return slots, self.layers[layer].own(slots.index) if self.layers else slots.index
-        slots, index = self._shared[source]
+            return self.layers[layer].slots if self.layers else self.tokens(layer).slots
+        slots = self._shared[source]
         if source is None or not self.masks.lacks_shared_tokens(layer):
-            return slots, index
+            return slots
         if (key := (source, self._cuts_before[layer])) not in self._renumbered:
-            self._renumbered[key] = replace(slots, index=self.state.renumbered(source, layer, index))
-        return self._renumbered[key], self._renumbered[key].index
+            self._renumbered[key] = replace(slots, index=self.state.renumbered(source, layer, slots.index))
+        return self._renumbered[key]

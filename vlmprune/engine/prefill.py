@@ -9,17 +9,17 @@ import torch
 from torch import Tensor
 
 from vlmprune.devices import upload
-from vlmprune.engine.attention.masks import MaskFormat
+from vlmprune.engine.attention.formats import MaskFormat
 from vlmprune.engine.attention.recurrence import without_padding
 from vlmprune.engine.attention.scores import Attention, is_plain_float
+from vlmprune.engine.attention.step import Backend
 from vlmprune.engine.cuts.selection import Selection
 from vlmprune.engine.cuts.shortcuts import allows_shortcuts, narrowed
 from vlmprune.engine.inputs.context import Chunk, Context
 from vlmprune.engine.inputs.layout import IGNORED_LABEL
 from vlmprune.engine.kv.evictor import Evictor
-from vlmprune.engine.kv.quantised import PackedLayer
 from vlmprune.engine.kv.slots import Counts
-from vlmprune.engine.passes import Backend, BasePass, Stock
+from vlmprune.engine.passes import ChunkPass, Stock
 from vlmprune.engine.reporting.counts import Work
 from vlmprune.engine.stopwatch import selecting
 from vlmprune.models.layers import ATTENTION, PER_TOKEN_INPUTS, RECURRENCE, depth_of_keys
@@ -57,14 +57,12 @@ def prefill(context: Context, stock: Stock) -> tuple[Any, Work]:
     return output, work
 
 
-class PrefillPass(BasePass):
+class PrefillPass(ChunkPass):
     def __init__(self, context: Context, chunk: Chunk, selection: Selection) -> None:
         super().__init__(context, chunk, selection.kept)
         self.selection, self.last = selection, len(self.state.layers) - 1
         self.evictor: Evictor | None = None
         will_evict, bound, method = False, context.plan.bound, context.plan.tokens
-        for layer in self.layers.values():
-            layer.leave_group()
         if (
             bound is not None
             and (evictor := Evictor(bound, chunk.is_prompt, self.state.budgets(0)[0])).evicts
@@ -183,15 +181,16 @@ class PrefillPass(BasePass):
         if self.evictor is not None:
             with selecting(value.device):
                 self.evictor.compress(self.layers[layer], tokens, self.inputs, attention, self.end)
-        elif isinstance(own := self.layers[layer], PackedLayer) and self.chunk.is_prompt:
-            with selecting(value.device):
-                own.pack(self.memo)
         else:
-            own.slide(self.end, self.memo)
+            self.layers[layer].end_chunk(self.end, self.chunk.is_prompt, self.memo)
         return output
 
     def _output(self, layer: int, backend: Backend, attention: Attention, value: Tensor) -> Any:
-        query = attention.queries
+        query, source = attention.queries, self.layers.get(self.state.layers[layer].source or 0)
+        if self.context.is_one_token and source is not None and not torch.is_grad_enabled():
+            output = source.attend_sparsely(query, attention.index[:, 0] >= 0, attention.scale)
+            if output is not None:
+                return output, None
         if layer >= self.tail or (self.wants_last_only and layer == self.last):
             attend, mask = self._backend(layer, backend, attention)
             mask = mask if mask is None or mask.ndim == 2 else mask[:, :, -1:]

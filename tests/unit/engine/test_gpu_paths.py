@@ -20,9 +20,9 @@ from torch.utils._pytree import tree_map_only
 from transformers.generation import utils as generation
 
 from vlmprune import prune
-from vlmprune.engine import appending, loop
 from vlmprune.engine.attention import blocks
 from vlmprune.engine.attention.scores import Attention
+from vlmprune.engine.kv import sliding
 from vlmprune.methods.cache import merging
 
 pytestmark = pytest.mark.filterwarnings("ignore:lookm had to evict prompt text")
@@ -128,11 +128,10 @@ def test_a_long_prompt_on_a_cpu_is_scored_a_few_heads_at_a_time(monkeypatch):
 def test_sliding_layers_in_the_loop_equal_the_steps_taken_one_by_one(backend, words, monkeypatch):
     model = prune(tiny_model("gemma3", backend), "grid", k=1, keep=0.25)
     inputs = batch(prompt("gemma3", 2, "image", 2), prompt("gemma3", words, "image", 9))
-    for module in (appending, loop):
-        monkeypatch.setattr(module, "SLIDING_STEPS", 9)
+    monkeypatch.setattr(sliding, "SLIDING_STEPS", 9)
     steps = 30
     looped = generate(model, inputs, steps)
-    monkeypatch.setattr("vlmprune.engine.forward.can_loop", lambda *_: False)
+    monkeypatch.setattr("vlmprune.engine.forward.can_decode", lambda *_: False)
     plain = generate(model, inputs, steps)
     assert_close(torch.stack(looped.logits), torch.stack(plain.logits))
     for a, b in zip(looped[CACHE].layers, plain[CACHE].layers, strict=True):

@@ -5,7 +5,7 @@ import torch
 from torch.nn.functional import scaled_dot_product_attention
 
 from vlmprune.engine.attention import sdpa
-from vlmprune.engine.attention.scores import attend_once
+from vlmprune.engine.attention.scores import attend_grouped
 
 
 @pytest.mark.parametrize("kind", [None, "boolean", "additive"])
@@ -13,7 +13,7 @@ def test_another_kernel_runs_where_sdpa_would_choose_cudnn(kind, monkeypatch):
     query, (key, value) = torch.randn(2, 4, 1, 8), torch.randn(2, 2, 2, 21, 8)
     visible = (torch.arange(21) >= torch.tensor([[0], [5]]))[:, None, None]
     mask = {None: None, "boolean": visible, "additive": visible.float().log()}[kind]
-    expected, called = attend_once(query, key, value, mask, 0.3), []
+    expected, called = attend_grouped(query, key, value, mask, 0.3), []
 
     def replace(name):
         real = getattr(torch.ops.aten, f"_scaled_dot_product_{name}_attention")
@@ -34,5 +34,5 @@ def test_another_kernel_runs_where_sdpa_would_choose_cudnn(kind, monkeypatch):
     replace("flash")
     replace("efficient")
     monkeypatch.setattr(sdpa, "_would_use_cudnn", lambda *_: True)
-    torch.testing.assert_close(attend_once(query, key, value, mask, 0.3), expected)
+    torch.testing.assert_close(attend_grouped(query, key, value, mask, 0.3), expected)
     assert called == ["flash" if mask is None else "efficient"]

@@ -1,37 +1,14 @@
 """Attention masks for a layer, from its own slots."""
 
-from enum import Enum, auto
-
 import torch
 from torch import Tensor
-from transformers import masking_utils
 
 from vlmprune.devices import upload
+from vlmprune.engine.attention.formats import MaskFormat, additive, mask_format
 from vlmprune.engine.attention.scores import Attention, AttentionRange
 from vlmprune.engine.inputs.context import Chunk, Context
 from vlmprune.engine.kv.slots import Slots
 from vlmprune.engine.kv.tokens import ActiveTokens
-from vlmprune.errors import UnsupportedError
-
-
-class MaskFormat(Enum):
-    ADDITIVE = auto()
-    BOOLEAN = auto()
-    PADDING_ONLY = auto()  # FlashAttention, which aligns its own causal mask to the last key
-
-
-def mask_format(backend: str) -> MaskFormat:
-    formats = {
-        masking_utils.eager_mask: MaskFormat.ADDITIVE,
-        masking_utils.sdpa_mask: MaskFormat.BOOLEAN,
-        masking_utils.flash_attention_mask: MaskFormat.PADDING_ONLY,
-    }
-    builder = masking_utils.ALL_MASK_ATTENTION_FUNCTIONS.get(backend)
-    if builder not in formats:
-        raise UnsupportedError(
-            f"attn_implementation={backend!r} is not supported: use sdpa, eager or FlashAttention"
-        )
-    return formats[builder]
 
 
 class MaskBuilder:
@@ -119,11 +96,6 @@ def causal_mask(slots: Slots, queries: int, form: MaskFormat, like: Tensor) -> T
     return _in_format(visible, form, like)
 
 
-def step_mask(present: Tensor, form: MaskFormat, like: Tensor) -> Tensor:
-    """The mask for one query, from [batch, slots]."""
-    return present if form is MaskFormat.PADDING_ONLY else _in_format(present[:, None, None], form, like)
-
-
 def _range_mask(limits: AttentionRange, index: Tensor, form: MaskFormat, query: Tensor) -> Tensor:
     visible = limits.visible(index.to(query.device))
     if visible.shape[1] > 1:
@@ -133,7 +105,3 @@ def _range_mask(limits: AttentionRange, index: Tensor, form: MaskFormat, query: 
 
 def _in_format(visible: Tensor, form: MaskFormat, like: Tensor) -> Tensor:
     return additive(visible, like.dtype) if form is MaskFormat.ADDITIVE else visible
-
-
-def additive(visible: Tensor, dtype: torch.dtype) -> Tensor:
-    return torch.where(visible, visible.new_zeros((), dtype=dtype), torch.finfo(dtype).min)

@@ -185,13 +185,8 @@ class Attention:
         return logits if queries.dtype == torch.float32 else logits.mul_(self.scale)
 
 
-def step_logits(query: Tensor, keys: Tensor, scale: float) -> Tensor:
-    """[batch, kv_heads, group, slots] for a single query."""
-    return product(grouped(query, keys), keys.mT).mul_(scale)
-
-
 def grouped(query: Tensor, keys: Tensor) -> Tensor:
-    """A single query, with the heads of each group as its queries, so that no key is repeated."""
+    """The queries of all the heads that share a key head, as one run, so that no key is repeated."""
     return query.reshape(len(query), keys.shape[1], -1, query.shape[3])
 
 
@@ -200,10 +195,12 @@ def step_probabilities(logits: Tensor, masked: Tensor | None) -> Tensor:
     return (logits if masked is None else logits.masked_fill_(masked[:, :, None], MASKED)).softmax(dim=-1)
 
 
-def attend_once(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float) -> Tensor:
-    """SDPA for a single query."""
+def attend_grouped(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float) -> Tensor:
+    """SDPA on `grouped` queries. It returns [batch, new, heads, dim], as an attention backend does."""
     output = attend_at_any_length(grouped(query, key), key, value, mask, scale)
-    return output.reshape(len(query), 1, -1, value.shape[3])
+    if query.shape[2] == 1:
+        return output.reshape(len(query), 1, -1, value.shape[3])
+    return output.reshape(*query.shape[:3], -1).transpose(1, 2).contiguous()
 
 
 def is_plain_float(query: Tensor) -> bool:

@@ -52,9 +52,7 @@ def _warn_if_nothing_was_compiled(request: Request) -> None:
     cache, prompt = request.cache, request.prompt
     if request.compiled_step is None or request.has_compiled or prompt is None or cache is None:
         return
-    if (
-        request.plan.evicts_while_decoding and cache.get_seq_length() > prompt.end + 1
-    ):  # the first step never is
+    if request.plan.evicts_while_decoding and cache.get_seq_length() > prompt.end:
         message = "compile_config had no effect, as a layer or row never reached its budget"
         warn(message)
 

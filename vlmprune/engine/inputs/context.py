@@ -50,5 +50,5 @@ class Context:
     is_bidirectional: bool  # whether an image's tokens attend to one another in both directions
     wants_last_logits: bool
     wants_attentions: bool
-    is_decode_step: bool
+    is_one_token: bool  # whether it adds one real token to each row of a cache
     targets: Tensor | None  # by column, the label that its logits predict: a view of the model's own copy

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from transformers.cache_utils import DynamicCache
 
-from vlmprune.engine.attention.masks import MaskFormat, mask_format
+from vlmprune.engine.attention.formats import MaskFormat, mask_format
 from vlmprune.engine.compat import given_cache
 from vlmprune.engine.cuts.shortcuts import wants_router_logits
 from vlmprune.engine.inputs.context import Chunk, Context
@@ -72,7 +72,7 @@ def describe(request: Request, arguments: Mapping[str, Any], inputs: dict[str, A
         is_bidirectional=is_bidirectional,
         wants_last_logits=isinstance(keep := arguments.get("logits_to_keep"), int) and keep == 1,
         wants_attentions=bool(inputs.get("output_attentions", decoder.config.output_attentions)),
-        is_decode_step=is_one_token and not torch.is_grad_enabled(),  # autograd cannot follow in-place writes
+        is_one_token=is_one_token,
         targets=_targets(arguments),
     )
     _check(context, has_mask=arguments.get("attention_mask") is not None)

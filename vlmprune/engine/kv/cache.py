@@ -15,9 +15,13 @@ from torch import Tensor
 from transformers.cache_utils import DynamicCache, DynamicLayer, LinearAttentionLayer
 
 from vlmprune.engine.compat import tokens_to_crop
+from vlmprune.engine.kv.bounded import BoundedLayer
+from vlmprune.engine.kv.growing import GrowingLayer
 from vlmprune.engine.kv.keyless import KeylessLayer, RecurrentLayer
-from vlmprune.engine.kv.layer import NEEDS_ITS_PLAN, Memo, PrunedLayer
-from vlmprune.engine.kv.quantised import PackedLayer
+from vlmprune.engine.kv.layer import NEEDS_ITS_PLAN, PrunedLayer
+from vlmprune.engine.kv.quantised import QuantisedLayer
+from vlmprune.engine.kv.sliding import SlidingLayer
+from vlmprune.engine.kv.slots import Memo
 from vlmprune.engine.kv.state import BatchState
 from vlmprune.errors import UnsupportedError, warn
 from vlmprune.methods.cache.base import ALL_QUERIES
@@ -30,16 +34,6 @@ class Writer(Protocol):
     """The pass that is running. It knows which tokens new keys belong to."""
 
     def update(self, key: Tensor, value: Tensor, layer: int) -> tuple[Tensor, Tensor]: ...
-
-
-class Loop(Protocol):
-    """A run of decoding steps whose bookkeeping waits for a flush. It never refers to the cache."""
-
-    @property
-    def has_capacity(self) -> bool:
-        """Whether it can take another step before that."""
-
-    def flush(self) -> None: ...
 
 
 def state_of(cache: Any, plan: Plan, decoder: Any) -> BatchState:
@@ -66,11 +60,13 @@ def state_of(cache: Any, plan: Plan, decoder: Any) -> BatchState:
 
 
 def _layer_for(state: BatchState, spec: LayerSpec) -> Any:
-    if state.plan.quantiser is not None and spec.has_keys and not spec.slides:
-        return PackedLayer(state, spec)
-    return (PrunedLayer if spec.has_keys else RecurrentLayer if spec.is_recurrent else KeylessLayer)(
-        state, spec
-    )
+    if not spec.has_keys:
+        return (RecurrentLayer if spec.is_recurrent else KeylessLayer)(state, spec)
+    if state.plan.evicts_while_decoding:
+        return BoundedLayer(state, spec)
+    if spec.slides:
+        return SlidingLayer(state, spec)
+    return (GrowingLayer if state.plan.quantiser is None else QuantisedLayer)(state, spec)
 
 
 class PrunedCache(DynamicCache):
@@ -79,7 +75,7 @@ class PrunedCache(DynamicCache):
     layers: list[Any]  # a `PrunedLayer` or a `KeylessLayer` for each of the decoder's
     state: BatchState
     writer: Writer | None = None
-    loop: Loop | None = None
+    step: Any = None  # the `DecodeStep`, between two flushes
     last_report: Report | None = None  # as of the last flush
     history: tuple[Any, ...] = ()  # what each row was built from; see engine/hf/history.py
     _is_writing = False
@@ -129,16 +125,23 @@ class PrunedCache(DynamicCache):
             self.writer = None
         self._is_writing = False  # not after an error, which leaves some layers a step ahead of the others
 
+    def advance(self, flushes: bool) -> None:
+        """Count one more of the tokens that the decode step has written to each row."""
+        self.state.columns += 1
+        self.state.unflushed += 1
+        if flushes or self.state.unflushed >= self.step.most_steps:
+            self.flush()
+
     def flush(self) -> None:
-        """End the decode loop, unless it is in mid-step or another thread's."""
-        if self.loop is not None and not self._is_writing and self._thread == threading.get_ident():
-            self.loop.flush()
-            self.loop, self.state.unflushed = None, 0
+        """Do the bookkeeping of the decode steps, unless one is running or they are another thread's."""
+        if self.step is not None and not self._is_writing and self._thread == threading.get_ident():
+            self.step.flush()
+            self.step, self.state.unflushed = None, 0
             self.refresh_report()
 
     def check_idle(self) -> None:
         self.flush()
-        if self._is_writing or self.loop is not None:
+        if self._is_writing or self.step is not None:
             raise UnsupportedError(
                 "this cache is half written, by a call that failed or is still running: "
                 "start again without it, and give each thread a fork() of its own"
@@ -156,14 +159,12 @@ class PrunedCache(DynamicCache):
             raise UnsupportedError(
                 "a layer of this cache was replaced by one that holds other tokens: use fork()"
             )
-        if isinstance(layer, PrunedLayer):
-            layer.leave_group()
         layer.state = self.state
 
     @property
     def report(self) -> Report | None:
         self.state.is_watched = True
-        return self.last_report if self.loop is None else self._measured()
+        return self.last_report if self.step is None else self._measured()
 
     def begin_report(self, report: Report, column: int, notes_if_evicted: tuple[str, ...]) -> None:
         self.last_report, self._if_evicted = report, (column, notes_if_evicted)
@@ -178,7 +179,7 @@ class PrunedCache(DynamicCache):
             report = replace(report, reason=None, notes=notes)
         entries, stock_bytes = [0] * len(self.layers), sum(x.nbytes for x in recurrent_states(self))
         for layer in self.kv_layers:
-            entries[layer.spec.index] = layer.packed_width + layer.buffers[0].shape[2] - layer.has_free_slot
+            entries[layer.spec.index] = layer.entries
             by_slot = sum(len(x) * x.shape[1] * x.shape[3] * x.element_size() for x in layer.buffers)
             stock_bytes += by_slot * layer.spec.retained(self.state.columns)
         return replace(
@@ -190,7 +191,8 @@ class PrunedCache(DynamicCache):
         layers = self.kv_layers
         tensors = [x for layer in layers for x in layer.tensors()] + recurrent_states(self)
         tensors += [x for slots in {layer.slots for layer in layers} for x in slots.tensors()]
-        return sum(tensor.untyped_storage().nbytes() for tensor in tensors)
+        storages = {id(x): x for x in map(Tensor.untyped_storage, tensors)}  # layers may share one
+        return sum(storage.nbytes() for storage in storages.values())
 
     def fork(self) -> PrunedCache:
         """An independent copy, to continue one prefix in several ways."""
@@ -223,7 +225,7 @@ class PrunedCache(DynamicCache):
             state.rows, state.columns = rows, columns
             self.trim(was_cropped=True)
         for layer in self.kv_layers:
-            layer.slide_late(memo)
+            layer.end_crop(memo)
         for recurrent in self._recurrent_layers:
             recurrent.undo(removed)
 
@@ -280,7 +282,7 @@ class PrunedCache(DynamicCache):
         rows = torch.arange(len(self.state.rows))[torch.as_tensor(indices).cpu()]
         rows_on = memoised(rows.to)
         self._change_rows(lambda tensor: tensor.index_select(0, rows_on(tensor.device)), rows.tolist())
-        if any(max(x.slots.counts) < x.slots.width - x.has_free_slot for x in self.kv_layers):
+        if any(max(x.slots.counts) < x.slots.width for x in self.kv_layers):
             self.trim()  # the fullest row has gone
 
     def _change_rows(self, change: Callable[[Tensor], Tensor], rows: list[int]) -> None:

@@ -1,7 +1,6 @@
 """The only caller of a cache method: in bulk during prefill, or for one entry a step while decoding."""
 
 import math
-from collections.abc import Callable, Sequence
 from functools import partial
 from typing import cast
 
@@ -10,12 +9,12 @@ from torch import Tensor
 
 from vlmprune.devices import upload
 from vlmprune.engine.attention.scores import Attention, QueryWeights
-from vlmprune.engine.kv.bank import Bank
-from vlmprune.engine.kv.group import EXPIRED, LayerGroup, read_layers
 from vlmprune.engine.kv.layer import PrunedLayer
 from vlmprune.engine.kv.tokens import ActiveTokens
 from vlmprune.methods.cache.base import ALL_QUERIES, CacheMethod, Entries
 from vlmprune.spans import Kind
+
+EXPIRED = torch.finfo(torch.float32).min  # the priority of an entry that has left its sliding window
 
 
 class Evictor:
@@ -29,41 +28,6 @@ class Evictor:
         self._weights: dict[object, QueryWeights] = {}
         self._starts: dict[object, dict[tuple[int, ...], Tensor]] = {}
         self._nans: list[Tensor] = []  # what a compiled step could not read for itself
-
-    def evict_one(self, banks: Sequence[Bank], masses: Sequence[Tensor]) -> None:
-        """After a static step. `masses` are by bank, and shaped as its slots, if it `needs_attention`."""
-        for number, bank in enumerate(banks):
-            seen = bank.tokens_seen[:, :: bank.heads].reshape(-1, 1, 1)
-            entries = self._stacked(bank.index, bank.kinds, bank.scores, bank, seen, bank.budgets)
-            self._evict(
-                bank.evict, entries, masses[number] if self.needs_attention else None, len(bank.index)
-            )
-        self.shared.clear()
-
-    def evict_from_group(self, group: LayerGroup, tokens_seen: Tensor, mass: Tensor | None) -> None:
-        """After any other step."""
-        seen = tokens_seen.to(group.slots.index.device).expand(-1, group.depth, -1).reshape(-1, 1, 1)
-        budgets = [budget for budget in group.budgets for _ in range(group.depth)]
-        entries = self._stacked(
-            group.slots.index, group.slots.kinds, group.slots.scores, group, seen, budgets
-        )
-        self._evict(group.evict, entries, mass, len(tokens_seen))
-
-    def _stacked(
-        self,
-        index: Tensor,
-        kinds: Tensor,
-        scores: Tensor | None,
-        layers: Bank | LayerGroup,
-        seen: Tensor,
-        budgets: Sequence[int] | Tensor,
-    ) -> Entries:
-        def by_layer(tensor: Tensor) -> Tensor:
-            """A view in which each of the stacked layers is a row of its own."""
-            return tensor.view(len(tensor) * layers.depth, -1, *tensor.shape[2:])
-
-        tensors = by_layer(index), by_layer(kinds), None if scores is None else by_layer(scores)
-        return Entries(*tensors, seen, budgets, self.shared, read=lambda name: by_layer(layers.read(name)))
 
     def _checked(self, function: str, result: object, entries: Entries) -> Tensor:
         """Looking for NaN waits for the device, so it is for users' methods alone."""
@@ -80,17 +44,16 @@ class Evictor:
         if any(map(bool, found)):
             raise self.method.nan_error(function)
 
-    def _score(self, entries: Entries) -> Tensor:
+    def score(self, entries: Entries) -> Tensor:
         return self._checked("score", self.method.score(entries), entries)
 
     def _rescored(self, entries: Entries, mass: Tensor) -> Tensor:
         return self._checked("rescore", self.method.rescore(entries, mass), entries)
 
-    def _evict(self, evict: Callable[..., None], entries: Entries, mass: Tensor | None, rows: int) -> None:
-        if mass is not None:
-            mass = mass if self.step_weight == 1 else mass * self.step_weight
-            entries.attention.copy_(self._rescored(entries, mass.view_as(entries.index)))
-        evict(lambda: self._score(entries).reshape(rows, -1, entries.index.shape[2]))
+    def observe_step(self, entries: Entries, mass: Tensor) -> None:
+        """Give the entries the attention mass that they have received in a decode step."""
+        mass = mass if self.step_weight == 1 else mass * self.step_weight
+        entries.attention.copy_(self._rescored(entries, mass.view_as(entries.index)))
 
     def compress(
         self,
@@ -104,7 +67,7 @@ class Evictor:
         slots, state, index = layer.slots, layer.state, layer.spec.index
         seen, budgets = tokens.seen_on_device.to(slots.index.device), state.budgets(index)
         entries = Entries(slots.index, slots.kinds, slots.scores, seen, budgets, self.shared, slots.in_order)
-        entries.most_seen, entries.read = max(tokens.seen), partial(read_layers, [layer], slots)
+        entries.most_seen, entries.read = max(tokens.seen), partial(_read, layer)
         entries.starts = self._starts.setdefault((tokens, seen.device), {})
         entries.layer, entries.values_are_normalised = layer.spec.rank, layer.spec.normalises_values
         entries.may_hold_answers = not self.is_prompt or slots.counts != tokens.slots.counts
@@ -114,7 +77,7 @@ class Evictor:
         bounded = tuple(min(count, budget) if new else count for count, budget, new in rows)
         if (counts := state.record_shrinking(index, slots.counts, bounded, column)) == slots.counts:
             return
-        priority, kinds = self._score(entries), slots.kinds
+        priority, kinds = self.score(entries), slots.kinds
         if (expired := state.expired(index, slots.index, inputs.seen)) is not None:
             # They go first, and as text they are merged into nothing.
             priority, kinds = priority.masked_fill(expired, EXPIRED), kinds.masked_fill(expired, Kind.TEXT)
@@ -183,3 +146,10 @@ class Evictor:
             has_queries = upload(torch.tensor(windows) > 0, scores.device)[:, None, None]
             scores = torch.where(has_queries, scores, entries.attention)
         entries.attention.copy_(scores)
+
+
+def _read(layer: PrunedLayer, name: str) -> Tensor:
+    """The layer's keys, values or positions, for a method that asks for them."""
+    if name == "positions":
+        return layer.state.positions(layer.spec.index, layer.slots.index)
+    return layer.buffers[name == "values"].detach().contiguous()

@@ -8,7 +8,8 @@ from torch import Tensor
 from transformers.cache_utils import Cache, LinearAttentionLayer
 
 from vlmprune.engine.compat import CACHE_KEYWORD
-from vlmprune.engine.kv.layer import RESHAPED, Memo
+from vlmprune.engine.kv.layer import RESHAPED
+from vlmprune.engine.kv.slots import Memo
 from vlmprune.engine.kv.state import BatchState
 from vlmprune.engine.kv.workspace import Workspace
 from vlmprune.errors import UnsupportedError

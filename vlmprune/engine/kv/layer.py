@@ -1,20 +1,21 @@
-"""One layer's keys, values and slots, which change together."""
+"""What every cache layer with keys has in common: its keys, values and slots, which change together."""
 
-from collections.abc import Callable
-from typing import Any, TypeVar
+from abc import abstractmethod
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 from transformers.cache_utils import CacheLayerMixin
 
-from vlmprune.engine.kv.slots import Slots
+from vlmprune.engine.kv.group import Decoding, LayerGroup
+from vlmprune.engine.kv.slots import Memo, Slots, once
 from vlmprune.engine.kv.state import BatchState
 from vlmprune.engine.kv.workspace import Workspace
 from vlmprune.errors import UnsupportedError
 from vlmprune.models.layers import LayerSpec
-from vlmprune.spans import Kind
 
-LEAST_GROWTH, MOST_GROWTH = 4, 64  # slots that are allocated ahead
 NEEDS_ITS_PLAN = (
     "this cache was filled under the plan {plan}, and cannot continue under {other}: "
     "restore that plan, or start again without the cache"
@@ -23,38 +24,63 @@ RESHAPED = (
     "each entry of a pruned cache belongs to a token, so one layer's keys and values can be replaced only by "
     "tensors of the same shape: use the whole cache's crop, reset or batch_select_indices"
 )
-Result = TypeVar("Result")
-Memo = dict[tuple[Any, ...], Any]
-"""For one change to all layers: those that share their slots compute it once, and go on sharing them."""
-
-
-def once(memo: Memo, change: Callable[..., Result], *arguments: Any) -> Result:
-    if (key := (change, *arguments)) not in memo:
-        memo[key] = change(*arguments)
-    result: Result = memo[key]
-    return result
-
-
-def _with_answer(slots: Slots, firsts: tuple[int, ...], count: int) -> Slots:
-    index = torch.tensor(firsts, dtype=torch.int32)[:, None, None] + torch.arange(count, dtype=torch.int32)
-    kinds = torch.full_like(index, Kind.ANSWER, dtype=torch.int8)
-    return slots.followed_by(Slots(index, kinds, (count,) * len(index)))
 
 
 class PrunedLayer(CacheLayerMixin):
     """Keys and values in slots, each of which knows its token. Reading them moves nothing."""
 
-    is_sliding = False
-    supports_early_init = False
+    is_sliding, supports_early_init, is_croppable = False, False, True
     slots: Slots  # set with the first entries
 
     def __init__(self, state: BatchState, spec: LayerSpec) -> None:
         self.state, self.spec = state, spec
-        self.buffers: list[Tensor] = []  # keys and values
-        self.heads: slice | None = None  # this layer's part of `slots`, while it is in a `LayerGroup`
-        self.has_free_slot = False  # whether `buffers` and `slots` have one slot for the next token
-        self._capacity: list[Tensor] = []  # while it grows: longer tensors, of which `buffers` are the start
-        self._records_past = False
+        self.buffers: list[Tensor] = []  # the keys and the values, as of the last flush
+        self.storage: list[Tensor] = []  # if it has spare slots: longer tensors, which `buffers` begin
+
+    # What each kind of layer defines.
+
+    @property
+    @abstractmethod
+    def group_key(self) -> Hashable:
+        """Layers with equal keys decode as one group."""
+
+    @classmethod
+    @abstractmethod
+    def group(cls, layers: Sequence[Any], decoding: Decoding) -> LayerGroup: ...
+
+    @abstractmethod
+    def _index(self) -> Tensor:
+        """The index of each slot's token, including those that have been written since the last flush."""
+
+    @property
+    def entries(self) -> int:
+        """The slots in use, padding included."""
+        return self.slots.width
+
+    @property
+    def packed_width(self) -> int:
+        """The quantised slots, which come before those of `buffers`."""
+        return 0
+
+    @property
+    def is_full(self) -> bool:
+        """Whether each further token evicts an entry."""
+        return False
+
+    @property
+    def can_compile(self) -> bool:
+        """Whether its next decode steps can all have one shape."""
+        return True
+
+    def end_chunk(self, column: int, is_prompt: bool, memo: Memo) -> None:
+        """Called once the layer has attended to a prefill chunk that ends at `column`."""
+
+    def end_crop(self, memo: Memo) -> None:
+        """Called once the cache has been cropped."""
+
+    def attend_sparsely(self, query: Tensor, visible: Tensor, scale: float) -> Tensor | None:
+        """One token's attention output if the layer reads only some of its entries, and otherwise None."""
+        return None
 
     # The interface of a transformers cache layer.
 
@@ -74,21 +100,30 @@ class PrunedLayer(CacheLayerMixin):
     def values(self, values: Tensor | None) -> None:
         self._assign(1, values)
 
+    @property
+    def positions(self) -> Tensor | None:
+        """[batch, kv_heads, stored]: each slot's place among its row's real tokens; -1 for padding."""
+        if not self.buffers:
+            return None
+        positions = self.state.positions(self.spec.index, self._read(self._index()))
+        return positions.expand(-1, self.buffers[0].shape[1], -1)
+
     def _states(self, number: int) -> Tensor:
-        return self.buffers[number]
+        return (self.storage or self.buffers)[number]
+
+    def _read(self, tensor: Tensor) -> Tensor:
+        self.state.is_watched = True
+        return tensor if tensor.shape[2] == self.entries else tensor[:, :, : self.entries]
 
     def _assign(self, number: int, tensor: Tensor | None) -> None:
-        """As moving or offloading the cache does."""
+        """Replace the keys or the values, as moving or offloading the cache does."""
         if self.state.unflushed:
             raise UnsupportedError("this cache's keys and values cannot be replaced in the middle of a step")
-        if tensor is None or not self.buffers or tensor.shape != self._read(self.buffers[number]).shape:
+        if tensor is None or not self.buffers or tensor.shape != self.buffers[number].shape:
             raise UnsupportedError(RESHAPED)
-        self.leave_group()
-        slots = (
-            self.slots
-            if tensor.device == self.slots.index.device
-            else self.slots.map(lambda x: x.to(tensor.device))
-        )
+        slots = self.slots
+        if tensor.device != slots.index.device:
+            slots = slots.map(lambda x: x.to(tensor.device))
         self._replace([tensor if i == number else x for i, x in enumerate(self.buffers)], slots)
 
     def _refuse_alone(self, *args: Any, **kwargs: Any) -> None:
@@ -98,33 +133,19 @@ class PrunedLayer(CacheLayerMixin):
 
     @property
     def record_past(self) -> bool:
-        """While set, a sliding layer keeps what leaves its window until a crop, which may undo drafts."""
-        return self._records_past
+        """Only a sliding layer has a past to record."""
+        return False
 
     @record_past.setter
     def record_past(self, records: bool) -> None:
-        if not records:
-            self.slide_late({})
-        self._records_past = records and self.spec.slides and self.is_croppable
+        pass
 
     def activate_past_recording(self, **kwargs: Any) -> None:
         self.record_past = True
 
     @property
-    def positions(self) -> Tensor | None:
-        """[batch, kv_heads, stored]: each slot's place among its row's real tokens; -1 for padding."""
-        if not self.buffers:
-            return None
-        index = self._read(self.own(self._flushed_slots({}).index))
-        return self.state.positions(self.spec.index, index).expand(-1, self.buffers[0].shape[1], -1)
-
-    @property
     def is_initialized(self) -> bool:
         return bool(self.buffers)
-
-    @property
-    def is_croppable(self) -> bool:
-        return not self.state.plan.evicts_while_decoding
 
     def get_seq_length(self) -> int:
         return self.state.columns
@@ -142,118 +163,66 @@ class PrunedLayer(CacheLayerMixin):
         """Reached only outside a plan, where nothing says which tokens the keys belong to."""
         raise UnsupportedError(NEEDS_ITS_PLAN.format(plan=self.state.plan, other="an unpruned model"))
 
-    @property
-    def packed_width(self) -> int:
-        """The slots that come before those of `buffers`."""
-        return 0
-
     def tensors(self) -> list[Tensor]:
-        """All that holds its keys and values."""
+        """All the tensors that hold its keys and values."""
         return self.buffers
-
-    def own(self, tensor: Tensor) -> Tensor:
-        """This layer's heads of a tensor of `slots`."""
-        return tensor if self.heads is None else tensor[:, self.heads]
-
-    def _read(self, tensor: Tensor) -> Tensor:
-        """Without the free slot, as a flush would leave it."""
-        self.state.is_watched = True
-        if self.slots.free is not None:
-            free = self.own(self.slots.free)
-            last = tensor[:, :, -1:]
-            tensor = tensor.scatter(2, free if last.ndim == 3 else free[..., None].expand_as(last), last)
-        return tensor[:, :, :-1] if self.has_free_slot else tensor
 
     # Adding entries.
 
     def append(self, keys: Tensor, values: Tensor, new: Slots, memo: Memo) -> tuple[Tensor, Tensor]:
+        """Add the entries of a prefill chunk, and return all that the layer attends to."""
         bound = self.state.plan.bound
-        if not self.buffers:
-            self.dtype, self.device = keys.dtype, keys.device  # where `prefetch` returns it to
-            self.slots = new if bound is None else new.per_head(keys.shape[1], bound.scored, keys.device)
-        else:
-            self.slots = once(memo if bound is None else {}, Slots.followed_by, self.slots, new)
-        return self.write(keys, values)
-
-    def write(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
-        """Store entries whose slots are recorded for several layers at once, by their group or by `flush`."""
-        new = [keys, values]
-        if self.has_free_slot:
-            for buffer, states in zip(self.buffers, new, strict=True):
-                buffer[:, :, -1:] = states
-            self.has_free_slot = False
-        elif self._grows_in_place(keys):
-            width = self.buffers[0].shape[2]
-            for whole, states in zip(self._capacity, new, strict=True):
-                whole.narrow(2, width, 1).copy_(states)
-            self.extend_into(self._capacity)
-        elif self.buffers:
+        if self.buffers:
+            slots = once(memo if bound is None else {}, Slots.followed_by, self.slots, new)
             self._replace(
-                [torch.cat(pair, dim=2) for pair in zip(self.buffers, new, strict=True)], self.slots
+                [torch.cat(x, dim=2) for x in zip(self.buffers, (keys, values), strict=True)], slots
             )
         else:
-            self.buffers = [states.contiguous() for states in new]
+            self.dtype, self.device = keys.dtype, keys.device  # where `prefetch` returns it to
+            slots = new if bound is None else new.per_head(keys.shape[1], bound.scored, keys.device)
+            self._replace([keys.contiguous(), values.contiguous()], slots)
         return self.buffers[0], self.buffers[1]
 
-    def _grows_in_place(self, keys: Tensor) -> bool:
-        """That spares each step a copy of the cache. The extra capacity comes out of what pruning saved."""
-        if keys.shape[2] != 1 or not self.buffers or torch.is_grad_enabled():
-            return False
-        width, whole = self.buffers[0].shape[2], self._capacity[0] if self._capacity else None
-        if whole is not None and whole.shape[2] > width and whole.is_inference() == keys.is_inference():
-            return True
-        extra = min(MOST_GROWTH, max(LEAST_GROWTH, width // 16), (self.state.columns - width) // 2)
-        if extra < 2 or not self.is_croppable or self.spec.slides:
-            return False
-        self._capacity = [torch.nn.functional.pad(buffer, (0, 0, 0, extra)) for buffer in self.buffers]
-        return True
+    def reserve(self, width: int, spare: int) -> list[Tensor]:
+        """Storage of at least `width` slots. If it must be allocated, it gets `spare` slots more."""
+        old = self.storage or self.buffers
+        is_writable = torch.is_inference_mode_enabled() or not old[0].is_inference()
+        if not self.storage or old[0].shape[2] < width or not is_writable:
+            self._store_in([pad(x, (0, 0, 0, width + spare - x.shape[2])) for x in old])
+        return self.storage
 
-    def flush(self, memo: Memo) -> None:
-        """Record the slots of the tokens that the decode loop has appended."""
-        self.slots = self._flushed_slots(memo)
+    def move_into(self, workspace: Workspace, width: int) -> list[Tensor]:
+        """Storage of exactly `width` slots, at the addresses that a compiled step uses."""
+        storage, held = [], self.buffers[0].shape[2]
+        for number, x in enumerate(self.buffers):
+            whole = workspace.take((self.spec.index, number), (*x.shape[:2], width, x.shape[3]), x)
+            whole[:, :, :held], whole[:, :, held:] = x, 0  # a mask would not hide a NaN
+            storage.append(whole)
+        self._store_in(storage)
+        return storage
 
-    def _flushed_slots(self, memo: Memo) -> Slots:
-        if (count := self.packed_width + self.buffers[0].shape[2] - self.slots.width) <= 0:
-            return self.slots
-        firsts = tuple(seen - self.state.unflushed for seen in self.state.tokens_seen(self.spec.index))
-        return once(memo, _with_answer, self.slots, firsts, count)
+    def _store_in(self, storage: list[Tensor]) -> None:
+        self.storage, self.buffers = storage, [x.narrow(2, 0, self.buffers[0].shape[2]) for x in storage]
 
     # Removing and moving entries.
 
     def _replace(self, buffers: list[Tensor], slots: Slots) -> None:
-        self.buffers, self.slots, self._capacity = buffers, slots, []
+        self.buffers, self.slots, self.storage = buffers, slots, []
 
     def keep(self, chosen: Tensor, slots: Slots) -> None:
-        """Keep the `chosen` slots only, in new tensors, so that the rest is really freed."""
+        """Keep only the `chosen` slots, in new tensors, so that the rest is really freed."""
         index = chosen.to(self.buffers[0].device)[..., None]
         self._replace(
             [x.gather(2, index.expand(-1, x.shape[1], -1, x.shape[3])) for x in self.buffers], slots
         )
 
     def overwrite(self, rows: slice, keys: Tensor, values: Tensor) -> None:
-        """Replace the keys and values of all of some rows' entries, as merging does."""
+        """Replace the keys and values of all the entries in some rows, as merging does."""
         for buffer, states in zip(self.buffers, (keys, values), strict=True):
             buffer[rows, :, -states.shape[2] :] = states
 
-    def slide(self, column: int, memo: Memo) -> None:
-        """Drop the entries that have left the layer's window, if it has one."""
-        if self.spec.slides and not self._records_past:
-            self._slide(column, memo)
-
-    def slide_late(self, memo: Memo) -> None:
-        """Drop those that were kept while recording the past."""
-        if self._records_past and self.buffers:
-            self.leave_group()
-            self._slide(self.state.columns, memo)
-
-    def _slide(self, column: int, memo: Memo) -> None:
-        held = self.slots.counts
-        if (counts := self.state.record_shrinking(self.spec.index, held, held, column)) != held:
-            self.keep(*once(memo, Slots.newest, self.slots, counts))
-
     def trim(self, memo: Memo, was_cropped: bool) -> None:
         """Free the slots that are padding in every row, or whose tokens were cropped."""
-        self.leave_group()
         seen = self.state.tokens_seen(self.spec.index) if was_cropped else None
         if kept := once(memo, Slots.trimmed, self.slots, seen):
             self.keep(*kept)
@@ -261,41 +230,3 @@ class PrunedLayer(CacheLayerMixin):
     def change_rows(self, change: Callable[[Tensor], Tensor], rows: list[int], memo: Memo) -> None:
         slots = once(memo, Slots.map, self.slots, change, tuple(self.slots.counts[row] for row in rows))
         self._replace([change(buffer) for buffer in self.buffers], slots)
-
-    # In a workspace, for compiled decoding.
-
-    def move_into(self, workspace: Workspace, width: int) -> list[Tensor]:
-        """Keys and values of that `width`, of which `buffers` are now the start."""
-        whole, held = [], self.buffers[0].shape[2]
-        for number, buffer in enumerate(self.buffers):
-            whole.append(
-                workspace.take((self.spec.index, number), (*buffer.shape[:2], width, buffer.shape[3]), buffer)
-            )
-            whole[-1][:, :, :held], whole[-1][:, :, held:] = buffer, 0  # a mask would not hide a NaN
-        self._replace([x[:, :, :held] for x in whole], self.slots)
-        return whole
-
-    def extend_into(self, whole: list[Tensor]) -> None:
-        """By the entry that has been written after them."""
-        self.buffers = [x.narrow(2, 0, self.buffers[0].shape[2] + 1) for x in whole]
-
-    def move_out(self) -> None:
-        self._replace([x.clone(memory_format=torch.contiguous_format) for x in self.buffers], self.slots)
-
-    # As a member of a `LayerGroup`, which changes the shared slots.
-
-    def join_group(self, slots: Slots, heads: slice | None) -> None:
-        self.slots, self.heads = slots, heads
-
-    def move_newest(self, destination: Tensor, frees_last: bool) -> None:
-        """Copy the last slot over each head's `destination`, [batch, kv_heads, 1, dim]."""
-        for buffer in self.buffers:
-            buffer.scatter_(2, destination, buffer[:, :, -1:].clone())
-        self.has_free_slot = frees_last
-
-    def leave_group(self) -> None:
-        if self.heads is not None:
-            stored = slice(self.slots.width - self.has_free_slot)
-            self.buffers = [buffer[:, :, stored] for buffer in self.buffers]
-            self.slots = self.slots.map(lambda tensor: self.own(tensor)[:, :, stored].clone())
-            self.heads, self.has_free_slot = None, False

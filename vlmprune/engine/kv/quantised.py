@@ -1,16 +1,19 @@
-"""A layer that holds its image entries in packed blocks, under a quantiser."""
+"""A cache layer that stores its image entries in quantised blocks."""
 
 import math
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from vlmprune.devices import upload
-from vlmprune.engine.attention.scores import attend_once, grouped
-from vlmprune.engine.kv.layer import Memo, PrunedLayer, once
-from vlmprune.engine.kv.slots import Counts, Slots
+from vlmprune.engine.attention.scores import attend_grouped, grouped
+from vlmprune.engine.attention.step import Backend
+from vlmprune.engine.kv.group import Decoding, LayerGroup
+from vlmprune.engine.kv.growing import GrowingGroup, GrowingLayer
+from vlmprune.engine.kv.slots import Counts, Memo, Slots, once
+from vlmprune.engine.stopwatch import selecting
 from vlmprune.errors import UnsupportedError
 from vlmprune.methods.cache.quantising import BLOCK, Blocks, Quantiser
 from vlmprune.spans import Kind
@@ -71,10 +74,14 @@ def _taken(tensors: Blocks, places: Tensor) -> list[Tensor]:
     ]
 
 
-class PackedLayer(PrunedLayer):
+class QuantisedLayer(GrowingLayer):
     """Its slots are those of `blocks` and then those of `buffers`, which hold the whole entries."""
 
     blocks: Blocks = ()
+
+    @classmethod
+    def group(cls, layers: Sequence[Any], decoding: Decoding) -> LayerGroup:
+        return QuantisedGroup(layers, decoding)
 
     @property
     def method(self) -> Quantiser:
@@ -94,7 +101,7 @@ class PackedLayer(PrunedLayer):
         return [*self.buffers, *self.blocks]
 
     def _states(self, number: int) -> Tensor:
-        return self.unpacked(self.buffers[0], self.buffers[1])[number]
+        return self.unpacked(super()._states(0), super()._states(1))[number]
 
     def _assign(self, number: int, tensor: Tensor | None) -> None:
         if self.packed_width:
@@ -149,11 +156,17 @@ class PackedLayer(PrunedLayer):
             by_head = visible[:, None].expand(-1, chosen.shape[1], -1)
             mask = torch.cat([by_head.gather(2, _entries_of(chosen)) & is_read, by_head[..., start:]], dim=2)
             mask = mask[:, :, None]
-        return attend_once(query, *self.unpacked(keys, values, _taken(self.blocks, chosen)), mask, scale)
+        return attend_grouped(query, *self.unpacked(keys, values, _taken(self.blocks, chosen)), mask, scale)
 
-    def pack(self, memo: Memo) -> None:
-        """Pack the whole image entries, but for the newest, which fill no block."""
-        self._follow(once(memo, _layout, self.slots, self.packed_width, True, None))
+    def attend_sparsely(self, query: Tensor, visible: Tensor, scale: float) -> Tensor | None:
+        keys, values = self.buffers
+        return self.attend_to_some(query, keys, values, visible, scale) if self.reads_some else None
+
+    def end_chunk(self, column: int, is_prompt: bool, memo: Memo) -> None:
+        """Quantise a prompt's image entries, except for the newest, which do not fill a block."""
+        if is_prompt:
+            with selecting(self.buffers[0].device):
+                self._follow(once(memo, _layout, self.slots, self.packed_width, True, None))
 
     def trim(self, memo: Memo, was_cropped: bool) -> None:
         if was_cropped or max(self.slots.counts) < self.slots.width:
@@ -175,3 +188,24 @@ class PackedLayer(PrunedLayer):
     def change_rows(self, change: Callable[[Tensor], Tensor], rows: list[int], memo: Memo) -> None:
         super().change_rows(change, rows, memo)
         self.blocks = [change(x) for x in self.blocks]
+
+
+class QuantisedGroup(GrowingGroup):
+    """New entries are stored whole, after the blocks."""
+
+    layers: Sequence[QuantisedLayer]
+
+    def attend(
+        self, member: int, backend: Backend, query: Tensor, key: Tensor, value: Tensor, scale: float
+    ) -> Any:
+        layer, outputs = self.layers[member], []
+        if layer.reads_some or self.attention.backend == "sdpa":
+            attend = layer.attend_to_some if layer.reads_some else layer.attend_fused
+            for i in range(query.shape[2]):  # each token chooses its own blocks, and the kernel takes one
+                visible = None if self.visible is None else self.visible[:, 0, i]
+                if (output := attend(query[:, :, i : i + 1], key, value, visible, scale)) is None:
+                    break
+                outputs.append(output)
+        if outputs:
+            return outputs[0] if len(outputs) == 1 else torch.cat(outputs, dim=1), None
+        return super().attend(member, backend, query, *layer.unpacked(key, value), scale)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -11,6 +12,16 @@ from torch import Tensor
 from vlmprune.devices import upload
 
 Counts = tuple[int, ...]  # by row
+Result = TypeVar("Result")
+Memo = dict[tuple[Any, ...], Any]
+"""For one change to all layers: those that share their slots compute it once, and go on sharing them."""
+
+
+def once(memo: Memo, change: Callable[..., Result], *arguments: Any) -> Result:
+    if (key := (change, *arguments)) not in memo:
+        memo[key] = change(*arguments)
+    result: Result = memo[key]
+    return result
 
 
 @dataclass(eq=False)
@@ -24,7 +35,6 @@ class Slots:
     kinds: Tensor  # int8
     counts: Counts  # real entries, kept on the host so that no step waits for the device
     scores: Tensor | None = None  # float32
-    free: Tensor | None = None  # [batch, heads, 1]: each head's free slot, while it need not be the last
     in_order: bool = False  # known to be sorted by index, padding first, which spares sorting them
 
     @property
@@ -41,11 +51,6 @@ class Slots:
 
     def tensors(self) -> list[Tensor]:
         return [self.index, self.kinds] if self.scores is None else [self.index, self.kinds, self.scores]
-
-    def assign(self, tensors: list[Tensor]) -> None:
-        """Hold the same slots in other `tensors`, in the order of `tensors()`."""
-        self.index, self.kinds, *scores = tensors
-        self.scores = scores[0] if scores else None
 
     def map(self, change: Callable[[Tensor], Tensor], counts: Counts | None = None) -> Slots:
         scores = None if self.scores is None else change(self.scores)
@@ -64,11 +69,17 @@ class Slots:
         return Slots(index, kinds, self.counts_with(new), scores, in_order=in_order)
 
     @classmethod
-    def stacked(cls, layers: list[Slots]) -> Slots:
-        """The heads of layers that hold equally many entries, side by side."""
-        tensors = zip(*(slots.tensors() for slots in layers), strict=True)
-        index, kinds, *scores = (torch.cat(parts, dim=1) for parts in tensors)
-        return cls(index, kinds, layers[0].counts, scores[0] if scores else None)
+    def stacked(cls, parts: list[Slots], width: int) -> Slots:
+        """The heads of several layers side by side, padded to `width`. Their counts stay with the layers."""
+
+        def join(tensors: tuple[Tensor, ...], fill: int) -> Tensor:
+            if len({x.shape[2] for x in tensors}) == 1:
+                tensors = (torch.cat(tensors, dim=1),)
+            padded = [torch.nn.functional.pad(x, (0, width - x.shape[2]), value=fill) for x in tensors]
+            return padded[0] if len(padded) == 1 else torch.cat(padded, dim=1)
+
+        index, kinds, *scores = zip(*(slots.tensors() for slots in parts), strict=True)
+        return cls(join(index, -1), join(kinds, 0), (), join(scores[0], 0) if scores else None)
 
     def per_head(self, heads: int, scored: bool, device: torch.device) -> Slots:
         """A copy for one layer to change in place."""

@@ -79,7 +79,7 @@ class BatchState:
     columns: int = 0  # tokens seen, padding included
     evicted_at: int = 0  # `columns` when an entry was last evicted
     slid_at: int = 0  # `columns` when one last left a sliding window
-    unflushed: int = 0  # steps of the decode loop since the last flush
+    unflushed: int = 0  # tokens that decode steps have added to each row since the last flush
     is_watched: bool = False  # whether the caller reads the cache between steps
     warned: frozenset[str] = frozenset()  # what this conversation has been warned of
 
