@@ -1,7 +1,7 @@
 """The functions that users call."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from inspect import signature
 from typing import Any, TypeVar
 
@@ -9,13 +9,16 @@ import torch
 from torch import nn
 
 from vlmprune.engine.attention.formats import mask_format
+from vlmprune.engine.attention.scores import Attention
 from vlmprune.engine.compat import CACHE_KEYWORD
 from vlmprune.engine.hf.attach import clear_plan, current_plan, set_plan
 from vlmprune.engine.hf.embeddings import identify_tokens
 from vlmprune.engine.hf.hooks import LOCK
 from vlmprune.engine.hf.saving import Saving
+from vlmprune.engine.hf.scope import setting
 from vlmprune.engine.kv.cache import PrunedCache
 from vlmprune.engine.kv.workspace import Workspace
+from vlmprune.engine.passes import OBSERVER
 from vlmprune.engine.reporting.log import report_log
 from vlmprune.errors import InputError, UnsupportedError, VLMPruneError
 from vlmprune.models import Family, family_of
@@ -105,6 +108,11 @@ def image_prefix(model: nn.Module, **inputs: Any) -> PrunedCache:
     with torch.no_grad():
         cache: PrunedCache = model(**inputs, use_cache=True, return_dict=True)[CACHE_KEYWORD]
     return cache
+
+
+def observing(observer: Callable[[Attention], None]) -> AbstractContextManager[None]:
+    """Within this block, `observer` is shown the attention of each layer in each pruned forward."""
+    return setting(OBSERVER, observer)
 
 
 def _set(model: nn.Module, plan: Plan, family: Family) -> None:

@@ -29,11 +29,11 @@ from vlmprune import (
     VLMPruneError,
     VLMPruneWarning,
     last_report,
-    plugins,
     prune,
     register_method,
 )
 from vlmprune.measure.keys import plan_keys
+from vlmprune.plan import plugins
 from vlmprune.plan.plan import make_plan
 from vlmprune.plan.plugins import load_plugin
 

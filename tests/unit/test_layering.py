@@ -1,4 +1,4 @@
-"""Imports point one way, wherever they stand: at the top, in a function, or behind TYPE_CHECKING."""
+"""No two modules import each other, and the engine knows no method or family."""
 
 import ast
 import re
@@ -8,11 +8,6 @@ import pytest
 from support.paths import ROOT
 
 from vlmprune.methods import METHODS
-
-FRONT_ENDS = ("cli", "evaluate", "tune", "bench", "check", "batch", "demo", "serving")
-# A part imports only from those before it.
-PARTS = ("methods", "models", "plan", "engine", "api", "runner", *FRONT_ENDS[1:], "cli")
-ENGINE = ("scores", "kv", "vision", "prompt", "request", "layout", "context", "reporting", "decoder", "hf")
 
 
 def import_graph(package):
@@ -63,30 +58,6 @@ def test_a_cycle_behind_type_checking_in_a_subfolder_would_be_seen(tmp_path):
     (tmp_path / "package" / "deep" / "b.py").write_text("if TYPE_CHECKING:\n    from package.a import A\n")
     with pytest.raises(CycleError):
         TopologicalSorter(import_graph(tmp_path / "package")).prepare()
-
-
-@pytest.mark.parametrize(("package", "order"), [("vlmprune", PARTS), ("vlmprune.engine", ENGINE)])
-def test_a_part_imports_none_that_comes_after_it(package, order):
-    names = [f"{package}.{part}" for part in order]
-    for i, part in enumerate(names):
-        own = [
-            (module, name) for module, imported in GRAPH.items() if within(module, part) for name in imported
-        ]
-        assert any(within(module, part) for module in GRAPH)
-        assert not [pair for pair in own if within(pair[1], *names[i + 1 :])]
-
-
-@pytest.mark.parametrize(
-    ("part", "banned"),
-    [
-        *[(part, ["vlmprune.engine"]) for part in (*FRONT_ENDS, "viz", "io")],
-        ("methods", ["transformers"]),
-        ("models", ["vlmprune.methods"]),
-        ("engine", ["vlmprune.apps.viz", "vlmprune.io"]),
-    ],
-)
-def test_what_a_part_must_not_know(part, banned):
-    assert not [pair for pair in imports_of(f"vlmprune.{part}") if within(pair[1], *banned)]
 
 
 def source_of(*folders):

@@ -10,12 +10,8 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from vlmprune.api import pruned
+from vlmprune.api import CACHE_KEYWORD, Attention, observing, pruned
 from vlmprune.apps.viz.overlay import heat_map
-from vlmprune.engine.attention.scores import Attention
-from vlmprune.engine.compat import CACHE_KEYWORD
-from vlmprune.engine.hf.scope import setting
-from vlmprune.engine.passes import OBSERVER
 from vlmprune.errors import InputError, OptionError
 from vlmprune.methods import CacheMethod, SnapKV
 from vlmprune.plan.options import Amount, whole_number
@@ -94,7 +90,7 @@ def inspect(model: Any, *, budget: Amount = 0.2, max_new_tokens: int = 32, **inp
         new = attention.queries.shape[2]
         masses.append(attention.mass_by_position(torch.arange(new) == new - 1, length))
 
-    with setting(OBSERVER, observe):
+    with observing(observe):
         run(SnapKV(budget=1.0), max_new_tokens=tokens, min_new_tokens=2, prefill_chunk_size=None)
     layers = selected.state.layers
     attending = [x.index for x in layers if not x.is_recurrent]

@@ -31,6 +31,10 @@ def naming_the_cache(forward: Signature) -> Signature:
     return forward.replace(parameters=sorted(parameters, key=lambda parameter: parameter.kind))
 
 
+def wants_router_logits(decoder: Any, inputs: Mapping[str, Any]) -> bool:
+    return bool(inputs.get("output_router_logits", vars(decoder.config).get("output_router_logits")))
+
+
 def is_capturing_graph() -> bool:
     return bool(is_torchdynamo_exporting() or torch.jit.is_tracing())
 

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from vlmprune.engine.compat import wants_router_logits
 from vlmprune.models.layers import LayerSpec
 
 Change = Callable[[Tensor], Tensor]
@@ -28,10 +29,6 @@ def allows_shortcuts(decoder: Any, inputs: Mapping[str, Any]) -> bool:
     embeds = inputs.get("inputs_embeds")
     is_one_step = embeds is not None and embeds.shape[1] == 1  # it has no other token to skip
     return is_one_step or not _rounds_tokens_together(decoder)
-
-
-def wants_router_logits(decoder: Any, inputs: Mapping[str, Any]) -> bool:
-    return bool(inputs.get("output_router_logits", vars(decoder.config).get("output_router_logits")))
 
 
 def _rounds_tokens_together(decoder: nn.Module) -> bool:

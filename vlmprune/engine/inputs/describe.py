@@ -8,8 +8,7 @@ import torch
 from transformers.cache_utils import DynamicCache
 
 from vlmprune.engine.attention.formats import MaskFormat, mask_format
-from vlmprune.engine.compat import given_cache
-from vlmprune.engine.cuts.shortcuts import wants_router_logits
+from vlmprune.engine.compat import given_cache, wants_router_logits
 from vlmprune.engine.inputs.context import Chunk, Context
 from vlmprune.engine.inputs.layout import detect_spans
 from vlmprune.engine.inputs.request import Request

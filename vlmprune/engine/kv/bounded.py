@@ -84,10 +84,11 @@ class BoundedLayer(PrunedLayer):
         for whole in self.storage:
             whole.scatter_(2, slots, whole.narrow(2, self.entries, 1).clone())
 
-    def move_out(self) -> None:
-        """Copy its entries out of the workspace."""
-        assert self.stacked is not None
-        self.storage = [x.narrow(2, 0, self.entries + 1).clone() for x in self.storage]
+    def unstack(self, is_borrowed: bool) -> None:
+        """Take a copy of its slots, and also of its entries if their storage `is_borrowed`."""
+        self.slots, self.stacked = self.slots.map(torch.clone), None
+        if is_borrowed:
+            self._replace([x.clone(memory_format=torch.contiguous_format) for x in self.buffers], self.slots)
 
     def change_rows(self, change: Callable[[Tensor], Tensor], rows: list[int], memo: Memo) -> None:
         if self.stacked is None:
@@ -134,6 +135,9 @@ class BoundedGroup(LayerGroup):
         self.slides = [x.spec.slides for x in layers]
         self._track_positions(rows)
         self._plan_for_rows_with_room()
+        # Stacking pads the narrower layers' slots, which is worth its memory only until the answer ends.
+        is_uneven = decoding.expects_more and self.has_room is None and min(widths) < max(widths)
+        self.unstacks = self.workspace is not None or is_uneven
         # Of the step that is running. Without a window or a workspace, they serve every step.
         self.places: Sequence[Tensor] = ()
         self.hidden: Tensor | None = None
@@ -161,9 +165,7 @@ class BoundedGroup(LayerGroup):
             parts = [stacked]
         tensors = Slots.stacked(parts, width).tensors()
         index, kinds, *scores = (self._static(f"slots {i}", x) for i, x in enumerate(tensors))
-        return self._share(Slots(index, kinds, (), *scores))
-
-    def _share(self, stacked: Slots) -> Slots:
+        stacked = Slots(index, kinds, (), scores[0] if scores else None)
         for i, layer in enumerate(self.layers):
             layer.view_into(stacked, slice(i * self.heads, (i + 1) * self.heads), layer.entries)
         return stacked
@@ -347,11 +349,8 @@ class BoundedGroup(LayerGroup):
             layer.slots.counts = state.record_shrinking(layer.spec.index, held, bounded, state.columns)
             if widens:
                 layer.view_into(stacked, slice(i * self.heads, (i + 1) * self.heads), layer.entries + 1)
-            if self.workspace is not None:
-                layer.move_out()
-        if self.workspace is not None:
-            width = max(layer.entries for layer in self.layers) + 1
-            self._share(stacked.map(lambda x: x[:, :, :width].clone()))
+            if self.unstacks:
+                layer.unstack(is_borrowed=self.workspace is not None)
 
 
 def _lowest(priority: Tensor, index: Tensor) -> Tensor:
