@@ -13,7 +13,7 @@ from vlmprune.io.documents import PAGED_SUFFIXES
 from vlmprune.io.images import SAMPLE_IMAGE
 from vlmprune.io.load_options import LoadOptions
 from vlmprune.io.video import DEFAULT_FRAMES, Video, is_video
-from vlmprune.io.visuals import MAX_IMAGES, open_visuals, split_pages, with_pages
+from vlmprune.io.visuals import check_image_count, open_visuals, split_pages, with_pages
 
 Visual = Image.Image | Video
 DEFAULT_EDGE, SMALL_EDGE = 1024, 512  # for SmolVLM-256M, whose own 2048 is slow on a CPU
@@ -29,8 +29,7 @@ def check_prompt(prompt: str) -> None:
 def visuals_from(arguments: argparse.Namespace) -> list[Visual]:
     """Of one request. With no files, the bundled photograph."""
     names: Sequence[str] = arguments.images or [str(SAMPLE_IMAGE)]
-    if len(names) > MAX_IMAGES:
-        raise InputError(f"{len(names)} images were given, and the limit is {MAX_IMAGES}")
+    check_image_count(len(names), f"{len(names)} images were given")
     if arguments.frames is not None and not any(map(is_video, names)):
         raise OptionError("--frames is for video files, and none was given")
     check_document_flags(arguments, names)
@@ -41,8 +40,7 @@ def visuals_from(arguments: argparse.Namespace) -> list[Visual]:
         path, own = split_pages(name)
         reference = with_pages(path, own or arguments.pages)
         visuals += open_visuals(reference, arguments.frames or DEFAULT_FRAMES, arguments.dpi)
-        if len(visuals) > MAX_IMAGES:
-            raise InputError(f"these files hold more than {MAX_IMAGES} pages, the limit for one request")
+        check_image_count(len(visuals), f"these files hold at least {len(visuals)} pages")
     return visuals
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from vlmprune.errors import InputError
 from vlmprune.io.chat import Chat, Part, Turn
-from vlmprune.io.visuals import MAX_IMAGES
+from vlmprune.io.visuals import check_image_count
 from vlmprune.serving.local.media import Media
 
 ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
@@ -62,8 +62,8 @@ def read_chat(messages: object, media: Media) -> Chat:
         parts = []
         for part in _parts(message.get("content"), where, media):
             parts.append(part)
-            if (visuals := visuals + (not isinstance(part, str))) > MAX_IMAGES:
-                raise InputError(f"a request may hold {MAX_IMAGES} images at most")
+            visuals += not isinstance(part, str)
+            check_image_count(visuals, f"the messages hold at least {visuals} images")
         turns.append(Turn(ROLES[message["role"]], tuple(parts)))
     return tuple(turns)
 
