@@ -37,7 +37,7 @@ test-vllm: $(VLLM)/.ours $(VLLM)/newest/.done
 
 # The CUDA tests, and the benchmark at true 7B size. It installs nothing, and runs without .venv too.
 gpu:
-	$(if $(wildcard .venv/.dev),$(BIN)/python,$(PYTHON)) -m vlmprune.apps.bench.gpu $(ARGS)
+	$(if $(wildcard .venv/.dev),$(BIN)/python,$(PYTHON)) -m benchmarks.gpu $(ARGS)
 
 # The true sizes beside kvpress, which needs pip.
 gpu-kvpress: .venv/.run $(KVPRESS)

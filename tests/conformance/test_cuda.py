@@ -20,8 +20,8 @@ from support.tiny import (
 )
 from transformers import CompileConfig
 
+from benchmarks.cuda_graphs import counting_graphs
 from vlmprune import last_report, prune
-from vlmprune.apps.bench.gpu.graphs import counting_graphs
 from vlmprune.apps.cli import main
 from vlmprune.methods import METHODS
 from vlmprune.methods.tokens.loops import launcher

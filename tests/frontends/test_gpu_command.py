@@ -1,27 +1,23 @@
 """`make gpu`, rehearsed on the CPU. No test here compares times."""
 
 import json
-import multiprocessing
 import shutil
 import subprocess
-import sys
-import time
-from multiprocessing.context import SpawnProcess
+import venv
 
 import pytest
 import torch
-from support.gpu_machine import OLDEST, broken_part, link_packages, troubled_part
+from support.gpu_machine import OLDEST, link_packages
 from support.paths import ROOT
 from support.registry import CACHE_METHODS, QUANTISERS, TOKEN_METHODS
 
-from vlmprune.apps.bench.gpu import __main__ as command
-from vlmprune.apps.bench.gpu.graphs import counting_graphs
-from vlmprune.apps.bench.gpu.record import PartRecord
-from vlmprune.apps.bench.gpu.steps import Rig
-from vlmprune.apps.bench.gpu.summary import judge, summary
-from vlmprune.apps.bench.gpu.supervisor import run_part
+from benchmarks import gpu
+from benchmarks.cuda_graphs import counting_graphs
+from benchmarks.gpu_measurements import Measurements
+from benchmarks.gpu_summary import summary
+from vlmprune import VLMPruneError
 
-SPAWN = multiprocessing.get_context("spawn")
+SETUP = {"rehearsal": False, "source": "new"}
 
 
 def statuses(steps):
@@ -32,26 +28,29 @@ def statuses(steps):
 def test_a_rehearsal_needs_no_install_and_only_the_usual_packages(tmp_path):
     def python(*words):
         done = subprocess.run(
-            [sys.executable, "-S", *words], cwd=checkout, env=bare, text=True, capture_output=True
+            [tmp_path / "empty/bin/python", *words], cwd=checkout, env=bare, text=True, capture_output=True
         )
         assert done.returncode == 0, done.stdout + done.stderr
         return done.stdout
 
     checkout = tmp_path / "checkout"  # without the metadata that an install leaves in ours
-    for name in ("vlmprune", "tests"):
+    for name in ("vlmprune", "benchmarks", "tests"):
         shutil.copytree(ROOT / name, checkout / name)
     shutil.copy(ROOT / "pyproject.toml", checkout)
-    bare, out = link_packages(tmp_path / "site", OLDEST), tmp_path / "gpu.json"
+    bare, out = link_packages(tmp_path / "site", OLDEST), tmp_path / "gpu"
+    # The script starts sys.executable for each part, so that must not see our site-packages either.
+    venv.create(tmp_path / "empty", symlinks=True)
     absent = "av pypdfium2 puremagic pillow_heif lmms_eval bs4 rapidfuzz bitsandbytes"
     assert (
         python("-c", f"import importlib.util as x; print(any(map(x.find_spec, {absent.split()})))")
         == "False\n"
     )
-    words = ["-m", "vlmprune.apps.bench.gpu", "--rehearse", "--out", str(out)]
-    printed = python(*words, "tests", "first-token", "decoding", "compiled-fastv")
-    results = json.loads(out.read_text())
-    tests, first, decoding, compiled = (part["steps"] for part in results["parts"].values())
-    assert results["version"] == 1 and results["parts"]["tests"]["setup"]["transformers"].startswith("5.17.")
+    words = ["-m", "benchmarks.gpu", "--rehearse", "--out", str(out)]
+    parts = "tests", "first-token", "decoding", "compiled-fastv"
+    printed = python(*words, *parts)
+    results = {part: json.loads((out / f"{part}.json").read_text()) for part in parts}
+    tests, first, decoding, compiled = (part["steps"] for part in results.values())
+    assert results["tests"]["setup"]["transformers"].startswith("5.17.")
     assert list(statuses(tests).values()).count("done") >= 6
     assert set(first) == {*TOKEN_METHODS, "auto"} and set(decoding) == {*CACHE_METHODS, *QUANTISERS, "stock"}
     for result in (step["result"] for step in first.values()):
@@ -68,68 +67,71 @@ def test_a_rehearsal_needs_no_install_and_only_the_usual_packages(tmp_path):
     assert "of the FLOP ratio" in printed and "say nothing of a GPU" in printed and "the aim" not in printed
     assert (
         f"decoding: {len(decoding)} done" in python(*words, "decoding")
-        and json.loads(out.read_text()) == results
+        and json.loads((out / "decoding.json").read_text()) == results["decoding"]
     )
 
 
 def test_a_page_is_judged_by_the_flops_of_its_encoder_too():
-    (result,) = Rig(torch.device("cpu"), is_rehearsal=True).first_token("pixelprune", "qwen3.5")
+    (result,) = Measurements(torch.device("cpu"), is_rehearsal=True).first_token("pixelprune", "qwen3.5")
     gains, shares = result["speed_up"], result["of_flop_ratio"]
     whole, decoder = (gains[x]["median"] / shares[x]["median"] for x in ("first_token", "prefill"))
     assert whole == pytest.approx(result["flop_ratio"]) and whole > decoder > 1
 
 
-def test_a_part_outlives_failures_stops_at_its_limit_and_resumes(tmp_path, monkeypatch):
-    path, stuck, join = tmp_path / "gpu.json", tmp_path / "gpu.stuck", SpawnProcess.join
+def test_a_part_outlives_failures_and_resumes_with_untried_steps(tmp_path):
+    def step(name, error=None):
+        def run():
+            calls.append(name)
+            yield {"had": len(calls)}
+            if error:
+                raise error
 
-    def join_until_stuck(process, timeout=None):
-        """The limit falls in the endless step, however slow this machine is."""
-        while timeout is not None and process.is_alive() and not stuck.exists():
-            assert 0 < timeout <= 500
-            time.sleep(0.02)
-        join(process, timeout and 0)
+        return run
 
-    monkeypatch.setattr(SpawnProcess, "join", join_until_stuck)
-    steps = run_part(SPAWN, path, "part", troubled_part, 500).steps
-    assert list(statuses(steps).values()) == ["done", "failed", "done", "failed", "stopped", "waiting"]
-    assert steps["first"]["result"] != steps["second"]["result"]
-    assert "illegal memory access" in steps["raising"]["error"] and "status 9" in steps["crashing"]["error"]
-    assert steps["endless"]["result"] == {"had": 2} and not multiprocessing.active_children()
-    stuck.unlink()
-    later = run_part(SPAWN, path, "part", troubled_part, 500).steps
-    assert later["last"]["status"] == "done" and later["first"] == steps["first"]
-    assert later["raising"]["run"] == 2
+    errors = {"first": None, "raising": RuntimeError("illegal"), "killed": KeyboardInterrupt(), "last": None}
+    path, calls, steps = tmp_path / "part.json", [], {name: step(name, x) for name, x in errors.items()}
+    with pytest.raises(KeyboardInterrupt):
+        gpu.run_measurements(gpu.PartFile(path, SETUP), steps)
+    saved = gpu.read_steps(path, SETUP)
+    assert list(statuses(saved).values()) == ["done", "failed", "stopped", "waiting"]
+    assert "illegal" in saved["raising"]["error"] and saved["killed"]["result"] == {"had": 3}
+    with pytest.raises(KeyboardInterrupt):
+        gpu.run_measurements(gpu.PartFile(path, SETUP), steps)
+    later = gpu.read_steps(path, SETUP)
+    assert calls[3:] == ["last", "raising", "killed"]
+    assert later["last"]["status"] == "done" and later["first"] == saved["first"]
 
 
-def test_a_part_that_cannot_start_is_not_tried_for_ever(tmp_path):
-    record = run_part(SPAWN, tmp_path / "gpu.json", "part", broken_part, 500)
-    assert record.has_failed and "status 7" in record.fields["error"]
+def test_a_part_that_crashes_fails_and_the_next_still_runs(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("subprocess.run", lambda command, **_: subprocess.CompletedProcess(command, 7))
+    assert gpu.main(["decoding", "prefill", "--out", str(tmp_path)]) == 1
+    assert capsys.readouterr().out.count("ended with status 7") == 2
 
 
 def test_the_status_says_what_is_left_and_no_file_is_mixed_or_lost(tmp_path, capsys):
-    path = tmp_path / "gpu.json"
-    words = ["decoding", "--out", str(path), "--seconds", "0.001"]
-    assert command.main(words) == 3 and "resume: decoding" in capsys.readouterr().out
-    record = PartRecord(path, "decoding")
-    record.fields["setup"]["source"] = "older"
-    record.expect(["h2o"])
-    assert command.main(words) == 2 and "another source (older" in capsys.readouterr().err
-    assert command.main([*words, "--again"]) == 3 and not PartRecord(path, "decoding").steps
-    assert command.main(["decodin", *words]) == 2 and "did you mean 'decoding'" in capsys.readouterr().err
-    for content, message in (("mine", "not a file of these"), ('{"version": 2, "parts": {}}', "version 2")):
+    path = tmp_path / "decoding.json"
+    words = ["decoding", "--rehearse", "--out", str(tmp_path), "--seconds", "0.001"]
+    assert gpu.main(words) == 3 and "resume: decoding" in capsys.readouterr().out
+    gpu.PartFile(path, {**SETUP, "source": "older"}).save("h2o", "done")
+    with pytest.raises(VLMPruneError, match="another source: pass --again"):
+        gpu.PartFile(path, SETUP)
+    assert gpu.main([*words, "--again"]) == 3 and not path.exists()
+    with pytest.raises(SystemExit, match="2"):
+        gpu.main(["decodin", *words])
+    assert "did you mean 'decoding'" in capsys.readouterr().err
+    for content in ("mine", '{"version": 1, "parts": {}}'):
         path.write_text(content)
-        assert command.main([*words, "--again"]) == 2 and message in capsys.readouterr().err
+        assert gpu.main([*words, "--again"]) == 2 and "not a file of these" in capsys.readouterr().err
         assert path.read_text() == content
 
 
 def test_figures_are_judged_against_their_aims(tmp_path):
     def verdicts(part, *results):
-        record = PartRecord(tmp_path / "gpu.json", part)
-        record.check_setup({"rehearsal": False})
-        record.steps.update({str(i): {"status": "done", "result": x} for i, x in enumerate(results)})
-        judge(record)
-        found = [step["meets_aim"] for step in PartRecord(record.path, part).steps.values()]
-        assert ["MISSES" in line for line in summary(record)][1:] == [x is False for x in found]
+        file = gpu.PartFile(tmp_path / f"{part}.json", SETUP)
+        gpu.run_measurements(file, {str(i): [x].__iter__ for i, x in enumerate(results)})
+        steps = gpu.read_steps(file.path, SETUP)
+        found = [step["meets_aim"] for step in steps.values()]
+        assert ["MISSES" in line for line in summary(part, steps, False)][1:] == [x is False for x in found]
         return found
 
     def passes(**graphs):

@@ -3,12 +3,10 @@
 import os
 import re
 import sysconfig
-import time
 from importlib.metadata import distributions
 from pathlib import Path
 
 from support.paths import ROOT
-from vlmprune.apps.bench.gpu.supervisor import run_steps
 
 PACKAGES = re.compile(
     "accelerate|annotated-doc|anyio|attrs|certifi|click|cuda-.*|filelock|fsspec|h11|hf-xet|httpcore|httpx|"
@@ -21,7 +19,7 @@ OLDEST = ROOT / ".venv" / "transformers-5.17"
 
 
 def link_packages(folder, *overlays):
-    """Into a folder that stands in for site-packages, under `python -S`. The first that has one gives it."""
+    """Into a folder that stands in for site-packages. A package comes from the first place that has it."""
     seen = set()
     folder.mkdir()
     for site in (*overlays, sysconfig.get_path("purelib")):
@@ -34,29 +32,3 @@ def link_packages(folder, *overlays):
                     if not (folder / top).is_symlink():
                         (folder / top).symlink_to(Path(site, top).absolute())
     return {**os.environ, "PYTHONPATH": str(folder), "HF_HUB_OFFLINE": "1"}
-
-
-def troubled_part(record):
-    """Steps that end in each way that one can. This module imports no torch, so a process starts quickly."""
-
-    def fine():
-        yield {"process": os.getpid()}
-
-    def raising():
-        yield {"had": 1}
-        raise RuntimeError("an illegal memory access")
-
-    def crashing():
-        os._exit(9)
-
-    def endless():
-        yield {"had": 2}
-        record.path.with_suffix(".stuck").touch()
-        time.sleep(600)
-
-    names = {"first": fine, "raising": raising, "second": fine, "crashing": crashing, "endless": endless}
-    run_steps(record, {**names, "last": fine})
-
-
-def broken_part(record):
-    os._exit(7)

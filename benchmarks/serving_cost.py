@@ -1,7 +1,7 @@
 """Requests a second from `vllm serve` under a plan, beside a stock server. Run it where vLLM is installed.
 
-python eval/serving_cost.py photos/ --shape llava-1.5-cpu --plan '{"method": "divprune", "keep": 0.5}'
-python eval/serving_cost.py photos/ --model HuggingFaceTB/SmolVLM-256M-Instruct -- --max-model-len 2048
+python benchmarks/serving_cost.py photos/ --shape llava-1.5-cpu --plan '{"method": "divprune", "keep": 0.5}'
+python benchmarks/serving_cost.py photos/ --model HuggingFaceTB/SmolVLM-256M-Instruct -- --max-model-len 2048
 
 What follows `--` goes to both servers. They take turns, on the same images, and neither sees one twice.
 """

@@ -1,6 +1,6 @@
 """What it costs to compress an image before its question is known. Needs the eval extra.
 
-python eval/prefix_cost.py questions.jsonl --limit 40
+python benchmarks/prefix_cost.py questions.jsonl --limit 40
 """
 
 import argparse

@@ -1,10 +1,8 @@
-"""The results against their aims, in words."""
+"""Compares the GPU benchmark's results with their aims, and describes them in words."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any
-
-from vlmprune.apps.bench.gpu.record import PartRecord
 
 AIM = 0.9
 AIMS = {
@@ -16,12 +14,8 @@ AIMS = {
 Result = Mapping[str, Any]
 
 
-def aim_of(part: str) -> str | None:
-    return AIMS.get("compiled" if part.startswith("compiled-") else part)
-
-
-def meets_aim(part: str, result: Result) -> bool | None:
-    """None where there is no aim, or too little was measured."""
+def verdict(part: str, result: Result) -> bool | None:
+    """Return whether a result meets its aim, or None if it has no aim or too little was measured."""
     if part in ("first-token", "pages"):
         return bool(result["of_flop_ratio"]["first_token"]["median"] >= AIM)
     if part == "decoding" and result["of_limit"]:
@@ -32,27 +26,17 @@ def meets_aim(part: str, result: Result) -> bool | None:
     return None
 
 
-def judge(record: PartRecord) -> None:
-    """Write the verdicts beside the figures. Those of a rehearsal would say nothing."""
-    if (aim := aim_of(record.name)) and not record.fields["setup"]["rehearsal"]:
-        record.fields["aim"] = aim
-        for step in record.steps.values():
-            step["meets_aim"] = meets_aim(record.name, step["result"]) if "result" in step else None
-        record.save()
-
-
-def summary(record: PartRecord) -> Iterator[str]:
-    counts = Counter(step["status"] for step in record.steps.values())
+def summary(part: str, steps: Mapping[str, Result], is_rehearsal: bool) -> Iterator[str]:
+    counts = Counter(step["status"] for step in steps.values())
     states = ", ".join(f"{count} {status}" for status, count in counts.items()) or "not begun"
-    yield f"{record.name}: {states}" + (f". Aim: {aim}" if (aim := record.fields.get("aim")) else "")
-    if "error" in record.fields:
-        yield f"  error: {_last_line(record.fields['error'])}"
-    for name, step in record.steps.items():
+    aim = None if is_rehearsal else AIMS.get("compiled" if part.startswith("compiled-") else part)
+    yield f"{part}: {states}" + (f". Aim: {aim}" if aim else "")
+    for name, step in steps.items():
         if "error" in step:
-            yield f"  {name}: FAILED: {_last_line(step['error'])}"
+            yield f"  {name}: FAILED: {_cause(step['error'])}"
         elif "result" in step:
-            verdict = {True: "; meets the aim", False: "; MISSES the aim", None: ""}[step.get("meets_aim")]
-            yield f"  {name}: {_figures(step['result'])}{verdict}"
+            ending = {True: "; meets the aim", False: "; MISSES the aim", None: ""}[step.get("meets_aim")]
+            yield f"  {name}: {_figures(step['result'])}{ending}"
 
 
 def _figures(result: Result) -> str:
@@ -81,6 +65,7 @@ def _share(spread: Mapping[str, float]) -> str:
     return f"{spread['median']:.0%} ({spread['low']:.0%} to {spread['high']:.0%})"
 
 
-def _last_line(error: str) -> str:
+def _cause(error: str) -> str:
+    """Return the first line that pytest marks with E, or else the last line of a traceback."""
     lines = error.strip().splitlines() or [""]
-    return next((line[1:].strip() for line in lines if line.startswith("E ")), lines[-1])  # pytest's mark
+    return next((line[1:].strip() for line in lines if line.startswith("E ")), lines[-1])

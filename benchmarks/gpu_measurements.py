@@ -1,7 +1,8 @@
-"""The measurements. Each yields its result so far, so that a step which is stopped leaves what it had."""
+"""What the GPU benchmark measures. Each measurement yields its result so far, whenever it has more."""
 
+import gc
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
@@ -12,32 +13,70 @@ from typing import Any
 import torch
 from transformers import CompileConfig
 
+from benchmarks.cuda_graphs import counting_graphs
 from vlmprune.api import pruned
 from vlmprune.apps.bench.arms import GREEDY, Arm
-from vlmprune.apps.bench.gpu.graphs import counting_graphs
 from vlmprune.apps.bench.measure import Spread, paired_ratio, peak_bytes, shuffled_rounds, spread
 from vlmprune.apps.bench.run import STAGES, total_flop_ratio
 from vlmprune.apps.bench.shapes import SHAPES, PageShape, Shape
 from vlmprune.io.loading import pick_dtype
 from vlmprune.measure.runner import Runner
 from vlmprune.measure.timing import clock
+from vlmprune.methods import METHODS
 from vlmprune.plan.plan import make_plan
 
 Results = Iterator[dict[str, Any]]
 STOCK, MAIN_SHAPE, DECODING_BATCH = "stock", "llava-next", 8
-# An image's height and width, and words. The longest is first, or stock's static cache would be made anew.
-# It comes again, as by then the compiler may serve it from a graph for any length.
+# Each request has an image's height and width, and a number of words. The longest is first, so that stock's
+# static cache is allocated once. It is repeated last, when a graph for dynamic lengths may serve it.
 REQUESTS = (((672, 672), 140), ((672, 672), 44), ((672, 672), 90), ((336, 672), 60), ((672, 672), 140))
 
 
-class Rig:
-    """The models at their true size, or tiny for a rehearsal. It holds one at a time."""
+class Measurements:
+    """Measures models at their true size, or tiny ones in a rehearsal. It holds one model at a time."""
 
     def __init__(self, device: torch.device, is_rehearsal: bool) -> None:
         self.device, self.is_rehearsal = device, is_rehearsal
         self.dtype = pick_dtype("auto", device)
         self.rounds, self.tokens = (1, 3) if is_rehearsal else (9, 24)
         self._models: dict[str, Any] = {}
+
+    def steps(self, part: str) -> dict[str, Callable[[], Results]]:
+        """Return the measurements of one part, by name."""
+        gc.freeze()  # Otherwise each garbage collection would scan everything that has been imported.
+
+        def names(*stages: str) -> list[str]:
+            return [name for stage in stages for name, method in METHODS.items() if method.stage == stage]
+
+        if part == "first-token":
+            return {name: partial(self.first_token, name) for name in names("tokens", "auto")}
+        if part == "pages":
+            return {
+                f"{name}, {shape}": partial(self.first_token, name, shape)
+                for shape in ("qwen3-vl", "qwen3.5")
+                for name in ("pixelprune", "ink", "auto")
+            }
+        if part == "decoding":
+            return {name: partial(self.decoding, name) for name in (*names("cache"), "stock")}
+        if part == "prefill":
+            return {name: partial(self.first_token, name) for name in names("cache", "vision")}
+        if part == "shapes":
+            requests = [
+                ("llava-next", 4),
+                ("onevision", 1),
+                ("onevision", 4),
+                ("llava-1.5", 1),
+                ("llava-1.5", 4),
+            ]
+            steps: dict[str, Callable[[], Results]] = {
+                f"{name}, {shape}, batch {batch}": partial(self.first_token, name, shape, batch)
+                for shape, batch in requests
+                for name in ("fastv", "auto", "lookm")
+            }
+            steps["auto, llava-1.5, 64 frames"] = partial(self.first_token, "auto", "llava-1.5", 1, 64)
+            return steps
+        method = part.removeprefix("compiled-")
+        return {method: partial(self.compiled, method)}
 
     def shape(self, name: str) -> Shape:
         if not self.is_rehearsal:
@@ -64,7 +103,7 @@ class Rig:
         own = self.arm(method, shape, batch, pictures)
         arms, peaks = {STOCK: Arm(own.runner, own.request), "pruned": own}, {}
         for name, arm in arms.items():
-            arm.prefill()  # so that Triton's compiling and tuning is in no figure
+            arm.prefill()  # This warm-up keeps Triton's compiling and tuning out of the timings.
             peaks[name] = peak_bytes(arm.prefill, self.device) if self.device.type == "cuda" else None
         own.prepare()
         report = own.start.report
@@ -87,7 +126,7 @@ class Rig:
         }
 
     def decoding(self, method: str) -> Results:
-        """Stock is a step of its own, as its cache for this batch is the most that a GPU must hold."""
+        """Time decoding. Stock is measured separately, because its cache needs the most GPU memory."""
         arms = {"own": self.arm(method, MAIN_SHAPE, DECODING_BATCH)}
         arms["own"].prepare()
         if method != STOCK:
@@ -103,7 +142,7 @@ class Rig:
         }
 
     def compiled(self, method: str) -> Results:
-        """Each request uncompiled, and then compiled twice over. The second pass should find every graph."""
+        """Answer each request uncompiled, and then twice compiled. The second pass should reuse graphs."""
         model, shape = self.model(MAIN_SHAPE), self.shape(MAIN_SHAPE)
         requests = [shape.request_of(model, [(1, size, words)]) for size, words in REQUESTS]
         config = CompileConfig(backend="eager", mode=None) if self.is_rehearsal else CompileConfig()

@@ -1,6 +1,6 @@
 """The share of an image's patches that each rule keeps before Qwen3-VL's encoder. It needs no weights.
 
-python eval/kept_patches.py manual.pdf charts/ --skip 50
+python benchmarks/kept_patches.py manual.pdf charts/ --skip 50
 """
 
 import argparse

@@ -1,7 +1,7 @@
 """What `vlmprune run --each` costs beside the model's own work, on a PDF's pages, repeated as needed.
 
-python eval/each_cost.py speed report.pdf     # against generate on ready tensors, in alternating rounds
-python eval/each_cost.py memory report.pdf    # the peak at 100 and 1,000 pages, with a tiny random model
+python benchmarks/each_cost.py speed report.pdf   # against generate on ready tensors, in alternating rounds
+python benchmarks/each_cost.py memory report.pdf  # the peak at 100 and 1,000 pages, with a tiny random model
 """
 
 import argparse

@@ -1,0 +1,1 @@
+"""Scripts that measure vlmprune for its docs. They run from a checkout, and are not part of the wheel."""
