@@ -1,13 +1,12 @@
-"""Text files as editors and spreadsheets save them."""
+"""Decoding text files as editors and spreadsheets save them."""
 
-import codecs
 import logging
 import re
 from dataclasses import dataclass
 
 from vlmprune.errors import InputError, OptionError, warn
 
-# Its note on bytes that it could not decode names no file, and our own messages do.
+# UnicodeDammit logs bytes that it cannot decode without naming the file. Our own messages name it.
 logging.getLogger("bs4.dammit").addHandler(logging.NullHandler())
 
 
@@ -18,14 +17,14 @@ class Decoded:
     is_guess: bool = False
 
     def warn_of_guess(self, name: str, remedy: str) -> None:
-        """With a sample, by which the reader can tell at once whether the guess is right."""
+        """The warning quotes a sample, from which the user can tell whether the guess is right."""
         if self.is_guess and (sample := re.search(r"\w{0,12}[^\x00-\x7f][^\r\n]{0,24}", self.text)):
             message = f"{name} is not UTF-8, and was read as {self.encoding}, which gives {sample[0]!r}"
             warn(f"{message}; if that is wrong, {remedy}")
 
 
 def decode_text(content: bytes) -> Decoded:
-    """By its byte order mark, else as UTF-8, else by a guess. Bytes that fit nothing become U+FFFD."""
+    """Decode by the byte order mark, as UTF-8, or by a guess. Undecodable bytes become U+FFFD."""
     from bs4 import UnicodeDammit
 
     found = UnicodeDammit(content, user_encodings=["utf-8"])
@@ -35,34 +34,16 @@ def decode_text(content: bytes) -> Decoded:
 
 
 def decode_as(content: bytes, encoding: str, name: str) -> Decoded:
-    """In the encoding that the user has named for the file `name`."""
-    from bs4.dammit import EncodingDetector
-
-    codec = encoding_name(encoding)
-    body, marked = EncodingDetector.strip_byte_order_mark(content)
-    if marked and not encoding_name(marked).startswith(codec.removesuffix("-sig")):
-        raise InputError(f"{name} is not {encoding} text: its byte order mark says {marked}")
+    """Decode the file `name` in the encoding that the user has given."""
     try:
-        text = body.decode(marked or codec)
-    except UnicodeDecodeError as error:
-        line = body[: error.start].decode(marked or codec, "replace").count("\n") + 1
-        raise InputError(
-            f"{name} is not {encoding} text: line {line} has the byte 0x{body[error.start]:02x}; "
-            "name another encoding, or none to have it guessed"
-        ) from None
-    # Most code pages take any bytes, so this mistake would raise no error.
-    if not codec.startswith("utf") and not body.isascii() and "\ufffd" not in body.decode(errors="replace"):
-        message = f"{name} looks like UTF-8, but is read as {encoding}, as was asked"
-        warn(message)
-    return Decoded(text, codec)
-
-
-def encoding_name(encoding: str) -> str:
-    """Python's own name for it."""
-    try:
-        "a".encode(encoding)  # The registry also holds codecs that are not for text, such as hex.
-        return codecs.lookup(encoding).name
-    except (LookupError, ValueError, TypeError):
+        return Decoded(content.decode(encoding).removeprefix("\ufeff"), encoding)
+    except LookupError:
         raise OptionError(
             f"unknown encoding {encoding!r}; name one such as utf-8, utf-16, cp1252, cp1251, gbk or shift_jis"
+        ) from None
+    except UnicodeDecodeError as error:
+        line = error.object[: error.start].count(b"\n") + 1
+        raise InputError(
+            f"{name} is not {encoding} text: line {line} has the byte 0x{error.object[error.start]:02x}; "
+            "name another encoding, or none to have it guessed"
         ) from None

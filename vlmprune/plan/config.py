@@ -13,28 +13,12 @@ from vlmprune.plan.options import parse_value
 
 CONFIG_VERSION = 1
 MAX_CONFIG_BYTES = 100_000
-# Their values stay as they are written: a task named 010 or 1.50 is not 10 or 1.5.
-TEXT_SETTINGS = frozenset(
-    (
-        "model",
-        "dtype",
-        "include_path",
-        "tasks",
-        "task",
-        "name",
-        "metric",
-        "instruction",
-        "data",
-        "encoding",
-        "prompt",
-        "files",
-        "pages",
-        "system_prompt",
-        "arm",
-        "label",
-        "source",
-    )
-)
+# These settings are text even if they look like numbers: a task named 010 or 1.50 is not 10 or 1.5.
+TEXT_SETTINGS = {
+    *("model", "dtype", "include_path", "system_prompt", "arm", "label"),
+    *("tasks", "task", "name", "source", "metric", "instruction"),
+    *("data", "encoding", "prompt", "files", "pages"),
+}
 TAG = "tag:yaml.org,2002:"
 
 
@@ -67,9 +51,7 @@ def _parse(content: bytes, nested: Collection[str], name: str) -> dict[str, Any]
         raise OptionError(f"a config may be {MAX_CONFIG_BYTES:,} bytes at most")
     decoded = decode_text(content)
     try:
-        root = yaml.compose(decoded.text.replace("\xa0", " ").expandtabs(), Loader=yaml.SafeLoader)
-        typed = _retyped(_check_shape(root, nested))
-        settings: dict[str, Any] = yaml.constructor.SafeConstructor().construct_document(typed)
+        settings = _Loader(decoded.text.replace("\xa0", " ").expandtabs()).settings(nested)
     except yaml.MarkedYAMLError as error:
         where = f" at line {error.problem_mark.line + 1}" if error.problem_mark else ""
         hint = "; indent with spaces, not tabs" if re.search(r"(?m)^ *\t", decoded.text) else ""
@@ -85,51 +67,54 @@ def _parse(content: bytes, nested: Collection[str], name: str) -> dict[str, Any]
     return settings
 
 
-def _retyped(node: yaml.Node, is_text: bool = False) -> yaml.Node:
-    """Numbers are read as on a command line, quoted or not. To YAML 1.1, 010 is 8 and 1:4 is 64."""
-    if isinstance(node, yaml.MappingNode):
-        pairs = [(_retyped(key, True), _retyped(x, key.value in TEXT_SETTINGS)) for key, x in node.value]
-        return yaml.MappingNode(node.tag, pairs, node.start_mark)
-    if isinstance(node, yaml.SequenceNode):
-        return yaml.SequenceNode(node.tag, [_retyped(x, is_text) for x in node.value], node.start_mark)
-    assert isinstance(node, yaml.ScalarNode)
-    implied = yaml.resolver.Resolver().resolve(yaml.ScalarNode, node.value, (node.style is None, True))
-    if node.tag != implied or implied in (f"{TAG}null", f"{TAG}merge"):
+class _Loader(yaml.SafeLoader):
+    """Reads numbers as a command line does, quoted or not. YAML 1.1 reads 010 as 8, and 1:4 as 64."""
+
+    def settings(self, nested: Collection[str]) -> dict[str, Any]:
+        root = self.get_single_node()
+        if not isinstance(root, yaml.MappingNode):
+            raise OptionError("a config is made of lines of the form 'name: value'")
+        for key, value in root.value:
+            if key.value not in nested and not isinstance(value, yaml.ScalarNode):
+                raise _error(
+                    key,
+                    f"options are not nested; {key.value} takes one value, "
+                    "and a method's own is written as in 'window.positions'",
+                )
+        return self._mapping(root)
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        is_alias, node = self.check_event(yaml.AliasEvent), super().compose_node(parent, index)
+        if is_alias and isinstance(node, yaml.CollectionNode):  # A few such lines can expand to gigabytes.
+            raise _error(node, "a list or mapping may not be repeated by alias")
         return node
-    if not is_text and (implied == f"{TAG}bool" or re.match(r"[-+]?0[xb]", node.value)):
-        return node
-    value = node.value if is_text else parse_value(node.value)
-    return yaml.ScalarNode(TAG + type(value).__name__, str(value), node.start_mark)
 
-
-def _check_shape(root: yaml.Node | None, nested: Collection[str]) -> yaml.Node:
-    """Checked before loading, which would keep only the last of two equal keys."""
-    if not isinstance(root, yaml.MappingNode):
-        raise OptionError("a config is made of lines of the form 'name: value'")
-    seen: set[int] = set()
-    _check_node(root, seen)
-    for key, value in root.value:
-        if key.value not in nested and not isinstance(value, yaml.ScalarNode):
-            raise OptionError(
-                f"line {key.start_mark.line + 1}: options are not nested; "
-                f"{key.value} takes one value, and a method's own is written as in 'window.positions'"
-            )
-    return root
-
-
-def _check_node(node: yaml.Node, seen: set[int]) -> None:
-    if isinstance(node, yaml.ScalarNode):
-        return
-    if id(node) in seen:  # a few such lines can stand for gigabytes
-        raise OptionError(f"line {node.start_mark.line + 1}: a list or mapping may not be repeated by alias")
-    seen.add(id(node))
-    names = set()
-    for child in node.value:
-        if isinstance(node, yaml.MappingNode):
-            key, child = child
+    def _mapping(self, node: yaml.MappingNode) -> dict[str, Any]:
+        names = set()
+        for key, _ in node.value:
             if not isinstance(key, yaml.ScalarNode):
-                raise OptionError(f"line {key.start_mark.line + 1}: a name must be plain text")
-            if key.value in names:
-                raise OptionError(f"line {key.start_mark.line + 1}: {key.value} is set twice")
+                raise _error(key, "a name must be plain text")
+            if key.value in names:  # PyYAML would silently keep the last value.
+                raise _error(key, f"{key.value} is set twice")
             names.add(key.value)
-        _check_node(child, seen)
+        self.flatten_mapping(node)
+        return {str(key.value): self._value(x, key.value in TEXT_SETTINGS) for key, x in node.value}
+
+    def _value(self, node: yaml.Node, is_text: bool) -> Any:
+        if isinstance(node, yaml.MappingNode):
+            return self._mapping(node)
+        if isinstance(node, yaml.SequenceNode):
+            return [self._value(item, is_text) for item in node.value]
+        kind = node.tag.removeprefix(TAG)
+        if kind not in ("str", "bool", "int", "float", "timestamp", "value"):
+            return self.construct_object(node)  # This gives None for null, and refuses an unknown tag.
+        if is_text:
+            return node.value
+        # YAML reads booleans, decimal fractions and hexadecimal numbers as their writer means them.
+        if kind != "str" and ":" not in node.value and (kind in ("bool", "float") or "0x" in node.value):
+            return self.construct_object(node)
+        return parse_value(node.value)
+
+
+def _error(node: yaml.Node, problem: str) -> OptionError:
+    return OptionError(f"line {node.start_mark.line + 1}: {problem}")

@@ -100,7 +100,7 @@ def test_unicode_is_never_guessed(text):
     ("saved", "named", "message"),
     [
         ("cp1251", "utf-8", "q.csv is not utf-8 text: line 2 has the byte 0xd7"),
-        ("utf-16", "cp1251", "byte order mark says utf-16"),
+        ("utf-16", "cp1251", "is not cp1251 text: if it is UTF-16"),
         ("utf-16-le", None, "if it is UTF-16, name its encoding"),
         *[("utf-8", name, f"unknown encoding '{name}'") for name in ("klingon", "hex", "")],
     ],
@@ -110,9 +110,13 @@ def test_a_wrong_encoding_is_refused(saved, named, message):
         read_rows(table(["a.png", "Что?", "x"], encoding=saved), encoding=named)
 
 
-def test_a_named_encoding_that_seems_wrong_or_has_no_use_warns():
-    with pytest.warns(VLMPruneWarning, match="looks like UTF-8"):
-        assert read_rows(table(["a.png", "é", "x"]), encoding="cp1252")[0].question == "Ã©"
+@pytest.mark.parametrize(("saved", "named"), [("utf-8-sig", "utf-8"), ("utf-16", "utf-16")])
+def test_a_byte_order_mark_is_dropped_under_a_named_encoding(saved, named):
+    assert read_rows(table(["a.png", "é", "x"], encoding=saved), encoding=named)[0].question == "é"
+
+
+def test_a_named_encoding_is_obeyed_and_warns_if_it_has_no_use():
+    assert read_rows(table(["a.png", "é", "x"]), encoding="cp1252")[0].question == "Ã©"
     with pytest.warns(VLMPruneWarning, match="cp1252 is not used"):
         assert read_rows(workbook(Q=[HEADER, ["a.png", "é", "x"]]), encoding="cp1252")[0].question == "é"
 
@@ -305,6 +309,10 @@ def test_other_formats_are_named(name, content, message):
     assert name.endswith(FILE_SUFFIXES)
     with pytest.raises(VLMPruneError, match=f"{name} is .*{message}"):
         read_rows(Path(name))
+
+
+def test_an_xlsx_workbook_is_read_under_the_old_suffix():
+    assert read_rows(workbook(Q=[HEADER, ["a.png", "Why?", "x"]]).rename("q.xls"))[0].answers == ["x"]
 
 
 def pages(image, page):

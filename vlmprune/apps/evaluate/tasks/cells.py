@@ -30,7 +30,7 @@ class Number(str):
 
 
 class RegionalDate(str):
-    """A workbook's date that each computer shows in its own region's way, here in ISO's."""
+    """A workbook's date whose format depends on the computer's region. It is held in ISO form."""
 
 
 def split_cell(header: str, cell: object) -> object:
@@ -53,7 +53,7 @@ def split_cell(header: str, cell: object) -> object:
 
 
 def _items(inside: str) -> list[str | None] | None:
-    """Numbers stay as written. Python's own parser would also join '4' 'four' into one text."""
+    """Split a printed list. `ast.literal_eval` would turn 1.50 into 1.5, and join NumPy's '4' 'four'."""
     items, at = [], 0
     while at < len(inside):
         if not (match := ITEM.match(inside, at)):

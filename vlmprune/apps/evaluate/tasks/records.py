@@ -4,6 +4,7 @@ import csv
 import io
 import json
 import re
+import zipfile
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
@@ -16,45 +17,45 @@ from vlmprune.apps.evaluate.tasks.columns import (
     column_name,
     header_rank,
 )
-from vlmprune.apps.evaluate.tasks.workbook import (
-    OLE,
-    OTHER_FORMATS,
-    WORKBOOK_SUFFIXES,
-    ZIP,
-    other_format,
-    read_workbook,
-)
+from vlmprune.apps.evaluate.tasks.workbook import OLE, ZIP, read_workbook
 from vlmprune.errors import InputError, warn
 from vlmprune.io.formats import unsupported
-from vlmprune.io.text import decode_as, decode_text, encoding_name
+from vlmprune.io.text import decode_as, decode_text
 
 MAX_FILE_BYTES = 200_000_000
 DELIMITERS = ",;\t|"
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
+WORKBOOK_SUFFIXES = (".xlsx", ".xlsm")
+OTHER_FORMATS = {
+    ".xls": "an Excel 97-2003 workbook",
+    ".xlsb": "a binary Excel workbook",
+    ".ods": "an OpenDocument spreadsheet",
+    ".numbers": "an Apple Numbers spreadsheet",
+    ".parquet": "a Parquet table",
+}
 FILE_SUFFIXES = (*JSON_SUFFIXES, ".csv", ".tsv", ".txt", *WORKBOOK_SUFFIXES, *OTHER_FORMATS)
-"""All that mark a question file, with those that are only named and refused."""
+"""The suffixes that mark a question file, including those of formats that are refused by name."""
 NAME_THE_ENCODING = "name its encoding with --encoding, or with the task's encoding setting"
 
 
 def read_records(path: Path, encoding: str | None = None) -> Table:
-    """With no `encoding`, that of a file that is not Unicode is guessed, with a warning."""
+    """Without an `encoding`, the encoding of a file that is not Unicode is guessed, with a warning."""
     suffix = path.suffix.lower()
-    if encoding is not None:
-        encoding_name(encoding)
+    # Some programs export an xlsx workbook under the old suffix.
+    if suffix in OTHER_FORMATS and not (suffix == ".xls" and zipfile.is_zipfile(path)):
+        raise InputError(
+            f"{path} is {OTHER_FORMATS[suffix]} ({suffix}), which is not read: save it as xlsx or CSV"
+        )
     try:
         if path.stat().st_size > MAX_FILE_BYTES:
             raise InputError(f"{path} is too large: the limit is {MAX_FILE_BYTES:,} bytes")
-        content = b"" if suffix == ".numbers" and path.is_dir() else path.read_bytes()
+        content = path.read_bytes()
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
     if content.startswith((ZIP, OLE)):
-        table = read_workbook(path, content)
         if encoding is not None:
-            message = f"the encoding {encoding} is not used for {path}: a workbook states its own"
-            warn(message)
-        return table
-    if suffix in OTHER_FORMATS:
-        raise other_format(path, suffix)
+            warn(f"the encoding {encoding} is not used for {path}: a workbook states its own")
+        return read_workbook(path, content)
     if suffix in WORKBOOK_SUFFIXES:
         raise unsupported(path, "an xlsx workbook")
     return _read_text(path, content, encoding)
@@ -78,7 +79,7 @@ def _read_text(path: Path, content: bytes, encoding: str | None) -> Table:
 
 
 def _json_records(text: str) -> Iterator[Record]:
-    """Objects one after another, whether one to a line, spread over several, or inside a list."""
+    """Read JSON objects that stand one to a line, spread over several lines, or inside a list."""
     # Numbers stay as written: an answer of 1.50 is not 1.5. NaN is how pandas says that there is none.
     decoder = json.JSONDecoder(
         parse_float=str, parse_int=str, parse_constant=lambda name: None if name == "NaN" else name
