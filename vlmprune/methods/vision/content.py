@@ -49,21 +49,31 @@ def fine_detail(grey: Tensor) -> Tensor:
     return _cells((planes - coarse).square().view_as(grey), CELL).mean(dim=3).sqrt()
 
 
-def holds_print(grey: Tensor, detail: Tensor) -> Tensor:
-    """[images]: whether it shows marks on a plain ground, as text, drawings and charts are.
+def print_evidence(
+    low: Tensor, median: Tensor, contrast: Tensor, least_contrast: Tensor | float, threshold: float
+) -> Tensor:
+    """[images] from statistics of [images, cells]: positive for printed text, and negative for a photograph.
 
-    In print, a contrasty cell is mostly ground, so its median lies at one end of its range, however soft the
-    scan. A label within a photograph is too small to sway that mean, and is found by its sharpness instead.
+    In printed text, a high-contrast cell is mostly background, so its median lies at one end of its range,
+    however soft the scan. That one-sidedness runs from 0 to 1, and `threshold` depends on the cell size.
+    """
+    one_sidedness = ((median - low) / contrast * 2 - 1).abs()
+    return ((one_sidedness - threshold) * (contrast > least_contrast)).sum(dim=1)
+
+
+def holds_print(grey: Tensor, detail: Tensor) -> Tensor:
+    """[images]: whether an image shows text, drawings or charts on a plain background.
+
+    A label within a photograph is too small to affect `print_evidence`, so it is found by its sharpness.
     """
     cells = _cells(grey, CELL).flatten(1, 2)
     low, high, median = cells.amin(dim=2), cells.amax(dim=2), cells.median(dim=2).values
     contrast = (high - low).clamp(min=1e-6)
-    is_contrasty = contrast > CONTRASTY
-    one_sidedness = (((median - low) / contrast * 2 - 1).abs() * is_contrasty).sum(dim=1)
+    is_printed = print_evidence(low, median, contrast, CONTRASTY, LEAST_ONE_SIDEDNESS) > 0
     ground = ((cells - median[..., None]).abs() < 0.1 * contrast[..., None]).float().mean(dim=2)
     ink = detail.flatten(1) * ((ground - 0.4) / 0.3).clamp(0, 1)
     sharpest = ink.topk(min(SHARPEST_CELLS, ink.shape[1])).values.mean(dim=1)
-    return (one_sidedness > LEAST_ONE_SIDEDNESS * is_contrasty.sum(dim=1)) | (sharpest > LEAST_SHARP_INK)
+    return is_printed | (sharpest > LEAST_SHARP_INK)
 
 
 def unevenness(pixels: Tensor, side: int) -> Tensor:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import avg_pool2d, pad
 
-from vlmprune.methods.vision.content import CONTRASTY
+from vlmprune.methods.vision.content import CONTRASTY, print_evidence
 
 CELL = 4  # pixels along a side that are averaged, so that grain fades
 # A mark is several cells that stand out from their block, or one that does so boldly. Dust is neither.
@@ -34,7 +34,12 @@ def marked_blocks(pixels: Tensor, size: int) -> Tensor:
     faint = (ABOVE_GRAIN * _grain(cells)).clamp(FAINT * widest, BOLD / 2 * widest)
     is_spread = (departures > faint[..., None]).sum(dim=3) >= min(LEAST_CELLS, side + 1)
     on_paper = is_spread | (greatest > BOLD * widest)
-    return torch.where(_is_photograph(blocks.mean(dim=1), widest), greatest > FLAT * widest, on_paper)
+    grey = blocks.mean(dim=1).flatten(1, 2)
+    low, high, median = grey.amin(dim=2), grey.amax(dim=2), grey.median(dim=2).values
+    contrast = (high - low).clamp(min=1e-6)
+    evidence = print_evidence(low, median, contrast, CONTRASTY * widest[:, 0], LEAST_ONE_SIDEDNESS)
+    is_photograph = evidence[:, None, None] < 0
+    return torch.where(is_photograph, greatest > FLAT * widest, on_paper)
 
 
 def _grain(cells: Tensor) -> Tensor:
@@ -42,11 +47,3 @@ def _grain(cells: Tensor) -> Tensor:
     own = cells[..., :-1:3, :-1:3]
     steps = (cells[..., :-1:3, 1::3] - own).abs().minimum((cells[..., 1::3, :-1:3] - own).abs())
     return steps.flatten(1).median(dim=1).values[:, None, None]
-
-
-def _is_photograph(blocks: Tensor, widest: Tensor) -> Tensor:
-    """[images, 1, 1]. In print, a contrasty block is mostly ground, so its median lies at one end."""
-    low, high, median = blocks.amin(dim=3), blocks.amax(dim=3), blocks.median(dim=3).values
-    one_sidedness = ((median - low) / (high - low).clamp(min=1e-6) * 2 - 1).abs()
-    margins = (one_sidedness - LEAST_ONE_SIDEDNESS) * (high - low > CONTRASTY * widest)
-    return margins.sum(dim=(1, 2), keepdim=True) < 0
