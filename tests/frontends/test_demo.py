@@ -274,3 +274,10 @@ def test_the_spaces_requirements_are_the_packages():
     setup.read(ROOT / "setup.cfg")
     needed = setup["options"]["install_requires"].split() + setup["options.extras_require"]["demo"].split()
     assert (ROOT / "demo" / "requirements.txt").read_text().split() == needed
+
+
+def test_an_answer_that_loops_is_stopped_and_its_card_says_so(folder, studio):
+    studio.model.generation_config.sequence_bias = [[[40], 1000.0]]
+    columns = [Column("unpruned")]
+    studio.compare(studio.ask([Image.open(folder / "0.png")], "w1", Job()), columns, 500)
+    assert "Cut at 400 tokens, as it kept repeating itself." in Sheet(columns).cards()

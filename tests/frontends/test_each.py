@@ -254,6 +254,22 @@ def test_a_renamed_or_linked_folder_is_not_answered_again_and_a_namesake_takes_n
     assert lines("../out.jsonl")[:-1] == before
 
 
+def test_a_copy_gets_its_own_line_and_a_renamed_file_keeps_its_line_without_the_model(each, batches):
+    each()
+    before = {(file, page): answer for file, page, answer in answers()}
+    shutil.copy("in/a.pdf", "in/copy.pdf")
+    os.rename("in/2.png", "in/new.png")
+    batches.clear()
+    each()
+    before["in/new.png", 1] = before.pop(("in/2.png", 1))
+    before |= {("in/copy.pdf", n): before["in/a.pdf", n] for n in (1, 2, 3)}
+    assert not batches and answers() == sorted((*place, answer) for place, answer in before.items())
+
+    os.rename("in", "done")  # two of its files now have the same content
+    each(files=["done"])
+    assert not batches and [x[:2] for x in answers()] == sorted((f"done{x[2:]}", n) for x, n in before)
+
+
 @pytest.mark.filterwarnings("default::vlmprune.VLMPruneWarning")
 def test_lines_outside_the_range_stay_unless_their_pages_are_gone(each):
     write_pages("c.tiff", [drawing(1), drawing(2, (1000, 2)), drawing(3), drawing(4)])

@@ -5,12 +5,12 @@ import torch
 from PIL import Image
 
 from vlmprune import last_report, open_picture, pruned
-from vlmprune.apps.evaluate.responder import ModelResponder
 from vlmprune.apps.evaluate.tasks.generated import dense_text
 from vlmprune.io.chat import Turn
 from vlmprune.io.images import SAMPLE_IMAGE
 from vlmprune.io.loading import Checkpoint
 from vlmprune.io.video import Video
+from vlmprune.measure.responder import ModelResponder
 
 pytestmark = pytest.mark.weights
 SMOLVLM, SMOLVLM2 = "HuggingFaceTB/SmolVLM-256M-Instruct", "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"

@@ -10,7 +10,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from vlmprune import TokenMethod, prune
 from vlmprune.errors import OptionError
-from vlmprune.measure.single_image import LoneImage, survivors
+from vlmprune.measure.single_image import SingleImagePruner, survivors
 from vlmprune.methods import METHODS
 from vlmprune.models import family_of
 from vlmprune.plan.plan import plan_for_call
@@ -67,8 +67,8 @@ def test_an_image_alone_keeps_the_tokens_and_the_count_that_it_does_in_a_prompt(
     plan = served(plan_for_call({"method": method, "keep": 0.3}), family)
     inputs = tiny_processor(variant)(text=f"{mark} w1", images=[picture(0, 96, 64)], return_tensors="pt")
     pixels = {name: inputs[name] for name in family.image_inputs if name in inputs}
-    ahead = LoneImage(family, plan, inputs["input_ids"][0], pixels)
-    image = LoneImage(family, plan, ahead.ids, pixels, ahead.decided)
+    ahead = SingleImagePruner(family, plan, inputs["input_ids"][0], pixels)
+    image = SingleImagePruner(family, plan, ahead.ids, pixels, ahead.decided)
     ((kept, features),) = survivors([image], [image.encode()])
 
     model = prune(tiny_model(variant), method, keep=0.3, per="tile" if is_tiled(variant) else "image")

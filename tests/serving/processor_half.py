@@ -8,8 +8,8 @@ from support.served import ENGINE, prompt_of, requests
 from vllm.engine.arg_utils import EngineArgs
 from vllm.multimodal import MULTIMODAL_REGISTRY
 
+from vlmprune.serving.vllm.image_plan import FIELD, ImagePlan
 from vlmprune.serving.vllm.positions import prompt_positions
-from vlmprune.serving.vllm.ticket import FIELD, Ticket
 
 
 def processed(folder, plan):
@@ -18,9 +18,10 @@ def processed(folder, plan):
     text, images = prompt_of(folder, requests(0)[0])
     items = processor.info.parse_mm_data({"image": images})
     output = processor(text, items)
-    tickets = [Ticket.unpacked(x[FIELD].data) for x in output["mm_kwargs"]["image"]]
+    image_plans = [ImagePlan.unpacked(x[FIELD].data) for x in output["mm_kwargs"]["image"]]
     places = [
-        (x.offset, own.positions) for x, own in zip(output["mm_placeholders"]["image"], tickets, strict=True)
+        (x.offset, own.positions)
+        for x, own in zip(output["mm_placeholders"]["image"], image_plans, strict=True)
     ]
     length = len(output["prompt_token_ids"])
     other = processor(text, items, hf_processor_mm_kwargs={"vlmprune": {"keep": 0.1}})

@@ -19,8 +19,8 @@ from safetensors.torch import save
 from vlmprune.engine.vision.outputs import EncoderOutput
 from vlmprune.io.files import write_bytes
 from vlmprune.measure.features import Encoded, Features, Visual, encode, replaying, visuals_of
-from vlmprune.measure.keys import digest, plan_keys, tensor_bytes
-from vlmprune.methods import SCOPE
+from vlmprune.measure.keys import digest, plan_key, tensor_bytes
+from vlmprune.measure.migration import old_encoder_key, old_features_are_whole
 from vlmprune.models import Family
 from vlmprune.plan.plan import EncoderPlan, Plan
 
@@ -65,7 +65,7 @@ class EncoderCache:
         )
 
     def _stored(self, visual: Visual, plan: EncoderPlan | None) -> Encoded:
-        key = digest(visual.content, _plan_parts(plan)[0])
+        key = digest(visual.content, _plan_parts(plan))
         self._memory[key] = encoded = self._or_encoded(self._memory.pop(key, None), visual, plan)
         if len(self._memory) > MOST_IN_MEMORY:
             self._memory.popitem(last=False)
@@ -95,12 +95,11 @@ class DiskEncoderCache(EncoderCache):
         self.folder, self.identity = folder, digest(FEATURES_VERSION, fingerprint, transformers.__version__)
 
     def _stored(self, visual: Visual, plan: EncoderPlan | None) -> Encoded:
-        paths = [
-            self.folder / f"{digest(self.identity, visual.content, *x)}.safetensors"
-            for x in _plan_parts(plan)
-        ]
-        path, found = next(filter(Path.exists, paths), paths[0]), None
+        path, found = self._path(visual, *_plan_parts(plan)), None
         with FileLock(path.with_suffix(".lock")):  # another process may have reached the same image
+            if not path.exists() and (old_key := old_encoder_key(plan)):
+                with suppress(FileNotFoundError):
+                    self._path(visual, old_key).rename(path)
             # A file that is missing, cut short or damaged is simply made again.
             with suppress(FileNotFoundError, SafetensorError, ValueError, KeyError, TypeError):
                 found = _read(path, self.family.model.device)
@@ -108,20 +107,19 @@ class DiskEncoderCache(EncoderCache):
                 _write(path, encoded)
         return encoded
 
+    def _path(self, visual: Visual, *plan_parts: object) -> Path:
+        return self.folder / f"{digest(self.identity, visual.content, *plan_parts)}.safetensors"
 
-def _plan_parts(plan: EncoderPlan | None) -> list[list[object]]:
-    """What a vision method adds to a key, and then what it added in earlier releases."""
-    if plan is None or plan.vision is None:
-        return [[]]
-    # The first release marked a plan that records by a default SCOPE.
-    earlier = plan_keys(Plan(vision=plan.vision, tokens=SCOPE() if plan.records else None))[1:]
-    return [[plan_keys(Plan(vision=plan.vision))[0], plan.records], *([key] for key in earlier)]
+
+def _plan_parts(plan: EncoderPlan | None) -> list[object]:
+    """What a vision method adds to the key of an image's features."""
+    return [] if plan is None or plan.vision is None else [plan_key(Plan(vision=plan.vision)), plan.records]
 
 
 def _write(path: Path, encoded: Encoded) -> None:
     lengths = [len(x) if isinstance(x, list) else None for x in encoded.features]
     tensors = [x for part in encoded.features for x in (part if isinstance(part, list) else [part])]
-    noted = {"version": FEATURES_VERSION, "seconds": encoded.seconds, "lengths": lengths}
+    details = {"version": FEATURES_VERSION, "seconds": encoded.seconds, "lengths": lengths}
     named = {str(i): x for i, x in enumerate(tensors)}
     images: list[dict[str, Any]] = [{} for _ in encoded.images]
     for i, output in enumerate(encoded.images):
@@ -131,10 +129,10 @@ def _write(path: Path, encoded: Encoded) -> None:
                 named[f"trace {i} {name}"] = value
             else:
                 images[i][name] = value
-    noted |= {"traces": images, "selection_seconds": encoded.selection_seconds}
-    noted["key_seconds"] = encoded.key_seconds
+    details |= {"traces": images, "selection_seconds": encoded.selection_seconds}
+    details["key_seconds"] = encoded.key_seconds
     copies = {name: x.cpu().contiguous().clone() for name, x in named.items()}
-    metadata = {key: json.dumps(value) for key, value in noted.items()}
+    metadata = {key: json.dumps(value) for key, value in details.items()}
     write_bytes(path, save(copies, {**metadata, "checksum": str(_checksum(copies))}))
 
 
@@ -145,29 +143,27 @@ def _checksum(tensors: Mapping[str, torch.Tensor]) -> int:
     return total
 
 
-def _is_whole(tensors: Mapping[str, torch.Tensor], noted: Mapping[str, Any]) -> bool:
-    if "checksum" in noted:
-        return bool(noted["checksum"] == _checksum(tensors))
-    # Release 0.1.0 wrote none. An encoder's features hold no run of zeros, unless a plan skipped tiles.
-    skips = any(x["squares"] != x["squares_encoded"] for x in noted.get("traces", ()))
-    return skips or not any(bytes(64) in tensor_bytes(x) for name, x in tensors.items() if name.isdecimal())
+def _is_whole(tensors: Mapping[str, torch.Tensor], details: Mapping[str, Any]) -> bool:
+    if "checksum" in details:
+        return bool(details["checksum"] == _checksum(tensors))
+    return old_features_are_whole(tensors, details)
 
 
 def _read(path: Path, device: torch.device) -> Encoded | None:
     with safe_open(path, "pt") as file:
-        noted = {key: json.loads(value) for key, value in (file.metadata() or {}).items()}
+        details = {key: json.loads(value) for key, value in (file.metadata() or {}).items()}
         stored = {name: file.get_tensor(name) for name in list(file.keys())}
-        if not _is_whole(stored, noted):
+        if not _is_whole(stored, details):
             return None
         tensors = (stored[str(i)].to(device) for i in count())
         features: list[Features] = [
             next(tensors) if length is None else [next(tensors) for _ in range(length)]
-            for length in noted["lengths"]
+            for length in details["lengths"]
         ]
         names = {STORED_NAMES.get(x.name, x.name): x.name for x in fields(EncoderOutput)}
         images = []
-        for i, own in enumerate(noted.get("traces", ())):  # an older file lacks the later fields
+        for i, own in enumerate(details.get("traces", ())):  # an older file lacks the later fields
             own |= {x: stored[key] for x in names if (key := f"trace {i} {x}") in stored}
             images.append(EncoderOutput(**{names[x]: own[x] for x in names if x in own}))
-    parts = noted.get("selection_seconds", 0.0), noted.get("key_seconds", 0.0)
-    return Encoded(features, noted["seconds"], images, *parts)
+    parts = details.get("selection_seconds", 0.0), details.get("key_seconds", 0.0)
+    return Encoded(features, details["seconds"], images, *parts)

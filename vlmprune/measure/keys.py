@@ -8,28 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vlmprune.methods import Method
 from vlmprune.plan.plan import Plan
 
 SAMPLED_WEIGHTS = 4096
-_TOKENS, _CACHE = "k keep positions", "budget decode schedule"
-# Release 0.1.0 keyed by the plan's repr: these classes, with these options. Never edit this table.
-_FIRST_RELEASE = {
-    "Ink": "photo_tiles blank",
-    "Tiles": "photo_tiles",
-    "ToMe": "patches",
-    **dict.fromkeys(("Novel", "DivPrune", "PyramidDrop", "Feather", "EVS", "Grid"), _TOKENS),
-    "FastV": f"{_TOKENS} r query",
-    "SCOPE": f"{_TOKENS} saliency",
-    "MMTok": f"{_TOKENS} text_temperature",
-    "CDPruner": f"{_TOKENS} relevance",
-    "Random": f"{_TOKENS} seed",
-    "LookM": f"{_CACHE} recent merge",
-    "H2O": f"{_CACHE} recent pooling kernel",
-    "SnapKV": f"{_CACHE} window pooling kernel",
-    "Window": f"{_CACHE} sinks positions",
-    "Focus": _CACHE,
-}
 
 
 def digest(*parts: object) -> str:
@@ -40,35 +21,30 @@ def tensor_bytes(tensor: Tensor) -> bytes:
     return tensor.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().tobytes()
 
 
-def plan_keys(plan: Plan | None) -> list[object]:
-    """The key of a fitted plan, and then any that an earlier release gave to the same plan.
+def plan_key(plan: Plan | None) -> Any:
+    """The identity of a fitted plan, by which every store knows it.
 
-    Options at their defaults are left out, so that a new option orphans nothing. Each method's `revision`
-    is in, and the source of a user's, so that a changed algorithm reuses nothing.
+    Options at their defaults are left out, so that a new option invalidates nothing. Each method's
+    `revision` is included, and so is the source of a user's method, so a changed algorithm reuses nothing.
     """
     if plan is None:
-        return ["None"]
-    key = [[x.name, x.revision, x.changed_options(), *x.source_digests] for x in plan.methods]
-    if not all(map(_is_as_first_released, plan.methods)):
-        return [key]
-    tokens, cache, vision = map(_first_repr, (plan.tokens, plan.cache, plan.vision))
-    return [key, f"Plan(tokens={tokens}, cache={cache}, vision={vision}, auto=None)"]
-
-
-def _is_as_first_released(method: Method) -> bool:
-    names = _FIRST_RELEASE.get(type(method).__name__) if method.is_builtin else None
-    return names is not None and method.revision == 1 and set(method.changed_options()) <= set(names.split())
-
-
-def _first_repr(method: Method | None) -> str:
-    if method is None:
         return "None"
-    name = type(method).__name__
-    return f"{name}({', '.join(f'{x}={getattr(method, x)!r}' for x in _FIRST_RELEASE[name].split())})"
+    return [[x.name, x.revision, x.changed_options(), *x.source_digests] for x in plan.methods]
+
+
+def plan_text(plan: Plan | None) -> str:
+    """The plan's key in a form that people can read, such as `tome+fastv(keep=0.25)`."""
+    parts = []
+    for name, revision, changed, *sources in plan_key(plan) if plan else ():
+        changed |= {"revision": revision} if revision > 1 else {}
+        changed |= {"source": digest(sources)[:12]} if sources else {}
+        options = ", ".join(f"{option}={value}" for option, value in sorted(changed.items()))
+        parts.append(f"{name}({options})" if options else name)
+    return "+".join(parts) or "none"
 
 
 def weights_digest(model: Any) -> str:
-    """Of a sample of every parameter."""
+    """A digest of a sample of every parameter."""
     from accelerate.utils import align_module_device
 
     hashed = hashlib.sha256()

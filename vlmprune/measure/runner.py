@@ -11,6 +11,8 @@ from vlmprune.api import last_report, pruned
 from vlmprune.engine.compat import CACHE_KEYWORD
 from vlmprune.engine.stopwatch import Stopwatch
 from vlmprune.errors import collecting_warnings, warn
+from vlmprune.io.answers import Answer, Decoder
+from vlmprune.io.stopping import Stopping
 from vlmprune.measure.encoder_cache import EncoderCache
 from vlmprune.measure.features import Encoded
 from vlmprune.measure.timing import Timing, timed_forward, timed_generate
@@ -74,6 +76,20 @@ class Runner:
         if cache is not None:
             arguments[CACHE_KEYWORD] = cache
         return self._run(inputs, plan, lambda: timed_generate(self.model, self.decoder, arguments))
+
+    def answer(
+        self,
+        inputs: Inputs,
+        plan: Plan | None,
+        decoder: Decoder,
+        max_new_tokens: int | None,
+        stops_loops: bool = True,
+        **settings: Any,
+    ) -> tuple[Answer, Result]:
+        """Answer a batch of one without sampling, until an end token, a loop or the token limit."""
+        stopping = Stopping(decoder, self.model.config, inputs, max_new_tokens, stops_loops)
+        result = self.generate(inputs, plan, **stopping.settings(), do_sample=False, **settings)
+        return stopping.answers(result.output.sequences)[0], result
 
     def forward(self, inputs: Inputs, plan: Plan | None = None) -> Result:
         return self._run(inputs, plan, lambda: timed_forward(self.model, {**inputs, "use_cache": True}))

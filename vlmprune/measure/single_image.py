@@ -32,7 +32,9 @@ class Pool:
 
 
 @dataclass
-class LoneImage:
+class SingleImagePruner:
+    """Applies a plan's vision and token methods to one image, without the rest of its prompt."""
+
     family: Family
     plan: Plan
     ids: Tensor  # what stands for it in a stock prompt, markers included
@@ -56,7 +58,7 @@ class LoneImage:
 
     @cached_property
     def pools(self) -> list[Pool]:
-        """Those that lose tokens."""
+        """The pools that lose tokens."""
         if (method := self.plan.tokens) is None:
             return []
         numbers, pools = tile_numbers([self.span], self.family.encodes_tiles and method.per == "tile"), []
@@ -90,7 +92,7 @@ class LoneImage:
         return torch.cat([x.flatten(0, -2) for x in parts], dim=1)
 
     def method_inputs(self, hidden: Tensor) -> Iterator[ImageTokens]:
-        """By pool."""
+        """The token method's inputs for each pool."""
         device, method = hidden.device, self.plan.tokens
         for pool in self.pools:
             assert method is not None
@@ -112,7 +114,9 @@ class LoneImage:
             )
 
 
-def survivors(images: Sequence[LoneImage], features: Sequence[Tensor]) -> Iterator[tuple[Tensor, Tensor]]:
+def survivors(
+    images: Sequence[SingleImagePruner], features: Sequence[Tensor]
+) -> Iterator[tuple[Tensor, Tensor]]:
     """For images under one plan: which of each one's tokens stay, and the features that they carry."""
     method, width = images[0].plan.tokens, images[0].family.config.get_text_config().hidden_size
     inputs = [list(x.method_inputs(own[:, :width])) for x, own in zip(images, features, strict=True)]

@@ -15,10 +15,10 @@ from support.tiny import tiny_model
 from vlmprune import VLMPruneError, open_pages, prune
 from vlmprune.apps.cli import main
 from vlmprune.apps.cli.differences import side_by_side
-from vlmprune.apps.evaluate.agreement import agreement, worst_differences
-from vlmprune.apps.evaluate.responder import ModelResponder
 from vlmprune.evaluate import evaluate_model
 from vlmprune.io.chat import Turn
+from vlmprune.measure.agreement import agreement, worst_differences
+from vlmprune.measure.responder import ModelResponder
 
 ASKED = ["--prompt", "w1 w2", "--max-new-tokens", "6"]
 

@@ -14,7 +14,7 @@ from vlmprune import VLMPruneError
 from vlmprune.apps.cli import main
 from vlmprune.apps.evaluate.plugin import VLMPrune
 from vlmprune.apps.evaluate.sweep.settings import Sweep
-from vlmprune.apps.tune.run import open_bench
+from vlmprune.apps.tune.requests import open_measurer
 from vlmprune.io.load_options import LoadOptions
 from vlmprune.io.loading import Checkpoint, arguments, processes
 from vlmprune.measure.keys import model_fingerprint
@@ -176,8 +176,8 @@ def test_a_file_of_answers_is_resumed_only_as_it_was_loaded(checkpoints, capsys,
 def test_stored_answers_and_features_are_keyed_by_each_option(checkpoints):
     def keys(**options):
         checkpoint = Checkpoint.open(checkpoints("qwen2-vl"), options=LoadOptions(**options))
-        bench = open_bench(checkpoint.load(CPU, torch.float32), checkpoint, [], Path("stored"))
-        return bench.identity, bench.features.identity, model_fingerprint(bench.model)
+        measurer = open_measurer(checkpoint.load(CPU, torch.float32), checkpoint, [], Path("stored"))
+        return measurer.identity, measurer.features.identity, model_fingerprint(measurer.model)
 
     found = [keys(), keys(load_in_4bit=True), *(keys(**{name: value}) for name, value in GIVEN.items())]
     # Features are keyed by their pixels as well, so the two bounds on those need not be in their key.

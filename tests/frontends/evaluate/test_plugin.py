@@ -18,9 +18,9 @@ from support.zoo import FAMILIES
 from vlmprune import VLMPruneError, last_report, open_picture, prune
 from vlmprune.apps.cli.arguments import DEFAULT_MODEL
 from vlmprune.apps.evaluate.plugin import VLMPrune
-from vlmprune.apps.evaluate.responder import ModelResponder, generate_arguments
 from vlmprune.evaluate import evaluate_model
 from vlmprune.io.images import SAMPLE_IMAGE
+from vlmprune.measure.responder import ModelResponder, generate_arguments
 
 TASK = "task: mine\nclass: !function vlmprune.evaluate.LocalTask\nsource: {source}\nmax_new_tokens: 8\n"
 

@@ -6,6 +6,8 @@ import shutil
 import subprocess
 import sys
 import time
+import warnings
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -16,7 +18,6 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save
 from scipy import stats
 from support.processors import tiny_processor
-from support.release import run_in_release
 from support.tiny import tiny_model
 from support.videos import write_video
 from support.zoo import FAMILIES
@@ -24,12 +25,12 @@ from transformers import AutoProcessor
 
 from vlmprune import last_report, prune
 from vlmprune.apps.cli import main
-from vlmprune.apps.evaluate.sweep.scoring import Score, estimate, share_of
 from vlmprune.apps.evaluate.sweep.table import markdown
-from vlmprune.apps.evaluate.sweep.trial import Bench
 from vlmprune.evaluate import evaluate_model
 from vlmprune.measure import encoder_cache
 from vlmprune.measure.keys import model_fingerprint
+from vlmprune.measure.measurer import Measurer
+from vlmprune.measure.statistics import difference, estimate, jackknife, share_of
 from vlmprune.models import family_of
 
 FLAGS = ["--methods", "fastv,snapkv", "--budgets", "0.5", "--k", "1"]
@@ -60,12 +61,6 @@ def csv_rows(path):
 
 def untimed(results):
     return [{k: v for k, v in x.items() if "seconds" not in k} for x in results["samples"] + results["arms"]]
-
-
-def without_intervals(value):
-    if isinstance(value, dict):
-        return {k: without_intervals(v) for k, v in value.items() if k not in ("low", "high", "differences")}
-    return list(map(without_intervals, value)) if isinstance(value, list) else value
 
 
 def count_calls(monkeypatch, owner, name):
@@ -195,7 +190,7 @@ def test_the_resize_control_picks_the_nearest_size_that_the_processor_makes(size
 
 
 def test_a_killed_sweep_resumes_with_nothing_lost_or_run_twice(sweep, arguments, monkeypatch):
-    runs = count_calls(monkeypatch, Bench, "_run")
+    runs = count_calls(monkeypatch, Measurer, "_run")
     whole = sweep(*FLAGS, out="whole")
     total, journal = len(runs), Path("out/answers/process-0.jsonl")
     with subprocess.Popen([sys.executable, "-m", "vlmprune", *arguments(), *FLAGS, "--out", "out"]) as child:
@@ -213,29 +208,23 @@ def test_a_killed_sweep_resumes_with_nothing_lost_or_run_twice(sweep, arguments,
     assert untimed(json.loads(Path("out/results.json").read_text())) == untimed(whole)
 
 
-def test_a_folder_from_the_first_release_resumes_with_nothing_made_again(arguments, monkeypatch, tmp_path):
-    command = [*arguments(), "--methods", "fastv,scope,ink,tome+mmtok+focus", "--k", "1", "--limit", "3"]
-    run_in_release(tmp_path, "-m", "vlmprune", *command, "--out", "out")
-    released = json.loads(Path("out/results.json").read_text())
-    runs, encodings = (
-        count_calls(monkeypatch, Bench, "_run"),
-        count_calls(monkeypatch, encoder_cache, "encode"),
-    )
-    assert main([*command, "--out", "out"]) == 0
-    assert not runs
-    assert json.loads(Path("out/results.1.json").read_text()) == released
-    results = json.loads(Path("out/results.json").read_text())
-    assert without_intervals(results) == without_intervals(released)  # those of three items were too narrow
-
-    assert main([*command, "--out", "new", "--cache-dir", "out/encoded"]) == 0
-    assert runs and not encodings
-    assert untimed(json.loads(Path("new/results.json").read_text())) == untimed(results)
+def test_a_damaged_line_is_made_again_and_a_later_version_is_refused(sweep, arguments, monkeypatch, capsys):
+    flags, path = ["--controls", "none", "--limit", "2"], Path("out/answers/process-0.jsonl")
+    whole = sweep(*flags)
+    path.write_text("damaged" + path.read_text())
+    runs = count_calls(monkeypatch, Measurer, "_run")
+    with warnings.catch_warnings(action="default"):
+        assert untimed(sweep(*flags)) == untimed(whole)
+    assert len(runs) == 1 and "line 1 is damaged" in capsys.readouterr().err
+    path.write_text('{"version": 2}\n')
+    assert main([*arguments(), *flags, "--out", "out"]) == 2
+    assert "has version 2" in capsys.readouterr().err
 
 
 def test_a_changed_algorithm_is_run_again_and_nothing_else(sweep, monkeypatch):
     flags = [*FLAGS, "--controls", "none"]
     sweep(*flags)
-    runs = count_calls(monkeypatch, Bench, "_run")
+    runs = count_calls(monkeypatch, Measurer, "_run")
     monkeypatch.setattr("vlmprune.methods.SnapKV.revision", 2)
     sweep(*flags)
     assert [plan.cache.name for _, _, plan, _ in runs] == ["snapkv"] * 7
@@ -244,7 +233,7 @@ def test_a_changed_algorithm_is_run_again_and_nothing_else(sweep, monkeypatch):
 def test_a_changed_question_or_plan_is_run_again_and_nothing_else(sweep, questions, monkeypatch):
     flags = ["--controls", "none", "--budgets", "0.5"]
     sweep(*flags)
-    runs = count_calls(monkeypatch, Bench, "_run")
+    runs = count_calls(monkeypatch, Measurer, "_run")
     Image.new("RGB", (90, 60), "red").save("3.png")
     sweep(*flags)
     assert len(runs) == 2
@@ -311,15 +300,15 @@ def test_someone_elses_files_are_not_overwritten(arguments, capsys):
 
 
 def jackknifed(values):
-    return Score(values.mean(), np.array([np.delete(values, i).mean() for i in range(len(values))]), [])
+    return jackknife(values, range(len(values)), np.mean)
 
 
 def test_the_interval_of_a_mean_difference_is_the_paired_t_interval():
     generator = np.random.default_rng(0)
     before = generator.random(40)
     after = before + generator.normal(-0.05, 0.1, 40)
-    a, b = jackknifed(after), jackknifed(before)
-    interval = estimate([(a.value - b.value, a.left_out - b.left_out)])
+    change = difference(jackknifed(after), jackknifed(before))
+    interval = estimate([replace(change, images=0)])  # without the least margin for few images
     assert (interval["low"], interval["high"]) == pytest.approx(
         stats.ttest_rel(after, before).confidence_interval()
     )
@@ -328,7 +317,7 @@ def test_the_interval_of_a_mean_difference_is_the_paired_t_interval():
 @pytest.mark.parametrize("images", [3, 30, 300])
 def test_a_sample_with_no_failure_gets_the_exact_binomial_bound(images):
     perfect = jackknifed(np.ones(images))
-    low = estimate([share_of(perfect, perfect)], images)["low"]
+    low = estimate([share_of(perfect, perfect)])["low"]
     assert low == pytest.approx(stats.binomtest(images, images).proportion_ci().low)
 
 
@@ -353,7 +342,7 @@ def test_the_interval_of_the_score_kept_covers_the_truth_95_times_in_100():
         for accuracy, survives in [(0.5, 0.6), (0.8, 0.9)]:
             right = generator.random(80) < accuracy
             shares.append(share_of(jackknifed(right & (generator.random(80) < survives)), jackknifed(right)))
-        interval = estimate(shares)
+        interval = estimate([replace(x, images=0) for x in shares])
         covered += interval["low"] <= 0.75 <= interval["high"]
     assert 0.92 <= covered / 400 <= 0.98
 

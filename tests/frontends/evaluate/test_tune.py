@@ -13,23 +13,23 @@ from PIL import Image
 from vlmprune import Auto, Focus, prune
 from vlmprune.api import plan_of
 from vlmprune.apps.cli import main
-from vlmprune.apps.evaluate.agreement import agreement
-from vlmprune.apps.evaluate.responder import ModelResponder
-from vlmprune.apps.evaluate.sweep.arms import Treatment
-from vlmprune.apps.evaluate.sweep.trial import Bench
 from vlmprune.apps.evaluate.tasks.rows import Row
 from vlmprune.apps.tune.items import by_image, calibration_split, read_items, sample, split
-from vlmprune.apps.tune.judge import Asking, Outcome, label
+from vlmprune.apps.tune.requests import RequestSettings
 from vlmprune.apps.tune.search import Search
 from vlmprune.io.loading import Checkpoint
+from vlmprune.measure.agreement import agreement
 from vlmprune.measure.calibration import calibrated
+from vlmprune.measure.comparison import Outcome
+from vlmprune.measure.measurer import Measurer, Treatment
+from vlmprune.measure.responder import ModelResponder
 from vlmprune.measure.runner import Runner
 from vlmprune.plan.plan import make_plan
 
 
 @pytest.fixture
 def runs(monkeypatch):
-    calls, run = [], Bench._run
+    calls, run = [], Measurer._run
 
     def counted(*arguments):
         calls.append(cost := run(*arguments))
@@ -38,7 +38,7 @@ def runs(monkeypatch):
             cost, encoder_seconds=encoder, prefill_seconds=cost.image_tokens_layer_average, decode_seconds=1
         )
 
-    monkeypatch.setattr(Bench, "_run", counted)
+    monkeypatch.setattr(Measurer, "_run", counted)
     return calls
 
 
@@ -68,7 +68,10 @@ def test_the_saved_plan_keeps_what_was_reported_and_a_rerun_resumes(tune, checkp
 
     checkpoint = Checkpoint.open(checkpoints("idefics3"), 32)
     model = checkpoint.load(torch.device("cpu"), torch.float32)
-    chats = [Asking(False, 1).chat(row) for row in split(read_items(["asked.csv"], None, None), 100, 0)[1]]
+    chats = [
+        RequestSettings(False, 1).chat(row)
+        for row in split(sample(read_items(["asked.csv"], None, None), 100, 0))[1]
+    ]
     responder = ModelResponder(model, checkpoint.processor)
     stock = responder.generate(chats, {"max_new_tokens": 8})
     prune(model, config="plan.yaml")
@@ -91,7 +94,9 @@ def test_focus_is_measured_on_some_images_tested_on_the_others_and_saved(tune, c
     checkpoint = Checkpoint.open(checkpoints("idefics3"), None)
     model = checkpoint.load(torch.device("cpu"), torch.float32)
     rows, _ = calibration_split(sample(read_items(["asked.csv"], None, None), 100, 0))
-    prompts = [ModelResponder(model, checkpoint.processor).inputs([Asking(False, 1).chat(x)]) for x in rows]
+    prompts = [
+        ModelResponder(model, checkpoint.processor).inputs([RequestSettings(False, 1).chat(x)]) for x in rows
+    ]
     expected = calibrated(Focus(), Runner(model), prompts)
     assert plan_of(prune(model, config="plan.yaml")).cache == expected
 
@@ -152,9 +157,7 @@ def test_by_default_it_tries_what_fits_the_model(tune, variant, tried):
 
 
 def test_a_label_names_every_option_that_was_changed():
-    assert (
-        label(Treatment(make_plan(Auto(effort=0.75).as_ink(), None, {}))) == "ink photo_tiles=0.5 blank=0.65"
-    )
+    assert str(Treatment(make_plan(Auto(effort=0.75).as_ink(), None, {}))) == "ink photo_tiles=0.5 blank=0.65"
 
 
 def test_labels_that_are_partial_or_never_met(tune):
@@ -203,15 +206,15 @@ def test_the_search_stops_at_a_fall_joins_stages_and_trusts_only_held_out_items(
     held_out = {"tome patches=0.6 + grid keep=0.8": (1.8, 0.94), "tome patches=0.6": (1.5, 0.95)}
 
     def judge(figures):
-        return lambda x: Outcome(figures[label(x)][0], {"value": figures[label(x)][1]})
+        return lambda x: Outcome(figures[str(x)][0], {"value": figures[str(x)][1]})
 
     sizes = (0.8, 0.6, 0.4, 0.2)
     ladders = [
         [make_plan(x, None, {size: n}) for n in sizes] for x, size in [("tome", "patches"), ("grid", "keep")]
     ]
     search = Search(judge(tuning), judge(held_out), 0.95)
-    assert label(search.best_plan(ladders).treatment) == "tome patches=0.6"
-    assert [label(x.treatment) for x in search.tried] == list(tuning)
+    assert str(search.best_plan(ladders).treatment) == "tome patches=0.6"
+    assert [str(x.treatment) for x in search.tried] == list(tuning)
 
 
 @given(
@@ -220,7 +223,7 @@ def test_the_search_stops_at_a_fall_joins_stages_and_trusts_only_held_out_items(
 )
 def test_no_image_is_on_both_sides(images, seed):
     rows = [Row(str(i), own, "?", [], "exact") for i, own in enumerate([*images, "w", "x", "y", "z"])]
-    halves = split(rows, 100, seed)
+    halves = split(sample(rows, 100, seed))
     assert sorted(row.id for half in halves for row in half) == sorted(row.id for row in rows)
     first, second = ({image for row in half for image in row.images} for half in halves)
     assert not first & second

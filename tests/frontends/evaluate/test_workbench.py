@@ -18,14 +18,14 @@ from support.tiny import tiny_model
 from vlmprune import VLMPruneError, prune
 from vlmprune.apps.cli import main
 from vlmprune.apps.evaluate.plugin import VLMPrune
-from vlmprune.apps.evaluate.responder import ModelResponder
 from vlmprune.apps.evaluate.sweep.arms import list_arms
 from vlmprune.apps.evaluate.sweep.settings import Sweep
-from vlmprune.apps.evaluate.sweep.trial import Bench
 from vlmprune.apps.evaluate.tasks.catalogue import Catalogue
 from vlmprune.apps.evaluate.tasks.entry import TaskEntry
 from vlmprune.evaluate import evaluate_model
 from vlmprune.io.chat import VICUNA_SYSTEM, Turn
+from vlmprune.measure.measurer import Measurer
+from vlmprune.measure.responder import ModelResponder
 from vlmprune.methods import METHODS
 
 TASKS = ["--tasks", "mine.jsonl", "--max-new-tokens", "4"]
@@ -84,11 +84,11 @@ def test_editing_a_method_makes_its_answers_again_and_no_others(sweep, monkeypat
     flags, plans, run = (
         [*TASKS, "--plugin", "mine.py", "--methods", "salient,grid", "--controls", "none"],
         [],
-        Bench._run,
+        Measurer._run,
     )
     sweep(*flags)
     monkeypatch.setattr(
-        Bench, "_run", lambda self, x, plan, asked: plans.append(plan.name) or run(self, x, plan, asked)
+        Measurer, "_run", lambda self, x, plan, asked: plans.append(plan.name) or run(self, x, plan, asked)
     )
     before = sweep(*flags)
     assert not plans
@@ -263,9 +263,9 @@ def test_stop_sequences_and_seed_and_the_answers_logits_alone():
 
 
 def test_a_system_prompt_reaches_the_model(sweep, monkeypatch):
-    chats, measure = [], Bench.measure
+    chats, measure = [], Measurer.measure
     monkeypatch.setattr(
-        Bench, "measure", lambda self, chat, *rest: chats.append(chat) or measure(self, chat, *rest)
+        Measurer, "measure", lambda self, chat, *rest: chats.append(chat) or measure(self, chat, *rest)
     )
     sweep(*TASKS, "--methods", "none", "--system-prompt", "vicuna", "--limit", "1")
     assert {chat[0] for chat in chats} == {Turn("system", (VICUNA_SYSTEM,))}

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 import pytest
 
 from vlmprune import methods
-from vlmprune.measure.keys import plan_keys
+from vlmprune.measure.keys import plan_key, plan_text
+from vlmprune.measure.migration import old_plan_key
 from vlmprune.methods import METHODS
 from vlmprune.plan.plan import Plan, plan_for_call
 
@@ -33,6 +34,10 @@ Focus(budget=0.2, decode='bounded', schedule='middle')
 """.strip().splitlines()
 
 
+def plan_keys(plan):
+    return [plan_key(plan), *filter(None, [old_plan_key(plan)])]
+
+
 @pytest.mark.parametrize("released", RELEASED)
 def test_a_method_keeps_its_defaults_and_finds_its_first_key(released):
     name = released.partition("(")[0].lower()
@@ -44,8 +49,9 @@ def test_a_method_keeps_its_defaults_and_finds_its_first_key(released):
 def test_a_key_holds_the_options_that_were_changed_however_they_were_written():
     spellings = [{"r": 0.75, "budget": 64}, {"keep": "25%", "k": 3, "budget": 64, "recent": 0.5}]
     for options in spellings:
-        key = plan_keys(plan_for_call({"method": "fastv+h2o", **options}))[0]
-        assert key == [["fastv", 1, {"keep": 0.25}], ["h2o", 1, {"budget": 64}]]
+        plan = plan_for_call({"method": "fastv+h2o", **options})
+        assert plan_text(plan) == "fastv(keep=0.25)+h2o(budget=64)"
+        assert plan_key(plan) == [["fastv", 1, {"keep": 0.25}], ["h2o", 1, {"budget": 64}]]
 
 
 def test_a_new_option_orphans_nothing_until_it_is_used():

@@ -1,40 +1,60 @@
-"""The file of answers: one JSON line for each page, which is also all that a resumed run needs."""
+"""The store behind `--out`: one line for each page, keyed by the file's content, the page and the prompt."""
 
 import json
 import os
-import re
-import shutil
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
 
-from vlmprune.apps.batch.pages import Page, path_from
-from vlmprune.apps.batch.resumption import Resumption
+from vlmprune.apps.batch.pages import Page, content_digest, path_from
 from vlmprune.errors import InputError, warn
+from vlmprune.measure.store import STORE_VERSION, AnswerStore, Record
 
-ANSWERS_VERSION = 1
-MAX_LINE_BYTES = 50_000_000
-LINE_START = b'{"file": '
 NOT_COMPARED = ("model",)  # a name may change, and `weights` says whether the model has
-Line = dict[str, Any]
 
 
-def line_for(page: Page, **fields: Any) -> Line:
-    return {"file": page.file, "page": page.number, **fields, "version": ANSWERS_VERSION}
+def line_for(page: Page, **fields: Any) -> Record:
+    return {"file": page.file, "page": page.number, **fields, "version": STORE_VERSION}
 
 
-def as_text(lines: Sequence[Line]) -> str:
-    """Any script stays legible. What some readers take for a line break, or cannot encode, is escaped."""
-    text = "".join(json.dumps(line, ensure_ascii=False) + "\n" for line in lines)
-    return re.sub("[\x7f-\x9f\u2028\u2029\ud800-\udfff]", lambda match: f"\\u{ord(match[0]):04x}", text)
+def answer_key(line: Record) -> tuple[str, int, str]:
+    return line["sha256"], line["page"], line["settings"].get("prompt")
 
 
-class AnswersFile:
-    def __init__(self, path: Path) -> None:
-        self.name, self.path = path, path.resolve()
+@dataclass
+class InputFile:
+    """A file of this run."""
+
+    name: str
+    path: str  # from the folder of the answers
+    last_page: int
+    sha256: str | None = None  # None if it cannot be read
+    pages: set[int] = field(default_factory=set)  # those that this run asks for
+
+    def replaces(self, line: Record) -> bool:
+        """Whether this run does away with a line that is about this file."""
+        is_in_scope = line["page"] in self.pages or line["page"] > self.last_page
+        if "answer" in line:
+            return is_in_scope and self.sha256 not in (None, line["sha256"])
+        return is_in_scope or "sha256" not in line  # an error without a digest is about the whole file
+
+
+class AnswersFile(AnswerStore):
+    line_start = b'{"file": '
+
+    def is_valid(self, record: Record) -> bool:
+        kinds: dict[str, type] = {"file": str, "page": int, "path": str}
+        if "answer" in record:
+            kinds |= {"settings": dict, "sha256": str}
+        return all(isinstance(record.get(name), kind) for name, kind in kinds.items())
+
+    def on_invalid(self, path: Path, number: int) -> None:
+        remedy = "choose another --out" if number == 1 else "delete that line, or choose another --out"
+        raise InputError(f"{path}, line {number} is not an answer of vlmprune run --each: {remedy}")
 
     @contextmanager
     def claimed(self) -> Iterator[None]:
@@ -49,7 +69,7 @@ class AnswersFile:
 
     def check(self, settings: Mapping[str, Any]) -> None:
         """Refuse a file that holds anything but answers made with these settings."""
-        for _, line in self._lines():
+        for line in self.read():
             for name, wanted in settings.items() if "answer" in line else ():
                 if name not in NOT_COMPARED and (found := line["settings"].get(name)) != wanted:
                     raise InputError(
@@ -57,71 +77,72 @@ class AnswersFile:
                         "choose another --out, or go back to those settings"
                     )
 
-    def resume(self, pages: Sequence[Page]) -> list[Page]:
-        """The pages that lack an answer. The lines that new ones will replace are taken out."""
-        resumption = Resumption(pages, (line for _, line in self._lines()), self.path.parent)
-        partial, has_changed = self.path.with_name(f".{self.path.name}.partial"), False
-        with self._writing(), partial.open("wb") as kept:
-            for raw, line in self._lines():
-                if (own := resumption.carried_over(line)) is not None:
-                    kept.write(raw if own == line else as_text([own]).encode())
-                has_changed = has_changed or own != line
-            kept.flush()
-            os.fsync(kept.fileno())
-            if not self.path.exists() or (not has_changed and kept.tell() == self.path.stat().st_size):
-                self.path.touch()
+    def add(self, lines: Sequence[Record]) -> None:
+        self.append({**line, "path": path_from(self.path.parent, line["file"])} for line in lines)
+
+    def resume(self, pages: Sequence[Page], prompt: str) -> list[Page]:
+        """Bring the lines up to date with the input files, and return the pages that still lack an answer."""
+        if not (stored := list(self.read())):
+            self.rewrite([])
+            return list(pages)
+        files = self._input_files(pages)
+        by_path = {file.path: file for file in files.values()}
+        lines = [
+            line
+            for line in self._after_moves(stored, by_path)
+            if line["path"] not in by_path or not by_path[line["path"]].replaces(line)
+        ]
+        answers: dict[object, Record] = {answer_key(line): line for line in stored if "answer" in line}
+        answered = {(x["path"], x["page"], x["settings"].get("prompt")) for x in lines if "answer" in x}
+        unanswered = []
+        for page in pages:
+            file = files[page.file]
+            if (file.path, page.number, prompt) in answered:
+                continue
+            if (same := answers.get((file.sha256, page.number, prompt))) is not None:
+                lines.append({**same, "file": file.name, "path": file.path})
             else:
-                shutil.copymode(self.path, partial)
-                partial.replace(self.path)
-        partial.unlink(missing_ok=True)
-        if changed := resumption.changed:
+                unanswered.append(page)
+        if self.needs_rewrite or lines != stored:
+            self.rewrite(lines)
+
+        had_answers = {(line["path"], line["page"]) for line in stored if "answer" in line}
+        if changed := {x.file for x in unanswered if (files[x.file].path, x.number) in had_answers}:
             message = f"{len(changed)} file(s) changed since they were answered, and are answered again, as"
             warn(f"{message} is {min(changed)}")
-        return resumption.unanswered()
+        return unanswered
 
-    def add(self, lines: Sequence[Line]) -> None:
-        with self._writing(), self.path.open("ab") as file:
-            file.write(
-                as_text([{**x, "path": path_from(self.path.parent, x["file"])} for x in lines]).encode()
-            )
-            file.flush()
-            os.fsync(file.fileno())
+    def _input_files(self, pages: Sequence[Page]) -> dict[str, InputFile]:
+        files: dict[str, InputFile] = {}
+        for page in pages:
+            if page.file not in files:
+                files[page.file] = InputFile(page.file, path_from(self.path.parent, page.file), page.last)
+                with suppress(InputError):  # the loader reports it, in the page's line
+                    if os.path.isfile(page.file):
+                        files[page.file].sha256 = content_digest(page.file)
+            files[page.file].pages.add(page.number)
+        return files
 
-    @contextmanager
-    def _writing(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            raise InputError(f"cannot write {self.name}: {error.strerror}; run again to resume") from None
-
-    def _lines(self) -> Iterator[tuple[bytes, Line]]:
-        if not self.path.exists():
-            return
-        with self.path.open("rb") as file:
-            for number, raw in enumerate(iter(lambda: file.readline(MAX_LINE_BYTES), b""), 1):
-                if not (content := raw.strip(b" \t\r\n\0")):  # a crash of the machine can leave zeros
-                    continue
-                try:
-                    line = json.loads(content)
-                except (ValueError, RecursionError):
-                    if not raw.endswith(b"\n") and LINE_START.startswith(content[: len(LINE_START)]):
-                        continue  # a kill cut the last line short
-                    line = None
-                self._check_line(line, number)
-                yield raw if raw.endswith(b"\n") else content + b"\n", line
-
-    def _check_line(self, line: Any, number: int) -> None:
-        kinds: dict[str, type] = {"file": str, "page": int, "path": str}
-        if isinstance(line, dict) and "answer" in line:
-            kinds |= {"settings": dict, "sha256": str}
-        if isinstance(line, dict) and (version := line.get("version", ANSWERS_VERSION)) != ANSWERS_VERSION:
-            raise InputError(f"{self.name} has version {version}; this vlmprune reads {ANSWERS_VERSION}")
-        if not isinstance(line, dict) or not all(isinstance(line.get(x), kind) for x, kind in kinds.items()):
-            remedy = "choose another --out" if number == 1 else "delete that line, or choose another --out"
-            raise InputError(f"{self.name}, line {number} is not an answer of vlmprune run --each: {remedy}")
+    def _after_moves(self, lines: Sequence[Record], by_path: Mapping[str, InputFile]) -> Iterator[Record]:
+        """The lines, in which a file that has moved has its new name."""
+        # A file is known by its content, or by its name if it could not be read when its line was written.
+        known_as: dict[str | None, list[InputFile]] = {}
+        for file in by_path.values():
+            known_as.setdefault(file.sha256, []).append(file)
+            known_as.setdefault(file.name, []).append(file)
+        taken = {(line["path"], line["page"]) for line in lines if "answer" in line}
+        for line in lines:
+            for file in () if line["path"] in by_path else known_as.get(line.get("sha256", line["file"]), ()):
+                has_moved = file.name == line["file"] or not os.path.exists(self.path.parent / line["path"])
+                if has_moved and (file.path, line["page"]) not in taken:
+                    taken.add((file.path, line["page"]))
+                    yield {**line, "file": file.name, "path": file.path}
+                    break
+            else:
+                yield line
 
 
-def _difference(name: str, found: object, wanted: object, line: Line) -> str:
+def _difference(name: str, found: object, wanted: object, line: Record) -> str:
     if name == "weights":
         return f"another model ({line['settings'].get('model')}, as it was then)"
     return f"another {name} ({json.dumps(found)[:200]}, and not {json.dumps(wanted)[:200]})"

@@ -85,7 +85,7 @@ def explained(error: Exception) -> str:
 
 
 def content_digest(file: str) -> str:
-    """By which a file that has changed since it was answered is known."""
+    """The digest of a file's bytes, under which its answers are stored."""
     try:
         status = os.stat(file)
         return _digest(os.path.abspath(file), status.st_size, status.st_mtime_ns, status.st_ctime_ns)

@@ -13,14 +13,15 @@ from tqdm import tqdm
 
 from vlmprune.api import prune
 from vlmprune.apps.batch.answerer import Answerer
-from vlmprune.apps.batch.answers_file import AnswersFile, Line, as_text, line_for
+from vlmprune.apps.batch.answers_file import AnswersFile, line_for
 from vlmprune.apps.batch.loader import Loader, Opened
 from vlmprune.apps.batch.pages import list_pages
-from vlmprune.apps.batch.team import Team
+from vlmprune.apps.batch.workers import Workers
 from vlmprune.io.answers import FLAGS, Decoder
 from vlmprune.io.load_options import LOAD_OPTIONS, LoadOptions
 from vlmprune.io.loading import Checkpoint
-from vlmprune.measure.keys import digest, weights_digest
+from vlmprune.measure.keys import digest, plan_text, weights_digest
+from vlmprune.measure.store import Record, as_line
 from vlmprune.plan.plan import Plan
 
 MOST_LOADER_THREADS = 4
@@ -49,7 +50,7 @@ class Job:
         names = ("prompt", "max_new_tokens", "dtype", "longest_edge", "frames", "dpi")
         # An unset option is None, which is also how it reads in a line from before it existed.
         loading = dict.fromkeys(LOAD_OPTIONS) | self.loading.given()
-        return {"plan": _plan_text(self.plan), **{name: getattr(self, name) for name in names}, **loading}
+        return {"plan": plan_text(self.plan), **{name: getattr(self, name) for name in names}, **loading}
 
 
 @dataclass
@@ -63,14 +64,14 @@ class Tally:
 
 
 def answer_each(
-    job: Job, checkpoint: Checkpoint, load: Callable[[], Any], team: Team, say: Callable[[str], None]
+    job: Job, checkpoint: Checkpoint, load: Callable[[], Any], workers: Workers, say: Callable[[str], None]
 ) -> Tally | None:
     """With several processes, all but the first get None."""
-    file = AnswersFile(job.out) if job.out and team.rank == 0 else None
+    file = AnswersFile(job.out) if job.out and workers.rank == 0 else None
     with file.claimed() if file else nullcontext():
         if file:
             file.check(job.settings())  # what can be refused before the weights load
-        pages = list_pages(job.files, job.pages) if team.rank == 0 else []
+        pages = list_pages(job.files, job.pages) if workers.rank == 0 else []
         model = load()
         decoder = Decoder(checkpoint.processor, model.generation_config, job.keeps_tags)
         identity = {"model": checkpoint.name, "weights": digest(weights_digest(model), checkpoint.settings())}
@@ -78,10 +79,10 @@ def answer_each(
         todo = pages
         if file:
             file.check(settings)
-            todo = file.resume(pages)
+            todo = file.resume(pages, job.prompt)
         tally = Tally(len(pages), len(pages) - len(todo))
         size = job.batch_size
-        chunks = team.share([todo[i : i + size] for i in range(0, len(todo), size)], settings)
+        chunks = workers.share([todo[i : i + size] for i in range(0, len(todo), size)], settings)
 
         if job.plan is not None:
             prune(model, job.plan.methods, processor=checkpoint.processor)
@@ -91,14 +92,14 @@ def answer_each(
         threads = 1 if model.device.type == "cpu" else min(MOST_LOADER_THREADS, os.cpu_count() or 1)
         began = time.perf_counter()
 
-        def write(lines: list[Line]) -> None:
-            file.add(lines) if file else print(as_text(lines), end="", flush=True)
+        def write(lines: list[Record]) -> None:
+            file.add(lines) if file else print("".join(map(as_line, lines)), end="", flush=True)
             _count(lines, tally, say)
             progress.update(len(lines))
 
         with (
-            _progress(tally, is_shown=team.rank == 0) as progress,
-            team.delivering(write) as deliver,
+            _progress(tally, is_shown=workers.rank == 0) as progress,
+            workers.delivering(write) as deliver,
             closing(loader.ahead(chunks, threads)) as loaded,
         ):
             for opened, batches in loaded:
@@ -106,10 +107,10 @@ def answer_each(
                     answerer.answer(batch)
                 deliver([_line(page, settings) for page in opened])
         tally.seconds = time.perf_counter() - began
-    return tally if team.rank == 0 else None
+    return tally if workers.rank == 0 else None
 
 
-def _line(opened: Opened, settings: dict[str, Any]) -> Line:
+def _line(opened: Opened, settings: dict[str, Any]) -> Record:
     warned = {"warnings": opened.warnings} if opened.warnings else {}
     settings = {name: x for name, x in settings.items() if x is not None or name not in LOAD_OPTIONS}
     made: dict[str, Any] = {"settings": settings} if "answer" in opened.result else {}
@@ -117,7 +118,7 @@ def _line(opened: Opened, settings: dict[str, Any]) -> Line:
     return line_for(opened.page, **opened.result, **warned, **made)
 
 
-def _count(lines: Sequence[Line], tally: Tally, say: Callable[[str], None]) -> None:
+def _count(lines: Sequence[Record], tally: Tally, say: Callable[[str], None]) -> None:
     for line in lines:
         place = f"{line['file']}, page {line['page']}"
         if "error" in line:
@@ -138,16 +139,3 @@ def _progress(tally: Tally, is_shown: bool) -> Any:
     interval = 0.1 if sys.stderr.isatty() else LOG_SECONDS
     done = tally.answered_before
     return tqdm(total=tally.pages, initial=done, unit="page", disable=not is_shown, mininterval=interval)
-
-
-def _plan_text(plan: Plan | None) -> str:
-    """Without the options at their defaults, so that a release which adds one still resumes."""
-    if plan is None:
-        return "none"
-    parts = []
-    for method in plan.methods:
-        changed = method.changed_options() | ({"revision": method.revision} if method.revision > 1 else {})
-        changed |= {"source": digest(method.source_digests)[:12]} if method.source_digests else {}
-        options = ", ".join(f"{name}={value}" for name, value in sorted(changed.items()))
-        parts.append(f"{method.name}({options})" if options else method.name)
-    return "+".join(parts)

@@ -4,12 +4,10 @@ from __future__ import annotations
 
 import argparse
 import json
-import sys
 import tempfile
-from contextlib import redirect_stdout
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from vlmprune.apps.cli.arguments import (
     DEFAULT_MODEL,
@@ -23,24 +21,19 @@ from vlmprune.apps.cli.differences import side_by_side
 from vlmprune.apps.cli.items import (
     FILES_HELP,
     add_item_arguments,
-    asking_for,
     floor_from,
-    notes_on_items,
-    rows_from,
+    judge_plan,
+    questions_from,
+    working_in,
 )
 from vlmprune.apps.cli.output import printable
 from vlmprune.apps.cli.plans import plan_from
 from vlmprune.apps.cli.request import ChosenModel
-from vlmprune.apps.evaluate.agreement import LONG_ANSWER_TOKENS
-from vlmprune.apps.tune.items import sample
+from vlmprune.apps.tune.describe import conclusion, finding
 from vlmprune.errors import OptionError
 from vlmprune.io.documents import open_picture
 from vlmprune.io.images import SAMPLE_IMAGE
-
-if TYPE_CHECKING:
-    from vlmprune.apps.evaluate.tasks.rows import Row
-    from vlmprune.apps.tune.judge import Asking
-    from vlmprune.plan.plan import Plan
+from vlmprune.measure.agreement import LONG_ANSWER_TOKENS
 
 SAMPLE_TOKENS = 32
 NO_FILES = "That was on a bundled photograph, and is no check: name your own files after the model."
@@ -75,15 +68,12 @@ def main(arguments: argparse.Namespace) -> int:
     if plan is not None:
         if not has_files:
             arguments.images, arguments.prompt = [str(SAMPLE_IMAGE)], arguments.prompt or DEFAULT_PROMPT
-        rows = rows_from(arguments)
-        used = sample(rows, arguments.limit, seed=0)
-        asking = asking_for(arguments, used, LONG_ANSWER_TOKENS if has_files else SAMPLE_TOKENS)
+        questions = questions_from(arguments, LONG_ANSWER_TOKENS if has_files else SAMPLE_TOKENS)
     chosen = ChosenModel(arguments, small=not has_files)
     plan = plan and chosen.checkpoint.check(plan)
     from importlib.metadata import version
 
     from vlmprune.apps.check import Outcome, run_checks
-    from vlmprune.apps.tune.verify import conclusion, finding
     from vlmprune.io.loading.outliers import without_outliers
 
     def show(*lines: str) -> None:
@@ -107,8 +97,10 @@ def main(arguments: argparse.Namespace) -> int:
         for outcome in run_checks(model, chosen.checkpoint.processor, open_picture(SAMPLE_IMAGE), plan):
             record(outcome)
     if plan is not None:
-        answers = _compare_answers(model, chosen, plan, used, asking, floor, arguments.cache_dir)
-        answers["notes"] += notes_on_items(rows, used, arguments.ignore_labels)
+        with tempfile.TemporaryDirectory(prefix="vlmprune-check-") as scratch:
+            folder = arguments.cache_dir or Path(scratch)
+            with working_in(folder):
+                answers = judge_plan(model, chosen.checkpoint, plan, questions, floor, folder)
         if has_files:
             record(Outcome("the plan keeps your answers", answers["verdict"] != "unsafe", finding(answers)))
         summary, judgement = conclusion(answers)
@@ -126,26 +118,3 @@ def main(arguments: argparse.Namespace) -> int:
             json.dumps({**setup, "passed": not failed, "checks": [asdict(outcome) for outcome in outcomes]})
         )
     return int(failed > 0)
-
-
-def _compare_answers(
-    model: Any,
-    chosen: ChosenModel,
-    plan: Plan,
-    rows: list[Row],
-    asking: Asking,
-    floor: float,
-    folder: Path | None,
-) -> dict[str, Any]:
-    from vlmprune.apps.tune.run import open_bench
-    from vlmprune.apps.tune.verify import verify
-    from vlmprune.io.loading.devices import memory_errors
-
-    with (
-        tempfile.TemporaryDirectory(prefix="vlmprune-check-") as scratch,
-        memory_errors(),
-        redirect_stdout(sys.stderr),
-    ):
-        return verify(
-            open_bench(model, chosen.checkpoint, [plan], folder or Path(scratch)), plan, rows, asking, floor
-        )

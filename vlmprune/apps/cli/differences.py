@@ -7,7 +7,7 @@ from itertools import zip_longest
 from typing import Any
 
 from vlmprune.apps.cli.output import one_line
-from vlmprune.apps.evaluate.agreement import AGREEMENT, TAG
+from vlmprune.measure.agreement import AGREEMENT, TAG
 
 MOST_LINES, WORDS_BEFORE = 6, 6
 

@@ -26,7 +26,7 @@ def main(arguments: argparse.Namespace, plan: Plan | None) -> int:
     files = list_files(arguments.images)
     chosen = ChosenModel(arguments, small=all(map(is_video, files)), joins_processes=True)
     from vlmprune.apps.batch.run import Job, answer_each
-    from vlmprune.apps.batch.team import Team
+    from vlmprune.apps.batch.workers import Workers
     from vlmprune.io.chat import Turn, check_text
 
     checkpoint = chosen.checkpoint
@@ -47,7 +47,7 @@ def main(arguments: argparse.Namespace, plan: Plan | None) -> int:
         dpi=arguments.dpi,
         loading=chosen.options,
     )
-    if (tally := answer_each(job, checkpoint, chosen.load, Team(chosen.processes), say)) is None:
+    if (tally := answer_each(job, checkpoint, chosen.load, Workers(chosen.processes), say)) is None:
         return 0
     parts = [f"Answered {tally.answered:,} of {tally.pages:,} pages in {tally.seconds:,.0f} s"]
     parts += [f"{tally.answered_before:,} were answered before"] * bool(tally.answered_before)

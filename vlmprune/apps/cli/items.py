@@ -1,10 +1,14 @@
-"""The user's own questions, as `tune` and `check` take them."""
+"""What `tune` and `check` share: reading the user's own questions, and testing a given plan on them."""
 
 from __future__ import annotations
 
 import argparse
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, redirect_stdout
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from vlmprune.apps.cli.arguments import add_document_arguments, add_encoding_argument, positive
 from vlmprune.apps.cli.output import quiet_libraries
@@ -12,14 +16,16 @@ from vlmprune.apps.cli.request import check_prompt
 from vlmprune.apps.evaluate.extra import require_lmms_eval
 from vlmprune.apps.evaluate.tasks.metrics import METRICS
 from vlmprune.apps.evaluate.tasks.rows import Row
-from vlmprune.apps.tune.items import read_items
-from vlmprune.errors import OptionError
+from vlmprune.apps.tune.items import read_items, sample
+from vlmprune.errors import InputError, OptionError
 from vlmprune.io.video import DEFAULT_FRAMES
 from vlmprune.io.visuals import open_visuals
 from vlmprune.plan.options import parse_value, share
 
 if TYPE_CHECKING:
-    from vlmprune.apps.tune.judge import Asking
+    from vlmprune.apps.tune.requests import RequestSettings
+    from vlmprune.io.loading import Checkpoint
+    from vlmprune.plan.plan import Plan
 
 MOST_ITEMS = 5000
 FILES_HELP = "a JSONL, CSV or xlsx file of questions, with or without answers; or images, PDFs and folders"
@@ -55,18 +61,23 @@ def floor_from(arguments: argparse.Namespace) -> float:
     return share("--floor", parse_value(arguments.floor))
 
 
-def rows_from(arguments: argparse.Namespace) -> list[Row]:
+@dataclass(frozen=True)
+class Questions:
+    rows: list[Row]  # a random sample of the user's
+    settings: RequestSettings
+    notes: list[str]  # on what was left out
+
+
+def questions_from(arguments: argparse.Namespace, unlabelled_tokens: int, seed: int = 0) -> Questions:
+    """`unlabelled_tokens` is the default length of answers that have no labels to be scored against."""
     if arguments.prompt is not None:
         check_prompt(arguments.prompt)
     if arguments.limit > MOST_ITEMS:
         raise OptionError(f"--limit may be {MOST_ITEMS:,} at most")
-    return read_items(
+    rows = read_items(
         arguments.images, arguments.prompt, arguments.metric, arguments.pages, arguments.encoding
     )
-
-
-def asking_for(arguments: argparse.Namespace, used: Sequence[Row], unlabelled_tokens: int) -> Asking:
-    """Once every image of the `used` rows has been found to open."""
+    used = sample(rows, arguments.limit, seed)
     by_labels = not arguments.ignore_labels and all(row.answers for row in used)
     if arguments.metric and not by_labels:
         raise OptionError(
@@ -77,13 +88,49 @@ def asking_for(arguments: argparse.Namespace, used: Sequence[Row], unlabelled_to
     quiet_libraries()
     if by_labels:
         require_lmms_eval()
-    from vlmprune.apps.tune.judge import Asking
+    from vlmprune.apps.tune.requests import RequestSettings
 
     tokens = arguments.max_new_tokens or (None if by_labels else unlabelled_tokens)
-    return Asking(by_labels, arguments.frames, arguments.instruction, tokens, arguments.dpi)
+    settings = RequestSettings(by_labels, arguments.frames, arguments.instruction, tokens, arguments.dpi)
+    return Questions(used, settings, _notes_on_items(rows, used, arguments.ignore_labels))
 
 
-def notes_on_items(rows: Sequence[Row], used: Sequence[Row], ignores_labels: bool) -> list[str]:
+def judge_plan(
+    model: Any,
+    checkpoint: Checkpoint,
+    plan: Plan,
+    questions: Questions,
+    floor: float,
+    folder: Path,
+    calibration: tuple[list[Row], list[Row]] | None = None,
+) -> dict[str, Any]:
+    """Compare the plan with stock. `calibration` has the rows to fit `focus` on, and those to test on."""
+    from vlmprune.apps.tune.requests import open_measurer
+
+    settings, (fitted_on, tested) = questions.settings, calibration or ([], questions.rows)
+    measurer = open_measurer(model, checkpoint, [plan], folder)
+    if fitted_on:
+        (plan,) = settings.with_calibrated_focus(measurer, fitted_on, [plan])
+    result = settings.comparison(measurer, tested, "given").judge(plan, floor)
+    if fitted_on:
+        result["notes"].append(f"focus was measured on {len(fitted_on)} image(s), and tested on the others.")
+    result["notes"] += questions.notes
+    return result
+
+
+@contextmanager
+def working_in(folder: Path) -> Iterator[None]:
+    """Explain a lack of memory or a folder that cannot be used, and keep stdout free for the result."""
+    from vlmprune.io.loading.devices import memory_errors
+
+    try:
+        with memory_errors(), redirect_stdout(sys.stderr):  # some metrics print
+            yield
+    except OSError as error:
+        raise InputError(f"cannot use {error.filename or folder}: {error.strerror or error}") from error
+
+
+def _notes_on_items(rows: Sequence[Row], used: Sequence[Row], ignores_labels: bool) -> list[str]:
     notes = []
     if len(used) < len(rows):
         notes.append(f"{len(used)} of {len(rows)} items were used: those with an image, up to --limit.")

@@ -90,8 +90,7 @@ def main(arguments: argparse.Namespace) -> int:
     for given in filter(None, plans.values()):
         checkpoint.check(given)
     inputs = chosen.inputs(visuals, arguments.prompt)
-    from vlmprune.io.stopping import Stopping  # slow, so after the quick checks
-    from vlmprune.measure.runner import Runner
+    from vlmprune.measure.runner import Runner  # slow, so after the quick checks
 
     runner = Runner(chosen.load(), checkpoint.processor)
     decoder = Decoder(checkpoint.processor, runner.model.generation_config, arguments.tags)
@@ -99,12 +98,11 @@ def main(arguments: argparse.Namespace) -> int:
         runner.warm_up(inputs, plan)
     answers = {}
     for name, other in plans.items():
-        stopping = Stopping(
-            decoder, checkpoint.config, inputs, arguments.max_new_tokens, not arguments.allow_loops
+        answer, result = runner.answer(
+            inputs, other, decoder, arguments.max_new_tokens, not arguments.allow_loops
         )
-        result = runner.generate(inputs, other, **stopping.settings(), do_sample=False)
         result.show_warnings()
-        answers[name] = Outcome(stopping.answers(result.output.sequences)[0], result)
+        answers[name] = Outcome(answer, result)
 
     print(_as_json(answers, chosen.describe()) if arguments.json else _as_text(answers, chosen.describe()))
     if arguments.overlay and (report := next(iter(answers.values())).result.report):

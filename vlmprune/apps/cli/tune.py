@@ -5,9 +5,6 @@ from __future__ import annotations
 import argparse
 import json
 import os
-import sys
-from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -23,19 +20,26 @@ from vlmprune.apps.cli.differences import side_by_side
 from vlmprune.apps.cli.items import (
     FILES_HELP,
     add_item_arguments,
-    asking_for,
     floor_from,
-    notes_on_items,
-    rows_from,
+    judge_plan,
+    questions_from,
+    working_in,
 )
 from vlmprune.apps.cli.output import printable, table
 from vlmprune.apps.cli.plans import plan_from
 from vlmprune.apps.cli.request import ChosenModel
-from vlmprune.apps.evaluate.agreement import LONG_ANSWER_TOKENS
-from vlmprune.apps.tune.describe import config_text, held_out_finding, table_rows, verdict
-from vlmprune.apps.tune.items import calibration_split, sample, split
+from vlmprune.apps.tune.describe import (
+    conclusion,
+    config_text,
+    finding,
+    held_out_finding,
+    search_conclusion,
+    table_rows,
+)
+from vlmprune.apps.tune.items import calibration_split, split
 from vlmprune.errors import InputError, OptionError
 from vlmprune.io.files import write_text
+from vlmprune.measure.agreement import LONG_ANSWER_TOKENS
 
 if TYPE_CHECKING:
     from vlmprune.plan.plan import Plan
@@ -106,10 +110,8 @@ def _given_plan(arguments: argparse.Namespace) -> Plan | None:
 
 
 def _search(arguments: argparse.Namespace, floor: float, out: Any) -> tuple[dict[str, Any], list[str]]:
-    rows = rows_from(arguments)
-    halves = split(rows, arguments.limit, arguments.seed)
-    used = [*halves[0], *halves[1]]
-    asking = asking_for(arguments, used, SEARCH_TOKENS)
+    questions = questions_from(arguments, SEARCH_TOKENS, arguments.seed)
+    halves = split(questions.rows)
     from vlmprune.apps.tune.ladders import ladders, named_methods
     from vlmprune.apps.tune.run import run_tuning
 
@@ -117,66 +119,42 @@ def _search(arguments: argparse.Namespace, floor: float, out: Any) -> tuple[dict
     methods = None if names is None else named_methods(names.split(","))
     chosen = ChosenModel(arguments)
     plans = ladders(chosen.checkpoint, methods)
-    with _working(arguments.cache_dir):
+    with working_in(arguments.cache_dir):
         result = run_tuning(
-            chosen.load(), chosen.checkpoint, plans, halves, asking, floor, arguments.cache_dir
+            chosen.load(), chosen.checkpoint, plans, halves, questions.settings, floor, arguments.cache_dir
         )
-        result["notes"] += notes_on_items(rows, used, arguments.ignore_labels)
+        result["notes"] += questions.notes
         _save(result, chosen, out, result["plan"] and held_out_finding(result, "plan"))
     differences = side_by_side(result["differences"], "Its worst differences on the held-out items")
-    return result, [table(table_rows(result)), "", *result["notes"], *verdict(result), *differences]
+    return result, [table(table_rows(result)), "", *result["notes"], *search_conclusion(result), *differences]
 
 
 def _test(
     arguments: argparse.Namespace, plan: Plan, floor: float, out: Any
 ) -> tuple[dict[str, Any], list[str]]:
-    rows = rows_from(arguments)
-    used = sample(rows, arguments.limit, arguments.seed)
-    asking = asking_for(arguments, used, LONG_ANSWER_TOKENS)
-    measured, tested = calibration_split(used) if arguments.calibrate else ([], used)
-    from vlmprune.apps.tune.reading import with_measured_focus
-    from vlmprune.apps.tune.run import open_bench
-    from vlmprune.apps.tune.verify import conclusion, finding, verify
-
+    questions, folder = questions_from(arguments, LONG_ANSWER_TOKENS, arguments.seed), arguments.cache_dir
+    calibration = calibration_split(questions.rows) if arguments.calibrate else None
     chosen = ChosenModel(arguments)
     plan = chosen.checkpoint.check(plan)
-    with _working(arguments.cache_dir):
-        bench = open_bench(chosen.load(), chosen.checkpoint, [plan], arguments.cache_dir)
-        (plan,) = with_measured_focus([plan], bench, asking, measured) if measured else [plan]
-        result = verify(bench, plan, tested, asking, floor)
-        if measured:
-            result["notes"].append(
-                f"focus was measured on {len(measured)} image(s), and tested on the others."
-            )
-        result["notes"] += notes_on_items(rows, used, arguments.ignore_labels)
+    with working_in(folder):
+        result = judge_plan(chosen.load(), chosen.checkpoint, plan, questions, floor, folder, calibration)
         _save(result, chosen, out, None if result["verdict"] == "unsafe" else finding(result))
     return result, [*side_by_side(result["differences"]), *result["notes"], *conclusion(result)]
 
 
-@contextmanager
-def _working(folder: Path) -> Iterator[None]:
-    from vlmprune.io.loading.devices import memory_errors
-
-    try:
-        with memory_errors(), redirect_stdout(sys.stderr):  # some metrics print
-            yield
-    except OSError as error:
-        raise InputError(f"cannot use {error.filename or folder}: {error.strerror or error}") from error
-
-
-def _save(result: dict[str, Any], chosen: ChosenModel, out: Path | None, finding: str | None) -> None:
-    """Add the set-up to the result, and write its plan if there is a `finding` in its favour."""
+def _save(result: dict[str, Any], chosen: ChosenModel, out: Path | None, evidence: str | None) -> None:
+    """Add the set-up to the result, and write its plan if there is `evidence` in its favour."""
     from vlmprune.io.loading.devices import describe_machine
 
     result |= {
         "model": chosen.name,
         "longest_edge": chosen.longest_edge,
         "environment": describe_machine(chosen.device, chosen.dtype) | chosen.options.given(),
-        "saved": str(out) if out and finding else None,
+        "saved": str(out) if out and evidence else None,
     }
-    if out and finding:
+    if out and evidence:
         loaded = "".join(f", with {name}={value}" for name, value in chosen.options.given().items())
-        write_text(out, config_text(result, finding + loaded))
+        write_text(out, config_text(result, evidence + loaded))
     elif out and out.exists():
         result["notes"].append(f"{out} is from before, and was left as it is.")
 

@@ -55,7 +55,8 @@ class Sheet:
                 badge = _badge("open", "same so far") if measures.is_cut else _badge("same", "same")
         if measures.is_cut:
             tokens = measures.timing.decode_steps + 1
-            end = f'<p class="vp-cut">Cut at {tokens} tokens, the longest answer in Settings.</p>'
+            why = "as it kept repeating itself" if measures.is_loop else "the longest answer in Settings"
+            end = f'<p class="vp-cut">Cut at {tokens} tokens, {why}.</p>'
         else:
             end = "" if column.answer else markup.note("The answer is empty.")
         image = markup.img_tag(

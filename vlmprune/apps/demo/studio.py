@@ -40,7 +40,8 @@ class Measures:
     timing: Timing
     split: dict[str, list[float]] | None
     notes: list[str]
-    is_cut: bool
+    is_cut: bool  # by the token limit, or because it was looping
+    is_loop: bool
 
 
 @dataclass
@@ -119,8 +120,9 @@ class Studio:
 
     def _answer(self, asked: Asked, column: Column, plan: Plan | None, max_new_tokens: int) -> Measures:
         processor, streamer = self.checkpoint.processor, _Streamer(column, self.decoder)
-        settings = {"max_new_tokens": max_new_tokens, "do_sample": False, "num_beams": 1}
-        result = self.runner.generate(asked.inputs, plan, **settings, streamer=streamer)
+        answer, result = self.runner.answer(
+            asked.inputs, plan, self.decoder, max_new_tokens, num_beams=1, streamer=streamer
+        )
         report, split, notes, legend = result.report, None, [], ""
         if plan is None or report is None:
             image, kept = side_by_side([x.copy() for x in asked.shown]), float(asked.image_tokens)
@@ -138,9 +140,9 @@ class Studio:
             notes += [*report.notes, *([f"Nothing was removed: {report.reason}"] if report.reason else [])]
         # The runner's figure includes the start of `generate`, whose noise would look like a saving.
         timing = replace(result.timing, encoder=self._encode(asked, plan.encoder if plan else None))
-        is_cut = self.decoder.was_cut(streamer.tokens)
+        is_cut, is_loop = bool(answer.flags), "loop" in answer.flags
         return Measures(
-            image, legend, asked.image_tokens, kept, result.cache_bytes, timing, split, notes, is_cut
+            image, legend, asked.image_tokens, kept, result.cache_bytes, timing, split, notes, is_cut, is_loop
         )
 
 

@@ -15,15 +15,15 @@ from tqdm import tqdm
 
 from vlmprune.api import plan_of, prune
 from vlmprune.apps.evaluate.extra import showing_our_warnings
-from vlmprune.apps.evaluate.meter import Meter, check_sizable
 from vlmprune.apps.evaluate.requests import Prompting, Question, respond
-from vlmprune.apps.evaluate.responder import Likelihood, ModelResponder
 from vlmprune.apps.evaluate.tasks.preflight import check_scoring
 from vlmprune.errors import OptionError, VLMPruneError
 from vlmprune.io.load_options import LOAD_OPTIONS, LoadOptions
 from vlmprune.io.loading import Checkpoint
 from vlmprune.io.loading.processes import join_processes
 from vlmprune.io.video import DEFAULT_FRAMES, frame_count
+from vlmprune.measure.meter import Meter, check_sizable
+from vlmprune.measure.responder import Likelihood, ModelResponder
 from vlmprune.plan.options import NO_METHOD, switch, whole_number
 from vlmprune.plan.plan import make_plan
 from vlmprune.plan.plugins import load_plugin

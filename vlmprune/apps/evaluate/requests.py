@@ -9,11 +9,11 @@ from typing import Any
 
 from PIL import Image
 
-from vlmprune.apps.evaluate.responder import Responder
 from vlmprune.errors import UnsupportedError
 from vlmprune.io.chat import VICUNA_SYSTEM, Chat, Part, Turn
 from vlmprune.io.video import DEFAULT_FRAMES, Video
 from vlmprune.io.visuals import open_visuals
+from vlmprune.measure.responder import Responder
 
 MARKS = re.compile("<image>|<video>")
 MAX_ROUNDS = 100

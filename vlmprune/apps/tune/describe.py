@@ -1,4 +1,4 @@
-"""A tuning's result in words, a table and a config."""
+"""The result of a search, or of testing one plan, in words, as a table and as a config."""
 
 import json
 from collections.abc import Iterator, Mapping
@@ -23,13 +23,31 @@ def table_rows(result: Result) -> list[list[str]]:
     return [header, *([x["name"], *cells(x["tuning"]), *cells(x["held_out"])] for x in result["tried"])]
 
 
+def finding(result: Result) -> str:
+    """The speed and quality of a plan that was tested alone."""
+    return f"{_speed_and_quality(result, result['quality'])}, on {result['items']} item(s)"
+
+
 def held_out_finding(result: Result, kind: str) -> str:
     outcome, items = result[kind]["held_out"], result["items"]["held_out"]
-    kept = f"{with_interval(outcome['kept'])} {QUALITIES[result['quality']]}"
-    return f"{outcome['speed_up']:.2f}x as fast, with {kept}, on {items} held-out items"
+    return f"{_speed_and_quality(outcome, result['quality'])}, on {items} held-out items"
 
 
-def verdict(result: Result) -> Iterator[str]:
+def _speed_and_quality(outcome: Result, quality: str) -> str:
+    return f"{outcome['speed_up']:.2f}x as fast, with {with_interval(outcome['kept'])} {QUALITIES[quality]}"
+
+
+def conclusion(result: Result) -> Iterator[str]:
+    yield f"{result['plan']['name']} is {finding(result)}; {result['answers_changed']} answer(s) changed."
+    floor = f"the floor of {result['floor']:.0%}"
+    yield {
+        "safe": f"It is safe on these items: its whole interval is above {floor}.",
+        "unsure": f"It meets {floor}, but these items are too few to rule out less: more would settle it.",
+        "unsafe": f"It is not safe on these items: it falls below {floor}.",
+    }[result["verdict"]]
+
+
+def search_conclusion(result: Result) -> Iterator[str]:
     if result["verdict"] == "nothing":
         yield f"Nothing is safe and faster, at a floor of {result['floor']:.0%}."
         return

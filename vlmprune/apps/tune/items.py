@@ -36,15 +36,15 @@ def read_items(
 
 
 def sample(rows: Sequence[Row], limit: int, seed: int) -> list[Row]:
-    """Of those that have an image."""
+    """A random sample of the rows that have an image."""
     if not (usable := [row for row in rows if row.images]):
         raise InputError("no question has an image, so there is nothing to prune")
     return Random(seed).sample(usable, min(limit, len(usable)))
 
 
-def split(rows: Sequence[Row], limit: int, seed: int) -> tuple[list[Row], list[Row]]:
-    """A random sample in two halves that share no image."""
-    groups = sorted(by_image(sample(rows, limit, seed)), key=len, reverse=True)
+def split(rows: Sequence[Row]) -> tuple[list[Row], list[Row]]:
+    """Two halves that share no image."""
+    groups = sorted(by_image(rows), key=len, reverse=True)
     if len(groups) < LEAST_GROUPS:
         raise InputError(
             f"tuning needs questions on {LEAST_GROUPS} or more separate images, to hold some out, and has "

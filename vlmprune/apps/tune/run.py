@@ -6,36 +6,21 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
-from vlmprune import __version__
-from vlmprune.apps.evaluate.agreement import worst_differences
-from vlmprune.apps.evaluate.responder import ModelResponder
-from vlmprune.apps.evaluate.sweep.trial import Bench
 from vlmprune.apps.evaluate.tasks.rows import Row
 from vlmprune.apps.tune.items import to_calibrate
-from vlmprune.apps.tune.judge import Asking, Judge, label
-from vlmprune.apps.tune.reading import with_measured_focus
+from vlmprune.apps.tune.requests import RequestSettings, open_measurer
 from vlmprune.apps.tune.search import Candidate, Search
 from vlmprune.errors import InputError
 from vlmprune.io.chat import images_in
 from vlmprune.io.loading import Checkpoint
-from vlmprune.io.loading.devices import describe_machine
-from vlmprune.measure.encoder_cache import DiskEncoderCache
-from vlmprune.measure.journal import Journal
-from vlmprune.measure.keys import digest, model_fingerprint
+from vlmprune.measure.agreement import worst_differences
+from vlmprune.measure.comparison import RESULT_VERSION, Comparison
+from vlmprune.measure.measurer import Measured
 from vlmprune.methods import Focus
 from vlmprune.plan.plan import Plan
 
-TUNE_VERSION = 1
 LEAST_STAGE_SHARE = 0.1
 RESIZED_SHARES = (0.6, 0.35, 0.15)  # of the image tokens
-
-
-def open_bench(model: Any, checkpoint: Checkpoint, plans: Sequence[Plan], folder: Path) -> Bench:
-    # Stored times are compared with new ones, so they must come from a like set-up.
-    fingerprint = digest(model_fingerprint(model), describe_machine(model.device, model.dtype), __version__)
-    features = DiskEncoderCache(checkpoint.family(model), plans, folder / "encoded", fingerprint)
-    responder = ModelResponder(model, checkpoint.processor)
-    return Bench(responder, features, Journal(folder / "answers", 0), fingerprint)
 
 
 def run_tuning(
@@ -43,24 +28,25 @@ def run_tuning(
     checkpoint: Checkpoint,
     ladders: Sequence[Sequence[Plan]],
     halves: tuple[list[Row], list[Row]],
-    asking: Asking,
+    settings: RequestSettings,
     floor: float,
     folder: Path,
 ) -> dict[str, Any]:
     plans = [ladder[0] for ladder in ladders]
-    bench = open_bench(model, checkpoint, plans, folder)
-    tuning, held_out = Judge(bench, asking, halves[0], "tuning"), Judge(bench, asking, halves[1], "held-out")
+    measurer = open_measurer(model, checkpoint, plans, folder)
+    tuning = settings.comparison(measurer, halves[0], "tuning")
+    held_out = settings.comparison(measurer, halves[1], "held-out")
 
-    shares, notes = tuning.stage_shares(), []
+    shares, notes = _stage_shares(tuning.unpruned), []
     for stage in sorted({plan.methods[0].stage for plan in plans}):
         if shares[stage] < LEAST_STAGE_SHARE:
             names = ", ".join(plan.methods[0].name for plan in plans if plan.methods[0].stage == stage)
             notes.append(f"Not tried: {names}, which could save {shares[stage]:.0%} of the time at most.")
-    search, tried = Search(tuning, held_out, floor), []
+    search, tried = Search(tuning.outcome, held_out.outcome, floor), []
     for ladder in (x for x in ladders if shares[x[0].methods[0].stage] >= LEAST_STAGE_SHARE):
         if isinstance(ladder[0].cache, Focus):
             try:
-                ladder = with_measured_focus(ladder, bench, asking, to_calibrate(halves[0]))
+                ladder = settings.with_calibrated_focus(measurer, to_calibrate(halves[0]), ladder)
             except InputError as error:
                 notes.append(f"focus was tried with its default schedule: {error}.")
         tried.append(ladder)
@@ -68,10 +54,10 @@ def run_tuning(
     size = search.best_size(_smaller_edges(tuning))
     speeds = {name: x.held_out.speed_up for name, x in (("plan", plan), ("resize", size)) if x and x.held_out}
     return {
-        "version": TUNE_VERSION,
+        "version": RESULT_VERSION,
         "verdict": max(speeds, key=lambda name: speeds[name], default="nothing"),
         "floor": floor,
-        "quality": "score" if asking.by_labels else "agreement",
+        "quality": tuning.quality,
         "items": {"tuning": len(halves[0]), "held_out": len(halves[1])},
         "plan": plan and _described(plan),
         "resize": size and _described(size),
@@ -85,15 +71,23 @@ def run_tuning(
     }
 
 
-def _smaller_edges(judge: Judge) -> list[int]:
-    """Sizes that suit the item with a middling number of image tokens."""
-    middle = median(cost.image_tokens for cost in judge.unpruned)
-    row, cost = min(
-        zip(judge.rows, judge.unpruned, strict=True), key=lambda x: abs(x[1].image_tokens - middle)
-    )
-    sizes, bench = [image.size for image in images_in(judge.asking.chat(row))], judge.bench
+def _stage_shares(unpruned: Sequence[Measured]) -> dict[str, float]:
+    """The share of the unpruned time that each stage could save at most."""
+    prefill, decode = sum(x.prefill_seconds for x in unpruned), sum(x.decode_seconds for x in unpruned)
+    total = sum(x.seconds for x in unpruned)
+    return {"vision": 1.0, "tokens": (prefill + decode) / total, "cache": decode / total}
+
+
+def _smaller_edges(comparison: Comparison) -> list[int]:
+    """Image sizes that suit the item with the median number of image tokens."""
+    middle = median(cost.image_tokens for cost in comparison.unpruned)
+    pairs = zip(comparison.items, comparison.unpruned, strict=True)
+    item, cost = min(pairs, key=lambda x: abs(x[1].image_tokens - middle))
+    sizes, measurer = [image.size for image in images_in(item.chat())], comparison.measurer
     edges = {
-        bench.family.longest_edge_for(bench.responder.processor, sizes, round(share * cost.image_tokens))
+        measurer.family.longest_edge_for(
+            measurer.responder.processor, sizes, round(share * cost.image_tokens)
+        )
         for share in (RESIZED_SHARES if sizes else ())
     }
     return sorted(filter(None, edges), reverse=True)
@@ -102,7 +96,7 @@ def _smaller_edges(judge: Judge) -> list[int]:
 def _described(candidate: Candidate) -> dict[str, Any]:
     plan = candidate.treatment.plan
     return {
-        "name": label(candidate.treatment),
+        "name": str(candidate.treatment),
         "config": plan and plan.to_config(),
         "longest_edge": candidate.treatment.longest_edge,
         "tuning": asdict(candidate.tuning),

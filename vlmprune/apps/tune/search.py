@@ -3,8 +3,9 @@
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
-from vlmprune.apps.evaluate.sweep.arms import Treatment
-from vlmprune.apps.tune.judge import Outcome
+from vlmprune.measure.comparison import Outcome
+from vlmprune.measure.measurer import Treatment
+from vlmprune.measure.statistics import verdict
 from vlmprune.methods import Method
 from vlmprune.plan.plan import Plan, make_plan
 
@@ -25,8 +26,8 @@ class Search:
         self.tuning, self.held_out, self.floor = tuning, held_out, floor
         self.tried: list[Candidate] = []
 
-    def is_safe(self, outcome: Outcome) -> bool:
-        return bool(outcome.kept["value"] >= self.floor - 1e-9)
+    def meets_floor(self, outcome: Outcome) -> bool:
+        return verdict(outcome.kept, self.floor) != "unsafe"
 
     def best_plan(self, ladders: Sequence[Sequence[Plan]]) -> Candidate | None:
         safe = [x for ladder in ladders for x in self._climb(Treatment(plan) for plan in ladder)]
@@ -46,7 +47,7 @@ class Search:
         safe = []
         for treatment in steps:
             self.tried.append(Candidate(treatment, self.tuning(treatment)))
-            if not self.is_safe(self.tried[-1].tuning):
+            if not self.meets_floor(self.tried[-1].tuning):
                 break
             safe.append(self.tried[-1])
         return safe
@@ -54,7 +55,7 @@ class Search:
     def _confirm(self, safe: Sequence[Candidate]) -> Candidate | None:
         for candidate in _fastest_first(safe)[:MOST_CONFIRMATIONS]:
             candidate.held_out = self.held_out(candidate.treatment)
-            if self.is_safe(candidate.held_out) and candidate.held_out.speed_up >= WORTHWHILE:
+            if self.meets_floor(candidate.held_out) and candidate.held_out.speed_up >= WORTHWHILE:
                 return candidate
         return None
 

@@ -144,7 +144,7 @@ class _Processor:
     def _get_mm_prompt_updates(self, items: Any, settings: Any, processed: Any) -> Any:
         from vllm.multimodal.inputs import MultiModalBatchedField, MultiModalFieldElem
 
-        from vlmprune.serving.vllm.ticket import FIELD
+        from vlmprune.serving.vllm.image_plan import FIELD
 
         updates = dict(self._stock()._get_mm_prompt_updates(items, settings, processed))
         token = self.prompts.config.hf_config.image_token_id
@@ -156,7 +156,7 @@ class _Processor:
             }
             short = self.prompts.shorten(self.plan, update.content.full, item.get_data(), rows)
             field = MultiModalBatchedField(keep_on_cpu=True)
-            item[FIELD] = MultiModalFieldElem(data=short.ticket.packed(), field=field)
+            item[FIELD] = MultiModalFieldElem(data=short.image_plan.packed(), field=field)
             content = replace(update.content, full=short.ids, is_embed=_Slots(token, short.gap))
             own[0] = replace(update, content=content)
         return updates

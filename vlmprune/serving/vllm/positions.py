@@ -17,7 +17,7 @@ COLUMNS = AXES * DIGITS
 def prompt_positions(length: int, images: Sequence[tuple[int, Tensor]]) -> tuple[Tensor, int]:
     """[3, length], and how far an answer's positions are ahead of its tokens' places.
 
-    `images` has each one's place in the prompt and its ticket's positions, in order.
+    `images` has each one's place in the prompt and the positions of its `ImagePlan`, in order.
     """
     positions, ahead = torch.arange(length).repeat(AXES, 1), 0
     for start, own in images:

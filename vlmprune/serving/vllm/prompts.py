@@ -9,24 +9,24 @@ import torch
 from torch import Tensor
 
 from vlmprune.errors import InputError, OptionError, UnsupportedError
-from vlmprune.measure.single_image import LoneImage
+from vlmprune.measure.single_image import SingleImagePruner
 from vlmprune.models import Family
 from vlmprune.plan.plan import Plan
 from vlmprune.serving.vllm.encoder import weightless_family
+from vlmprune.serving.vllm.image_plan import ImagePlan, batch_of_one
 from vlmprune.serving.vllm.plans import requests_plan, served
 from vlmprune.serving.vllm.startup import POSITION_LIMIT, stored_plan
-from vlmprune.serving.vllm.ticket import Ticket, batch_of_one
 
 
 @dataclass(frozen=True)
 class Shortened:
     ids: list[int]
-    ticket: Ticket
+    image_plan: ImagePlan
 
     @property
     def gap(self) -> int:
         """The positions that it spans beyond its tokens."""
-        return int(self.ticket.positions[0, -1]) - len(self.ids)
+        return int(self.image_plan.positions[0, -1]) - len(self.ids)
 
 
 class Prompts:
@@ -60,7 +60,7 @@ class Prompts:
         self, plan: Plan, ids: list[int], item: Mapping[str, Any], rows: dict[str, int | None]
     ) -> Shortened:
         """`ids` stand for the image in a stock prompt. Its markers all stay."""
-        image = LoneImage(self.family, plan, torch.tensor(ids), batch_of_one(self.family, item))
+        image = SingleImagePruner(self.family, plan, torch.tensor(ids), batch_of_one(self.family, item))
         slots, stock = torch.tensor(image.span.positions()), image.positions()
         stays = torch.ones(len(ids), dtype=torch.bool)
         stays[slots] = image.staying()
@@ -70,7 +70,9 @@ class Prompts:
             positions = torch.cat(
                 [stock.index_fill(1, slots, 0)[:, stays], (stock.max() + 1).expand(3, 1)], dim=1
             )
-        return Shortened(image.ids[stays].tolist(), Ticket(plan, rows, image.ids, image.decided, positions))
+        return Shortened(
+            image.ids[stays].tolist(), ImagePlan(plan, rows, image.ids, image.decided, positions)
+        )
 
     def check(self, plan: Plan, ids: list[int], gaps: int) -> None:
         """A whole shortened prompt. `gaps` is the sum of its images'."""

@@ -10,7 +10,7 @@ from typing import Any
 
 from vlmprune.apps.evaluate.sweep.settings import Sweep
 from vlmprune.errors import OptionError
-from vlmprune.measure.journal import Measured
+from vlmprune.measure.measurer import Measured, Treatment
 from vlmprune.methods import Random
 from vlmprune.models.layers import LayerSpec
 from vlmprune.plan.cuts import as_keep, place_cuts, sized_for
@@ -20,17 +20,6 @@ from vlmprune.plan.plan import Plan, check_shared_options, make_plan, plan_for_c
 UNPRUNED, NO_IMAGE = "unpruned", "no image"
 MOST_ARMS = 1000
 ANY_SIZE = 1000  # of tokens and of layers, at which two methods' costs are compared
-
-
-@dataclass(frozen=True)
-class Treatment:
-    """What is done to one question."""
-
-    plan: Plan | None = None
-    image_tokens: int | None = None  # shrink the images until they make about this many
-    share: float = 1.0  # the same as a share of the unpruned model's, by which a video loses frames instead
-    blind: bool = False
-    longest_edge: int | None = None
 
 
 @dataclass(frozen=True)

@@ -14,23 +14,19 @@ from filelock import FileLock, Timeout
 from tqdm import tqdm
 
 from vlmprune.apps.evaluate.requests import Prompting, Question, respond
-from vlmprune.apps.evaluate.responder import ModelResponder
 from vlmprune.apps.evaluate.sweep.arms import Arm, list_arms
 from vlmprune.apps.evaluate.sweep.outputs import FILES, RESULTS_VERSION, write_outputs
 from vlmprune.apps.evaluate.sweep.scoring import Answered, Loaded
 from vlmprune.apps.evaluate.sweep.settings import Sweep
 from vlmprune.apps.evaluate.sweep.summary import summarise
-from vlmprune.apps.evaluate.sweep.trial import Bench, Trial, image_key
 from vlmprune.apps.evaluate.tasks.catalogue import Catalogue
 from vlmprune.errors import InputError, OptionError, VLMPruneError
 from vlmprune.io.chat import images_in
 from vlmprune.io.loading import Checkpoint
 from vlmprune.io.loading.devices import describe_machine
 from vlmprune.io.loading.processes import join_processes
-from vlmprune.measure.encoder_cache import DiskEncoderCache
-from vlmprune.measure.journal import Journal, Measured
 from vlmprune.measure.keys import digest, model_fingerprint
-from vlmprune.models import family_of
+from vlmprune.measure.measurer import Measured, Measurer, MeasuringResponder, image_key
 from vlmprune.models.layers import describe_layers
 
 
@@ -49,18 +45,14 @@ def run_sweep(
         model = checkpoint.load(device, dtype, device_map)
         fingerprint = model_fingerprint(model)
         plans = [arm.plan for arm in arms if arm.plan]
-        features = DiskEncoderCache(
-            checkpoint.family(model), plans, cache_folder or folder / "encoded", fingerprint
-        )
-        journal = Journal(folder / "answers", process)
-        bench = Bench(ModelResponder(model, checkpoint.processor), features, journal, fingerprint)
+        measurer = Measurer(model, checkpoint.processor, plans, fingerprint, folder, cache_folder, process)
         if process == 0 and not (folder / "results.json").exists():
             write_outputs(sweep.to_yaml(folder), None, folder)  # so that a killed sweep can resume from it
 
         prompting = Prompting.of(sweep.frames, sweep.system_prompt, bool(sweep.doc_to_text))
         share = [(task, doc_id) for task in tasks for doc_id in task.requests][process::processes]
         progress = tqdm(share, desc=f"{len(arms)} arms", unit="item", disable=process != 0)
-        done = [(task.name, _answer(bench, task, doc_id, arms, prompting)) for task, doc_id in progress]
+        done = [(task.name, _answer(measurer, task, doc_id, arms, prompting)) for task, doc_id in progress]
         if state is not None:
             done = gather_object(done)
             state.destroy_process_group()
@@ -128,25 +120,28 @@ def _claim(folder: Path, process: int) -> Iterator[None]:
         raise InputError(f"cannot use {error.filename or folder}: {error.strerror or error}") from error
 
 
-def _answer(bench: Bench, task: Loaded, doc_id: int, arms: Sequence[Arm], prompting: Prompting) -> Answered:
+def _answer(
+    measurer: Measurer, task: Loaded, doc_id: int, arms: Sequence[Arm], prompting: Prompting
+) -> Answered:
     """Every arm on one document, back to back, so that a drift in the machine's speed hits them alike."""
-    bench.next_question()
+    measurer.next_question()
     questions = [
         Question(request, {task.task.config.task: task.task.dataset}, prompting)
         for request in task.requests[doc_id]
     ]
-    layers = describe_layers(family_of(bench.model)(bench.model).decoder)
+    layers = describe_layers(measurer.runner.decoder)
     try:
         images = digest([image_key(image) for image in images_in(questions[0].chat)] or doc_id)
         document = Answered(doc_id, images, {}, {})
         measured: dict[str, Measured] = {}
         for name, arm in ((x.name, run) for x in arms for run in x.runs()):
             treatment = arm.treatment(measured, layers)
-            trials = [Trial(bench, treatment, repeat) for repeat in range(questions[0].instance.repeats or 1)]
-            repeats = [respond(questions, trial) for trial in trials]
+            count = questions[0].instance.repeats or 1
+            responders = [MeasuringResponder(measurer, treatment, repeat) for repeat in range(count)]
+            repeats = [respond(questions, responder) for responder in responders]
             document.responses[arm.name] = [list(responses) for responses in zip(*repeats, strict=True)]
-            document.costs[arm.name] = [cost for trial in trials for cost in trial.costs]
-            measured.setdefault(name, trials[0].costs[0])
+            document.costs[arm.name] = [cost for responder in responders for cost in responder.costs]
+            measured.setdefault(name, responders[0].costs[0])
     except VLMPruneError as error:
         raise type(error)(f"task {task.name}, item {doc_id}: {error}") from error
     return document

@@ -4,24 +4,25 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from vlmprune.apps.evaluate.agreement import worst_differences
 from vlmprune.apps.evaluate.sweep.arms import UNPRUNED, Arm
-from vlmprune.apps.evaluate.sweep.scoring import (
-    Answered,
-    Loaded,
+from vlmprune.apps.evaluate.sweep.scoring import Answered, Loaded, score_arm
+from vlmprune.measure.agreement import worst_differences
+from vlmprune.measure.keys import digest
+from vlmprune.measure.measurer import Measured
+from vlmprune.measure.statistics import (
+    Estimate,
     Score,
-    bounded,
+    difference,
     estimate,
     mean_score,
-    score_arm,
+    quality_kept,
     share_of,
 )
-from vlmprune.measure.journal import Measured
-from vlmprune.measure.keys import digest
 
 COSTS = ("image_tokens_layer_average", "cache_bytes", "flops", "seconds")
 SHOWN = ("question", "answer", "unpruned_answer")
@@ -38,10 +39,9 @@ def summarise(
         for arm in arms:
             for run in arm.runs():
                 scratch = str(folder / "metric-files" / f"{run.series[:20]}-{digest(run.name)[:6]}")
-                score = scores.setdefault(run.name, {})[task.name] = score_arm(
-                    task, documents, docs, run.name, scratch
-                )
-                samples += _samples(task, documents, docs, run.name, score)
+                score = score_arm(task, documents, docs, run.name, scratch)
+                scores.setdefault(run.name, {})[task.name] = score
+                samples += _samples(task, documents, docs, run.name, score.by_document)
             if arm.seeds:
                 scores[arm.name][task.name] = mean_score([scores[run.name][task.name] for run in arm.runs()])
 
@@ -79,9 +79,9 @@ def summarise(
 
 
 def _samples(
-    task: Loaded, documents: Sequence[Answered], docs: Sequence[Any], arm: str, score: Score
+    task: Loaded, documents: Sequence[Answered], docs: Sequence[Any], arm: str, scores: Sequence[float | None]
 ) -> Iterator[dict[str, Any]]:
-    for document, doc, value in zip(documents, docs, score.by_document, strict=True):
+    for document, doc, value in zip(documents, docs, scores, strict=True):
         answer, unpruned = _answer(document.responses[arm]), _answer(document.responses[UNPRUNED])
         yield {
             "task": task.name,
@@ -130,18 +130,17 @@ def _arm_summary(
     samples: list[dict[str, Any]],
 ) -> dict[str, Any]:
     own, unpruned = scores[arm.name], scores[UNPRUNED]
+    if arm.name == UNPRUNED:  # it equals itself for certain, so few images add no margin
+        own = {task: replace(score, images=0) for task, score in own.items()}
 
-    def images(task: str) -> int:
-        return 0 if arm.name == UNPRUNED else own[task].images  # it equals itself for certain
-
-    def kept(less: str | None = None) -> dict[str, float | None]:
-        shares = [
-            share_of(own[task], unpruned[task], scores[less][task] if less else None) for task in comparable
-        ]
-        if not shares:
+    def kept(less: str | None = None) -> Estimate:
+        if not comparable:
             return {"value": None, "low": None, "high": None}
-        found = estimate(shares, sum(map(images, comparable)))
-        return found if less else bounded(found, is_agreement=unlabelled.issuperset(comparable))
+        if less is None:
+            return quality_kept(
+                [(own[x], unpruned[x]) for x in comparable], unlabelled.issuperset(comparable)
+            )
+        return estimate([share_of(difference(own[x], scores[less][x]), unpruned[x]) for x in comparable])
 
     leads = {control: kept(less=control) for control in arm.controls}
     by_task = {task: [sample for sample in samples if sample["task"] == task] for task in own}
@@ -158,11 +157,7 @@ def _arm_summary(
         "scores": {
             task: {
                 "value": score.value,
-                "change": estimate(
-                    [(score.value - unpruned[task].value, score.left_out - unpruned[task].left_out)],
-                    images(task),
-                    max(1.0, abs(unpruned[task].value)),
-                ),
+                "change": estimate([difference(score, unpruned[task])], max(1.0, abs(unpruned[task].value))),
             }
             for task, score in own.items()
         },

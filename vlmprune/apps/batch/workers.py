@@ -12,9 +12,11 @@ from vlmprune.errors import VLMPruneError, first_line
 from vlmprune.io.loading.processes import PATIENCE
 
 
-class Team:
+class Workers:
+    """The processes that share one job, as one of them sees them."""
+
     def __init__(self, state: Any) -> None:
-        """`state` is accelerate's, or None for a lone process."""
+        """`state` is accelerate's, or None if there is only one process."""
         self.rank: int = 0 if state is None else state.process_index
         self.size: int = 1 if state is None else state.num_processes
         self._state = state
@@ -27,7 +29,7 @@ class Team:
             return chunks
         parts = [(chunks[rank :: self.size], settings) for rank in range(self.size)]
         received: list[Any] = [None]
-        with _naming_a_lost_peer():
+        with _reporting_a_stopped_worker():
             dist.scatter_object_list(received, parts if self.rank == 0 else None, src=0, group=self._group)
         own, agreed = received[0]
         if differing := [
@@ -67,23 +69,23 @@ class Team:
             if errors:
                 raise errors[0]
         if self._state is not None:
-            with _naming_a_lost_peer():
+            with _reporting_a_stopped_worker():
                 dist.barrier(self._group)
             self._state.destroy_process_group()
 
     def _send(self, result: Any) -> None:
-        with _naming_a_lost_peer():
+        with _reporting_a_stopped_worker():
             dist.send_object_list([result], dst=0, group=self._group)
 
     def _receive(self, rank: int) -> Any:
         received: list[Any] = [None]
-        with _naming_a_lost_peer():
+        with _reporting_a_stopped_worker():
             dist.recv_object_list(received, src=rank, group=self._group)
         return received[0]
 
 
 @contextmanager
-def _naming_a_lost_peer() -> Iterator[None]:
+def _reporting_a_stopped_worker() -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:

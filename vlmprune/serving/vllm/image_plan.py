@@ -12,11 +12,11 @@ from torch import Tensor
 from vlmprune.models import Family
 from vlmprune.plan.plan import Plan, plan_for_call
 
-FIELD = "vlmprune_ticket"
+FIELD = "vlmprune_image_plan"
 
 
 @dataclass(frozen=True)
-class Ticket:
+class ImagePlan:
     plan: Plan
     rows: dict[str, int | None]  # by input: its rows in a batch of images; None for one that is stacked
     ids: Tensor  # what stands for the image in a stock prompt

@@ -1,0 +1,67 @@
+"""Putting the rows of a user's files to the model."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from vlmprune.apps.evaluate.requests import user_turn
+from vlmprune.apps.evaluate.tasks.metrics import METRICS, instructed
+from vlmprune.apps.evaluate.tasks.rows import Row
+from vlmprune.apps.tune.items import by_image
+from vlmprune.io.chat import Chat
+from vlmprune.io.loading import Checkpoint
+from vlmprune.io.loading.devices import describe_machine
+from vlmprune.io.visuals import open_visuals
+from vlmprune.measure.calibration import calibrated
+from vlmprune.measure.comparison import Comparison, Item
+from vlmprune.measure.keys import digest, model_fingerprint
+from vlmprune.measure.measurer import Measurer
+from vlmprune.methods import Focus
+from vlmprune.plan.plan import Plan
+
+
+def open_measurer(model: Any, checkpoint: Checkpoint, plans: Sequence[Plan], folder: Path) -> Measurer:
+    # Stored times are compared with new ones, so they must come from the same machine and versions.
+    fingerprint = digest(model_fingerprint(model), describe_machine(model.device, model.dtype))
+    return Measurer(model, checkpoint.processor, plans, fingerprint, folder)
+
+
+@dataclass(frozen=True)
+class RequestSettings:
+    by_labels: bool  # whether answers are scored against labels, rather than against stock's answers
+    frames: int
+    instruction: str | None = None
+    max_new_tokens: int | None = None  # None for the metric's own
+    dpi: int | None = None
+
+    def chat(self, row: Row) -> Chat:
+        default = METRICS[row.metric].instruction if self.by_labels else ""
+        text = instructed(row.question, default if self.instruction is None else self.instruction)
+        visuals = [x for reference in row.images for x in open_visuals(reference, self.frames, self.dpi)]
+        return (user_turn(text, visuals, self.frames),)
+
+    def comparison(self, measurer: Measurer, rows: Sequence[Row], name: str) -> Comparison:
+        has_markup = measurer.responder.decoder.has_markup
+        groups = [[self._item(row, has_markup) for row in group] for group in by_image(rows)]
+        aggregate = METRICS[rows[0].metric].aggregate if self.by_labels else None
+        return Comparison(measurer, groups, aggregate, name)
+
+    def with_calibrated_focus(
+        self, measurer: Measurer, rows: Sequence[Row], plans: Sequence[Plan]
+    ) -> list[Plan]:
+        """Measure once where the model reads on these rows, and give that to the `focus` of each plan."""
+        first = plans[0].cache
+        assert isinstance(first, Focus)
+        found = calibrated(first, measurer.runner, (measurer.responder.inputs([self.chat(x)]) for x in rows))
+        options = {"layer_shares": found.layer_shares, "head_weights": found.head_weights}
+        return [replace(plan, cache=plan.cache and plan.cache.with_options(options)) for plan in plans]
+
+    def _item(self, row: Row, has_markup: bool) -> Item:
+        metric = METRICS[row.metric]
+        settings = {"max_new_tokens": self.max_new_tokens or metric.max_new_tokens, "do_sample": False}
+        if has_markup and (metric.reads_markup or not self.by_labels):
+            settings["skip_special_tokens"] = False
+        chat = partial(self.chat, row)
+        return Item(row.id, row.images, row.question, row.answers, chat, settings, metric.score)
