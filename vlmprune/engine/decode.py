@@ -4,7 +4,7 @@ Decoding is bound by bookkeeping, so consecutive steps do none. The cache flushe
 and before anything else changes the cache.
 """
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -62,7 +62,7 @@ class DecodeStep:
         attention = StepAttention.of(decoder.config._attn_implementation, matches_stock, compiles)
         decoding = Decoding(attention, self.workspace, expects_more and request.samples == 1)
 
-        members: dict[Hashable, list[PrunedLayer]] = {}
+        members: dict[object, list[PrunedLayer]] = {}
         for layer in layers:
             members.setdefault(layer.group_key, []).append(layer)
         self.groups: list[LayerGroup] = [own[0].group(own, decoding) for own in members.values()]

@@ -24,14 +24,14 @@ def is_looping(tokens: Sequence[int], decode: Callable[[Sequence[int]], str]) ->
     if len(tokens) < LOOP_TOKENS:
         return False
     backwards = np.array(tokens)[::-1]
-    for period in np.flatnonzero(backwards[1 : LONGEST_PERIOD + 1] == backwards[0]) + 1:
+    for period in map(int, np.flatnonzero(backwards[1 : LONGEST_PERIOD + 1] == backwards[0]) + 1):
         differs = np.append(backwards[period:] != backwards[:-period], True)
         span = int(differs.argmax()) + period
         if span >= max(LOOP_TOKENS, LOOP_REPEATS * period):
             passage = tokens[-period:]
             has_equal_cells = len(set(passage)) <= min(MOST_SYMBOLS_IN_A_ROW, period // 2)
             is_row = has_equal_cells or ROW_END.search(decode([*passage, *passage])) is not None
-            return bool(span >= TABLE_ROWS * period) or not is_row
+            return span >= TABLE_ROWS * period or not is_row
     return False
 
 

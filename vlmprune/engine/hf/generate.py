@@ -1,7 +1,7 @@
 """Running `generate` under a plan, and reading from its arguments what no single forward can see."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -164,7 +164,7 @@ def _read_prompt(family: Family, state: BatchState, inputs: dict[str, Any]) -> P
         )
     copies = max(1, len(state.rows) // len(ids))  # the cache may have been repeated for beams
     state = replace(state, rows=state.rows[::copies])
-    real, resent = real_tokens(mask, state, len(ids), new), None
+    real, resent, sizes = real_tokens(mask, state, len(ids), new), None, {}
 
     if seen and family.takes_whole_conversation:
         whole = torch.ones_like(ids, dtype=torch.bool, device="cpu") if mask is None else mask.cpu().bool()
@@ -177,9 +177,16 @@ def _read_prompt(family: Family, state: BatchState, inputs: dict[str, Any]) -> P
             skip_seen_images(family, inputs, decoded, seen)
             merged = [x for x in decoded.get(MERGED, ()) if family.is_token_of(x, ids)[:, seen:].any()]
             decoded = {**inputs, MERGED: merged}
-        images = locate_images(family, ids[:, -new:], real, decoded, state)
+        sizes = _sizes_on_host(pixel_inputs(family, decoded))
+        images = locate_images(family, ids[:, -new:], real, {**decoded, **sizes}, state)
     if family.spatial_positions and inputs.get("position_ids") is None:
         positions = mrope_positions(family, None if given is None else ids[:, -new:], real, decoded, state)
         inputs["position_ids"] = torch.nn.functional.pad(positions, (seen, 0)).to(ids.device)
     embeds = None if embeds is None else embeds[:, -new:]
-    return Prompt(ids[:, -new:], embeds, real, end, images, pixel_inputs(family, decoded), resent)
+    return Prompt(ids[:, -new:], embeds, real, end, images, pixel_inputs(family, decoded), sizes, resent)
+
+
+def _sizes_on_host(pixels: Mapping[str, Any]) -> dict[str, torch.Tensor]:
+    """The tables of image sizes among the pixel inputs, so that reading them again waits for nothing."""
+    tables = {name: x for name, x in pixels.items() if isinstance(x, torch.Tensor) and x.ndim == 2}
+    return {name: x.cpu() for name, x in tables.items() if not x.is_floating_point()}

@@ -35,10 +35,18 @@ def record(request: Request, arguments: Inputs, embeds: Tensor | None, cache: An
     if not isinstance(cache, PrunedCache):
         return
     family, prompt, given = request.family, request.prompt, arguments.get("inputs_embeds")
+    if cache.state.unflushed > 1 and given is None:  # nothing else has touched the cache since the last step
+        cache.history += (arguments["input_ids"],)
+        return
+    _join(cache)
     seen = cache.state.columns - request.last_width
     is_prompt = prompt is None or seen < prompt.end
     ids, copies = arguments.get("input_ids"), request.copies(len(cache.state.rows))
-    source = family.as_decoded(arguments, generating=False) if prompt is None else prompt.pixels
+    source = (
+        family.as_decoded(arguments, generating=False)
+        if prompt is None
+        else {**prompt.pixels, **prompt.sizes}
+    )
     if prompt is None:
         ids = source.get("input_ids")
     elif is_prompt and (ids is None or ids.shape[1] < prompt.ids.shape[1]):
@@ -66,8 +74,16 @@ def record(request: Request, arguments: Inputs, embeds: Tensor | None, cache: An
     cache.history = tokens.numpy() if tokens.is_cpu else tokens, pixels, features
 
 
+def _join(cache: PrunedCache) -> None:
+    """Add the ids of decode steps, which wait behind the three arrays, to the tokens."""
+    if later := cache.history[3:]:
+        tokens = torch.cat([upload(torch.as_tensor(cache.history[0]), later[0].device), *later], dim=1)
+        cache.history = tokens, *cache.history[1:3]
+
+
 def move_to_host(cache: PrunedCache) -> None:
     """Free the ids that decoding has left on the device."""
+    _join(cache)
     cache.history = tuple(x.cpu().numpy() if isinstance(x, Tensor) else x for x in cache.history)
 
 
@@ -98,6 +114,7 @@ def check_continuation(family: Family, cache: Any, inputs: Inputs, ids: Tensor |
     is_real = real[:, :seen].repeat_interleave(copies, dim=0)
     if not torch.equal(is_real.sum(dim=1), was_real.sum(dim=1)):
         return  # so is a mask that pads more or fewer of the cached tokens
+    _join(cache)
     old_tokens, old_pixels, old_features = (_widened(x, seen)[:, start:seen].cpu() for x in cache.history)
     pixels = repeated(_pixel_checksums(family, inputs, tokens))
     features = repeated(_given_features(family, inputs, tokens))

@@ -22,6 +22,7 @@ class Prompt:
     end: int  # a column of the whole conversation
     images: Located
     pixels: Mapping[str, Any]
+    sizes: Mapping[str, Tensor]  # copies on the host of the sizes among `pixels`
     resent_images: Located | None = None  # with those that the cache holds, if all are encoded again
 
     def begins(self, family: Family, inputs: Mapping[str, Any], seen: int, copies: int) -> bool:

@@ -7,7 +7,7 @@ serves every step and request.
 """
 
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from itertools import groupby
 from typing import Any
 
@@ -52,7 +52,7 @@ class BoundedLayer(PrunedLayer):
         return self.is_full
 
     @property
-    def group_key(self) -> Hashable:
+    def group_key(self) -> object:
         keys = self.buffers[0]
         return type(self), keys.device, keys.shape[1], keys.shape[3]
 

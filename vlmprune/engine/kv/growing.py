@@ -1,6 +1,6 @@
 """A cache layer that keeps every new entry."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -23,7 +23,7 @@ class GrowingLayer(PrunedLayer):
         return self.slots.width + self.state.unflushed
 
     @property
-    def group_key(self) -> Hashable:
+    def group_key(self) -> object:
         return type(self), self.slots, self.spec.kind, self.buffers[0].device
 
     @classmethod

@@ -1,7 +1,7 @@
 """What every cache layer with keys has in common: its keys, values and slots, which change together."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -41,7 +41,7 @@ class PrunedLayer(CacheLayerMixin):
 
     @property
     @abstractmethod
-    def group_key(self) -> Hashable:
+    def group_key(self) -> object:
         """Layers with equal keys decode as one group."""
 
     @classmethod

@@ -76,7 +76,8 @@ class SlidingGroup(GrowingGroup):
         if new.offsets is None:
             return last >= new.reach - 1
         offsets = new.offsets.to(self.device)[:, None, :, None]
-        return (last >= offsets) & super()._visible(new, places)
+        causal = super()._visible(new, places)
+        return None if causal is None else causal & (last >= offsets)
 
     def _last_offsets(self) -> Tensor:
         """[batch, kv_heads or 1, 1, slots]: the offset of the last token that sees each; -1 for padding."""
