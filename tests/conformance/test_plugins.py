@@ -32,7 +32,7 @@ from vlmprune import (
     prune,
     register_method,
 )
-from vlmprune.measure.keys import plan_keys
+from vlmprune.measure.keys import plan_key
 from vlmprune.plan import plugins
 from vlmprune.plan.plan import make_plan
 from vlmprune.plan.plugins import load_plugin
@@ -279,7 +279,7 @@ def test_the_key_of_stored_answers_follows_the_source(tmp_path, encoding):
     def key(source):
         (tmp_path / "mine.py").write_bytes(source.replace("\n", "\r\n").encode(encoding))
         load_plugin(tmp_path / "mine.py")
-        return plan_keys(make_plan("keynorm", None, {}))
+        return plan_key(make_plan("keynorm", None, {}))
 
     source = EXAMPLES["keynorm"]
     assert key(source) == key(source) != key(source.replace("(1 /", "(2 /"))
@@ -288,7 +288,7 @@ def test_the_key_of_stored_answers_follows_the_source(tmp_path, encoding):
 def test_the_key_follows_the_code_of_a_class_with_no_file():
     def key(source):
         exec(source, {"__name__": "nowhere"})
-        return plan_keys(make_plan("keynorm", None, {}))
+        return plan_key(make_plan("keynorm", None, {}))
 
     source = EXAMPLES["keynorm"]
     assert key(source) == key(source) != key(source.replace("(1 /", "(2 /"))

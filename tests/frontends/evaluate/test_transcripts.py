@@ -51,9 +51,7 @@ def test_each_page_has_its_own_text_and_one_without_is_named(tmp_path):
 
 def test_a_sweep_scores_answers_against_the_text_layer(tmp_path, monkeypatch, checkpoints):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(
-        "vlmprune.apps.evaluate.responder.ModelResponder.decode", lambda *_: "The quick brown"
-    )
+    monkeypatch.setattr("vlmprune.measure.responder.ModelResponder.decode", lambda *_: "The quick brown")
     flags = ["--prompt", "w1", "--metric", "transcript", "--max-new-tokens", "2", "--controls", "none"]
     pages = typeset("a.pdf", PAGE, "the quick brown")
     command = ["eval", "--tasks", pages, "--model", checkpoints("llava"), "--methods", "grid", *flags]

@@ -15,10 +15,10 @@ from transformers.video_utils import VideoMetadata
 
 from vlmprune import VLMPruneError, VLMPruneWarning
 from vlmprune.apps.cli import main
-from vlmprune.apps.evaluate.responder import ModelResponder
 from vlmprune.io.chat import Turn, placed
 from vlmprune.io.loading import Checkpoint
 from vlmprune.io.video import Video, is_video, open_video
+from vlmprune.measure.responder import ModelResponder
 
 
 def numbers(video):

@@ -10,8 +10,6 @@ from typing import Any
 import datasets
 from lmms_eval.api.task import ConfigurableTask
 
-from vlmprune.apps.evaluate.agreement import AGREEMENT, LONG_ANSWER_TOKENS
-from vlmprune.apps.evaluate.responder import UNLESS_MARKUP
 from vlmprune.apps.evaluate.tasks.entry import TaskEntry
 from vlmprune.apps.evaluate.tasks.generated import GENERATORS, ITEMS
 from vlmprune.apps.evaluate.tasks.metrics import METRICS, instructed
@@ -21,6 +19,8 @@ from vlmprune.errors import OptionError
 from vlmprune.io.documents import resolution
 from vlmprune.io.video import is_video
 from vlmprune.io.visuals import open_visuals
+from vlmprune.measure.agreement import AGREEMENT, LONG_ANSWER_TOKENS
+from vlmprune.measure.responder import UNLESS_MARKUP
 
 
 class LocalTask(ConfigurableTask):

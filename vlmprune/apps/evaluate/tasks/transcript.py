@@ -5,7 +5,7 @@ import unicodedata
 from collections.abc import Sequence
 from itertools import pairwise
 
-from vlmprune.apps.evaluate.agreement import TAG, UNSPACED
+from vlmprune.measure.agreement import TAG, UNSPACED
 
 WORD = re.compile(rf"[{UNSPACED}]|[^\W_{UNSPACED}]+")
 
