@@ -8,17 +8,22 @@ SITE := import sysconfig; print(sysconfig.get_path('purelib'))
 BENCH := $(BIN)/vlmprune bench --methods fastv,lookm,h2o,snapkv,window,focus,divprune,tome
 PYTEST := env OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadgroup
 
-.PHONY: run test lint test-newest test-oldest test-vllm browser latex gpu gpu-kvpress
+.PHONY: run test test-all lint test-newest test-oldest test-vllm browser latex gpu gpu-kvpress
 
 run: .venv/.run
 	$(BIN)/vlmprune run --compare --also auto $(ARGS)
 
-test: lint test-newest test-oldest
+# Every method and family at least once, without real weights or a browser.
+test: lint
+	PROPERTY_EXAMPLES=12 $(PYTEST) --quick
+
+test-all: test-newest test-oldest
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports
 
 test-newest: .venv/.dev browser latex $(OLDEST)/.done
 	$(PYTEST)

@@ -1,4 +1,5 @@
 import gc
+import math
 import os
 from zlib import crc32
 
@@ -20,27 +21,41 @@ settings.load_profile("seeded")
 torch.set_num_threads(1)  # tiny tensors only lose by more
 
 
+SLOW = ("newest_only", "weights", "packaging", "slow")  # the markers that --quick leaves out
+QUICK_CASES = 4  # of each test
+
+
 def pytest_addoption(parser):
-    parser.addoption(
-        "--each-value-once", action="store_true", help="run only cases that bring a new parameter value"
-    )
+    add = parser.addoption
+    add("--each-value-once", action="store_true", help="run only cases that bring a new parameter value")
+    add("--quick", action="store_true", help="run a few cases of each fast test, and each method and family")
 
 
 def pytest_collection_modifyitems(config, items):
-    """For a second transformers: it differs by family and by feature, not by how those are combined."""
-    if not config.getoption("--each-value-once"):
-        return
+    if config.getoption("--each-value-once"):  # a second transformers differs by family and by feature
+        items[:] = _with_new_values([x for x in items if not x.get_closest_marker("newest_only")], _has_turn)
+    elif config.getoption("--quick"):
+        by_test = {}
+        for item in (x for x in items if not any(map(x.get_closest_marker, SLOW))):
+            by_test.setdefault(item.nodeid.partition("[")[0], []).append(item)
+        few = [x for cases in by_test.values() for x in cases[:: math.ceil(len(cases) / QUICK_CASES)]]
+        items[:] = few + _with_new_values(
+            [x for x in items if x.get_closest_marker("matrix")], lambda *_: True
+        )
+
+
+def _with_new_values(items, has_turn):
     seen, kept = set(), []
-    for item in (x for x in items if not x.get_closest_marker("newest_only")):
+    for item in items:
         parameters = getattr(getattr(item, "callspec", None), "params", {})
         values = {
             (item.nodeid.partition("[")[0], *x)
             for x in [("", ""), *((k, repr(v)) for k, v in parameters.items())]
         }
-        if not values <= seen and _has_turn(item.originalname, parameters.get("variant")):
+        if not values <= seen and has_turn(item.originalname, parameters.get("variant")):
             seen |= values
             kept.append(item)
-    items[:] = kept
+    return kept
 
 
 def _has_turn(test, variant):

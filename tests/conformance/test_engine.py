@@ -9,6 +9,7 @@ from transformers.masking_utils import flash_attention_mask
 
 from vlmprune import FastV, Random, last_report, prune, unprune
 from vlmprune.apps.bench.measure import peak_bytes
+from vlmprune.engine.attention.blocks import product
 from vlmprune.engine.attention.masks import causal_mask
 from vlmprune.engine.attention.scores import Attention, grouped, step_probabilities
 
@@ -114,7 +115,7 @@ def test_scores_are_finite_where_float16_products_overflow(autocast):
         received = Attention(queries, keys, torch.arange(9)[None, None], False, 1.0).mass(
             torch.ones(1, 9, dtype=torch.bool)
         )
-        last = step_probabilities(grouped(queries[:, :, -1:], keys) @ keys.mT, None)
+        last = step_probabilities(product(grouped(queries[:, :, -1:], keys), keys.mT), None)
     assert_close(received.sum(-1), torch.full((1, 2), 9.0))
     assert_close(last.sum(-1), torch.ones(1, 2, 2))
 

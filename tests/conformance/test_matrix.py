@@ -32,6 +32,7 @@ SHAPES = {
 }
 
 
+@pytest.mark.matrix
 @pytest.mark.newest_only
 @pytest.mark.parametrize(
     ("variant", "method", "shape"),

@@ -21,7 +21,7 @@ from vlmprune.io.documents import open_pages
 from vlmprune.methods import METHODS
 
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
-pytestmark = pytest.mark.xdist_group("demo")
+pytestmark = [pytest.mark.xdist_group("demo"), pytest.mark.slow]
 # The Space's own program, with changes that spare the tests any reliance on speed. The encoder's n-th pass
 # is said to take n seconds. While a file named "hold" exists, an answer waits at its third token, and while
 # "linger" does, a request stays open after its last results.

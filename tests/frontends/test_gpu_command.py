@@ -20,6 +20,9 @@ from vlmprune import VLMPruneError
 SETUP = {"rehearsal": False, "source": "new"}
 
 
+pytestmark = pytest.mark.slow
+
+
 def statuses(steps):
     return {name: step["status"] for name, step in steps.items()}
 

@@ -25,7 +25,7 @@ from support.videos import write_video
 from vlmprune import last_report, prune
 from vlmprune.apps.cli import main
 
-pytestmark = pytest.mark.xdist_group("serve")
+pytestmark = [pytest.mark.xdist_group("serve"), pytest.mark.slow]
 PLAN = {"method": "sparsevlm+h2o", "keep": 4, "budget": 14}
 
 

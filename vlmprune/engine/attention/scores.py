@@ -203,5 +203,23 @@ def attend_grouped(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | Non
     return output.reshape(*query.shape[:3], -1).transpose(1, 2).contiguous()
 
 
+def attend_with_probabilities(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float
+) -> tuple[Tensor, Tensor]:
+    """One token's attention output, and its probabilities as [batch, kv_heads, group, slots].
+
+    The `mask` is additive. `bmm` is used because `@` on four axes dispatches several more operations.
+    """
+    rows, heads, slots, dim = key.shape
+    logits = torch.bmm(query.reshape(rows * heads, -1, dim), key.flatten(0, 1).mT).view(
+        rows, heads, -1, slots
+    )
+    probabilities = (logits.mul_(scale) if mask is None else torch.add(mask, logits, alpha=scale)).softmax(
+        dim=3
+    )
+    output = torch.bmm(probabilities.flatten(0, 1), value.flatten(0, 1))
+    return output.view(rows, 1, -1, value.shape[3]), probabilities
+
+
 def is_plain_float(query: Tensor) -> bool:
     return query.is_cpu and query.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")

@@ -37,7 +37,7 @@ def generate(request: Request, stock: Callable[..., Any], inputs: dict[str, Any]
         ) from error
     finally:
         for cache in [x for x in request.caches if isinstance(x, PrunedCache)]:  # a reset one is stock again
-            cache.flush()
+            cache.end_generation()
             move_to_host(cache)
             if request.has_drafts:
                 cache.stop_recording_past()

@@ -18,7 +18,12 @@ from torch.nn.functional import pad
 from vlmprune.devices import upload
 from vlmprune.engine.attention.blocks import product
 from vlmprune.engine.attention.formats import additive
-from vlmprune.engine.attention.scores import grouped, is_plain_float, step_probabilities
+from vlmprune.engine.attention.scores import (
+    attend_with_probabilities,
+    grouped,
+    is_plain_float,
+    step_probabilities,
+)
 from vlmprune.engine.attention.step import Backend
 from vlmprune.engine.kv.evictor import EXPIRED, Evictor
 from vlmprune.engine.kv.group import Decoding, LayerGroup, NewTokens
@@ -84,11 +89,14 @@ class BoundedLayer(PrunedLayer):
         for whole in self.storage:
             whole.scatter_(2, slots, whole.narrow(2, self.entries, 1).clone())
 
-    def unstack(self, is_borrowed: bool) -> None:
-        """Take a copy of its slots, and also of its entries if their storage `is_borrowed`."""
-        self.slots, self.stacked = self.slots.map(torch.clone), None
-        if is_borrowed:
-            self._replace([x.clone(memory_format=torch.contiguous_format) for x in self.buffers], self.slots)
+    def free_spare_memory(self) -> None:
+        """Stacking pads the slots of a narrow layer to those of the widest."""
+        if self.stacked is not None:
+            self.slots, self.stacked = self.slots.map(torch.clone), None
+
+    def leave_workspace(self) -> None:
+        self.slots = self.slots.map(torch.clone)
+        self._copy_out()
 
     def change_rows(self, change: Callable[[Tensor], Tensor], rows: list[int], memo: Memo) -> None:
         if self.stacked is None:
@@ -135,9 +143,6 @@ class BoundedGroup(LayerGroup):
         self.slides = [x.spec.slides for x in layers]
         self._track_positions(rows)
         self._plan_for_rows_with_room()
-        # Stacking pads the narrower layers' slots, which is worth its memory only until the answer ends.
-        is_uneven = decoding.expects_more and self.has_room is None and min(widths) < max(widths)
-        self.unstacks = self.workspace is not None or is_uneven
         # Of the step that is running. Without a window or a workspace, they serve every step.
         self.places: Sequence[Tensor] = ()
         self.hidden: Tensor | None = None
@@ -269,13 +274,11 @@ class BoundedGroup(LayerGroup):
         self.masks = self.masks or self._masks(query.dtype)
         mask = self.masks[member]
         if self.evictor.needs_attention and member not in self.observed:  # a layer that shares keys is later
-            logits = product(grouped(query, key), key.mT)
             if is_plain_float(query) and not self.attention.matches_stock:
                 # On a CPU the probabilities also give the output. On a GPU the fused kernel is faster.
-                logits = logits.mul_(scale) if mask is None else torch.add(mask, logits, alpha=scale)
-                self.observed[member] = probabilities = logits.softmax(dim=-1)
-                return (probabilities @ value).view(len(query), 1, -1, value.shape[3]), None
-            self.observed[member], self.scale = logits, scale
+                output, self.observed[member] = attend_with_probabilities(query, key, value, mask, scale)
+                return output, None
+            self.observed[member], self.scale = product(grouped(query, key), key.mT), scale
         return self.attention.attend(backend, query, key, value, mask, scale)
 
     def end_step(self) -> None:
@@ -349,8 +352,8 @@ class BoundedGroup(LayerGroup):
             layer.slots.counts = state.record_shrinking(layer.spec.index, held, bounded, state.columns)
             if widens:
                 layer.view_into(stacked, slice(i * self.heads, (i + 1) * self.heads), layer.entries + 1)
-            if self.unstacks:
-                layer.unstack(is_borrowed=self.workspace is not None)
+            if self.workspace is not None:
+                layer.leave_workspace()
 
 
 def _lowest(priority: Tensor, index: Tensor) -> Tensor:

@@ -139,6 +139,14 @@ class PrunedCache(DynamicCache):
             self.step, self.state.unflushed = None, 0
             self.refresh_report()
 
+    def end_generation(self) -> None:
+        """Flush, and free the memory that only further steps would use."""
+        self.flush()
+        if self.step is None and not self._is_writing and self.last_report is not None:
+            for layer in self.kv_layers:
+                layer.free_spare_memory()
+            self.refresh_report()
+
     def check_idle(self) -> None:
         self.flush()
         if self._is_writing or self.step is not None:

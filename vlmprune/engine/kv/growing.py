@@ -50,8 +50,12 @@ class GrowingLayer(PrunedLayer):
         width = self.entries - self.packed_width
         self.buffers = [x.narrow(2, 0, width) for x in self.storage]
         if is_borrowed or self.storage[0].shape[2] > width + self.idle_slots:
-            self._replace([x.clone(memory_format=torch.contiguous_format) for x in self.buffers], self.slots)
+            self.free_spare_memory()
         self.slots = self._slots_with_new_tokens(memo)
+
+    def free_spare_memory(self) -> None:
+        if self.storage:
+            self._copy_out()
 
 
 def _followed_by_answer(slots: Slots, firsts: tuple[int, ...], count: int) -> Slots:

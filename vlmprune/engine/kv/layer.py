@@ -78,6 +78,9 @@ class PrunedLayer(CacheLayerMixin):
     def end_crop(self, memo: Memo) -> None:
         """Called once the cache has been cropped."""
 
+    def free_spare_memory(self) -> None:
+        """Called when `generate` returns."""
+
     def attend_sparsely(self, query: Tensor, visible: Tensor, scale: float) -> Tensor | None:
         """One token's attention output if the layer reads only some of its entries, and otherwise None."""
         return None
@@ -208,6 +211,10 @@ class PrunedLayer(CacheLayerMixin):
 
     def _replace(self, buffers: list[Tensor], slots: Slots) -> None:
         self.buffers, self.slots, self.storage = buffers, slots, []
+
+    def _copy_out(self) -> None:
+        """Hold the entries in tensors of their own size, and give up the storage."""
+        self._replace([x.clone(memory_format=torch.contiguous_format) for x in self.buffers], self.slots)
 
     def keep(self, chosen: Tensor, slots: Slots) -> None:
         """Keep only the `chosen` slots, in new tensors, so that the rest is really freed."""
