@@ -27,7 +27,7 @@ def statuses(steps):
     return {name: step["status"] for name, step in steps.items()}
 
 
-@pytest.mark.skipif(not OLDEST.exists(), reason="make test installs transformers 5.17")
+@pytest.mark.skipif(not OLDEST.exists(), reason="make test-all installs transformers 5.17")
 def test_a_rehearsal_needs_no_install_and_only_the_usual_packages(tmp_path):
     def python(*words):
         done = subprocess.run(
