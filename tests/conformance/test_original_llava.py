@@ -206,6 +206,7 @@ def test_what_the_package_would_get_wrong_is_refused(saved, live, monkeypatch, n
         generate(prune(live, "fastv"), package_inputs(saved, (IMAGES, "Which?"), (IMAGES[:1], "What?")))
 
 
+@pytest.mark.slow
 def test_commands_need_no_package_and_name_a_missing_weight(saved, tmp_path, capsys):
     blocked = "import sys; sys.modules['llava'] = None; from vlmprune.apps.cli import main; sys.exit(main())"
     if "anyres" not in saved[0].config.image_aspect_ratio:

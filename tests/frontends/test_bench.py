@@ -48,6 +48,7 @@ def test_shapes_with_a_packed_encoder_have_the_true_sizes(name, billions):
 
 
 @pytest.mark.parametrize("name", ["qwen3-vl-cpu", "qwen3.5-cpu"])
+@pytest.mark.slow
 def test_the_flop_ratio_of_a_page_includes_its_encoder(name, capsys, tmp_path, monkeypatch):
     monkeypatch.setitem(SHAPES, name, replace(SHAPES[name], tower=SHAPES[name].tower | {"depth": 1}))
     page = Image.new("RGB", (128, 192), "white")
@@ -98,6 +99,7 @@ def test_counts_and_limits_on_a_ragged_batch(capsys):
 
 
 @pytest.mark.parametrize("variant", ["idefics3", "qwen3-vl", "gemma3"])
+@pytest.mark.slow
 def test_any_model_by_name(variant, tmp_path, capsys):
     flags = [
         "--model",
@@ -113,6 +115,7 @@ def test_any_model_by_name(variant, tmp_path, capsys):
     assert "It removed nothing: keep=1.0" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_the_vision_stage_and_auto(tmp_path, capsys):
     flags = ["--model", save_checkpoint(tmp_path, "idefics3"), "--rounds", "1", "--decode-rounds", "1"]
     _, arms = bench(capsys, *flags, "--methods", "auto,tome+snapkv,novel")

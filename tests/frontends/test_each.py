@@ -175,6 +175,7 @@ def test_out_of_memory_halves_the_batch_but_one_huge_page_does_not(each, batches
     assert batches[-1] == PAGES[4:]
 
 
+@pytest.mark.slow
 def test_a_killed_run_resumes_in_two_processes_with_nothing_lost_or_doubled(each, command):
     write_pages("in/long.tiff", [drawing(n, (32, 32)) for n in range(41)])
     each("--out", "whole.jsonl")

@@ -140,6 +140,7 @@ def test_a_command_with_no_method_takes_it_and_says_so(shipped, capsys, flags, k
     assert (json.loads(out)["report"]["image_tokens_out"], "the plan saved with" in err) == (kept, says_so)
 
 
+@pytest.mark.slow
 def test_bench_takes_it_too(shipped, capsys):
     assert main(["bench", "--model", shipped, "--rounds", "1", "--decode-rounds", "1", "--json"]) == 0
     out, err = capsys.readouterr()

@@ -37,6 +37,7 @@ NO_LAUNCH = {
     "lift_fresh",
     "set_",
     "resize_",
+    "_fused_sdp_choice",
 }
 SHAPE_ONLY = {"expand_as", "view_as", "reshape_as"}
 INDEXING = {"__getitem__", "__setitem__", "index_put", "index_put_"}

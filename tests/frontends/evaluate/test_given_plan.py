@@ -134,6 +134,7 @@ def test_long_answers_are_shown_where_they_differ_most(monkeypatch):
     assert len(lines) < 12 and max(map(len, lines)) <= 80
 
 
+@pytest.mark.slow
 def test_our_warnings_show_and_the_callers_filters_stay_whoever_imports_lmms_eval(questions):
     """In a fresh process, as it is the first import that silences them."""
     questions.write_text(json.dumps({"image": "0.png", "question": "w1 " * 2100, "answers": ["w2"]}))

@@ -150,6 +150,7 @@ def flat(logged):
     return [row if isinstance(row, str) else row[0] for row in logged]
 
 
+@pytest.mark.slow
 def test_lmms_evals_command_fails_on_a_bad_option(questions, checkpoints):
     Path("mine.yaml").write_text(TASK.format(source=questions))
     done, _ = lmms_eval(f"pretrained={checkpoints('llava')},method=fastv,kep=0.5", "out")
@@ -157,6 +158,7 @@ def test_lmms_evals_command_fails_on_a_bad_option(questions, checkpoints):
     assert "did you mean 'keep'" in done.stderr
 
 
+@pytest.mark.slow
 def test_lmms_evals_command_in_two_processes_gives_the_answers_of_one(questions, checkpoints):
     Path("mine.yaml").write_text(TASK.format(source=questions))
     arguments = (

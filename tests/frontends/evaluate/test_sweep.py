@@ -72,6 +72,7 @@ def count_calls(monkeypatch, owner, name):
 @pytest.mark.parametrize(
     "variant", ["onevision", "video-llava", "qwen3-vl", "internvl", "gemma3", "smolvlm", "qwen3.5", "gemma4"]
 )
+@pytest.mark.slow
 def test_other_families_answer_of_images_and_video_as_they_do_live(sweep, questions, checkpoints, variant):
     write_video(questions.parent / "clip.mp4", 9)
     rows = [json.loads(line) for line in questions.read_text().splitlines()][1:3]
@@ -145,6 +146,7 @@ def test_a_layer_average_is_solved_for_each_item(sweep):
     assert "missed its target on 1 of 7" in " ".join(results["notes"])
 
 
+@pytest.mark.slow
 def test_each_image_is_encoded_once_and_its_time_still_counts(sweep, monkeypatch):
     encodings = count_calls(monkeypatch, encoder_cache, "encode")
     ticks = iter(range(0, 10**6, 100))
@@ -189,6 +191,7 @@ def test_the_resize_control_picks_the_nearest_size_that_the_processor_makes(size
         assert (found or 96) == edge
 
 
+@pytest.mark.slow
 def test_a_killed_sweep_resumes_with_nothing_lost_or_run_twice(sweep, arguments, monkeypatch):
     runs = count_calls(monkeypatch, Measurer, "_run")
     whole = sweep(*FLAGS, out="whole")
@@ -241,6 +244,7 @@ def test_a_changed_question_or_plan_is_run_again_and_nothing_else(sweep, questio
     assert len(runs) == 2 + 7
 
 
+@pytest.mark.slow
 def test_two_processes_give_the_results_of_one(sweep, arguments):
     launcher = [
         "torch.distributed.run",
@@ -347,6 +351,7 @@ def test_the_interval_of_the_score_kept_covers_the_truth_95_times_in_100():
     assert 0.92 <= covered / 400 <= 0.98
 
 
+@pytest.mark.slow
 def test_stored_features_give_plans_in_the_encoder_their_direct_answers(sweep, checkpoints):
     flags = [
         "--methods",

@@ -65,6 +65,7 @@ def answers(results):
     ("name", "options"),
     [("fold", {"keep": 3, "weight": 0.9}), ("salient", {"keep": 3}), ("keynorm", {"budget": 8})],
 )
+@pytest.mark.slow
 def test_an_example_answers_alike_through_prune_eval_and_lmms_eval(sweep, checkpoints, name, options):
     flags = [word for key, value in options.items() for word in (f"--{key}", str(value))]
     results = sweep(*TASKS, "--methods", name, *flags, "--controls", "none", "--plugin", "mine.py")
@@ -146,6 +147,7 @@ def test_methods_lists_a_plug_ins_options(sweep, capsys):
     assert fold["options"]["weight"]["default"] == 0.5 and fold["options"]["k"]["default"] == 2
 
 
+@pytest.mark.slow
 def test_lists_of_options_and_seeds(sweep, questions):
     questions.write_text(
         questions.read_text().replace('"answers": [', '"answers": ["w59", ')

@@ -96,6 +96,7 @@ class TestEachMethod:
         assert_as_defined(method, 20, found)
 
     @needs_triton
+    @pytest.mark.slow
     def test_in_triton(self, method, interpreted):
         assert_as_defined(method, None, interpreted["whole", method], SHORT_ROWS)
 

@@ -27,7 +27,8 @@ from vlmprune.models.base import MERGED, Family, Inputs
 
 EMBEDDED = 1 << 62  # this bit is set in a checksum, and in no id
 FEATURE_WIDTH = 8
-BLOCK = 1 << 21  # values that are summed at once, which bounds the temporary memory
+# The values that are summed at once. That bounds the temporary memory, and on a device the launches.
+CPU_BLOCK, DEVICE_BLOCK = 1 << 16, 1 << 21
 
 
 def record(request: Request, arguments: Inputs, embeds: Tensor | None, cache: Any) -> None:
@@ -218,7 +219,9 @@ def _line_checksums(family: Family, values: Tensor) -> Tensor:
     width, dtype = values.shape[-1], family.model.dtype
     weights, blocks = (
         _weights(width, 0, values.device),
-        values.detach().reshape(-1, width).split(BLOCK // width),
+        values.detach()
+        .reshape(-1, width)
+        .split(max(1, (CPU_BLOCK if values.is_cpu else DEVICE_BLOCK) // width)),
     )
     sums = [(x.to(dtype).float().contiguous().view(torch.int32) * weights).sum(dim=1) for x in blocks]
     return torch.cat(sums).view(*values.shape[:-1], 1)
