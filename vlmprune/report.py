@@ -82,6 +82,16 @@ class EncoderReport:
         )
 
 
+@dataclass(frozen=True)
+class DraftReport:
+    passes: int  # of the decoder, after the prompt's
+    accepted_tokens: int
+    rejected_tokens: int
+
+    def __str__(self) -> str:
+        return f"{self.accepted_tokens} tokens accepted and {self.rejected_tokens} rejected, in {self.passes} passes"
+
+
 @dataclass(frozen=True, repr=False)
 class Report:
     """Counts from one request, summed over its rows. docs/reference.md defines each field."""
@@ -100,6 +110,7 @@ class Report:
     reason: str | None = None
     notes: tuple[str, ...] = ()
     encoder: EncoderReport | None = None
+    drafts: DraftReport | None = None
 
     @property
     def flop_ratio(self) -> float:
@@ -111,6 +122,7 @@ class Report:
         }
         del plain["rows"]
         plain["encoder"] = self.encoder and asdict(self.encoder)
+        plain["drafts"] = self.drafts and asdict(self.drafts)
         rows = [row.to_dict() for row in self.rows]
         return {"version": REPORT_VERSION, **plain, "flop_ratio": self.flop_ratio, "rows": rows}
 
@@ -132,6 +144,8 @@ class Report:
             share = self.cache_bytes / self.stock_cache_bytes
             lines.append(("cache entries", _entries(self.cache_entries)))
             lines.append(("cache memory", f"{self.cache_bytes / 2**20:.2f} MiB, {share:.0%} of stock"))
+        if self.drafts:
+            lines.append(("drafts", str(self.drafts)))
         if self.reason:
             lines.append(("nothing removed", self.reason))
         lines += [("note", note) for note in self.notes]

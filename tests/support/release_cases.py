@@ -102,6 +102,7 @@ def _summary(logits, cache, report):
         [[_in_window(head, layer.spec.window) for head in row] for row in layer.positions.tolist()]
         for layer in cache.layers
     ]
+    report.pop("drafts", None)
     for row in report["rows"]:
         row.pop("encoder", None)
     return {

@@ -20,6 +20,7 @@ from vlmprune.engine.kv.cache import PrunedCache
 from vlmprune.engine.kv.group import Decoding, LayerGroup, NewTokens
 from vlmprune.engine.kv.keyless import StaticStates
 from vlmprune.engine.kv.layer import PrunedLayer
+from vlmprune.engine.kv.rewind import Rewind
 from vlmprune.engine.kv.slots import Memo
 from vlmprune.engine.kv.state import BatchState
 from vlmprune.engine.kv.workspace import Workspace
@@ -37,12 +38,10 @@ def can_decode(state: BatchState, decoder: Any, inputs: Mapping[str, Any]) -> bo
 def decode(
     request: Request, cache: PrunedCache, inputs: Mapping[str, Any], stock: Stock, expects_more: bool
 ) -> Any:
-    """Run one token for each row. Unless the caller `expects_more` steps, the cache is flushed at once."""
+    """Write new tokens to each row. They become part of the conversation through `cache.advance`."""
     with cache.writing():
         step = cache.step = cache.step or DecodeStep(request, cache, inputs, expects_more)
-        output = step.run(request, cache, stock, inputs)
-    cache.advance(flushes=not expects_more)
-    return output
+        return step.run(request, cache, stock, inputs)
 
 
 class DecodeStep:
@@ -58,9 +57,10 @@ class DecodeStep:
         compiles = request.compiled_step is not None and expects_more and allows_shortcuts(decoder, inputs)
         compiles = compiles and all(layer.can_compile for layer in layers)
         self.workspace = Workspace.borrow(decoder, self) if compiles else None
-        matches_stock = not state.has_lost and not all(layer.is_full for layer in layers)
+        is_plain = request.speculation is None and not all(layer.is_full for layer in layers)
+        matches_stock = is_plain and not state.has_lost
         attention = StepAttention.of(decoder.config._attn_implementation, matches_stock, compiles)
-        decoding = Decoding(attention, self.workspace, expects_more and request.samples == 1)
+        decoding = Decoding(attention, self.workspace, expects_more and not request.reorders_rows)
 
         members: dict[object, list[PrunedLayer]] = {}
         for layer in layers:
@@ -76,6 +76,8 @@ class DecodeStep:
         self.homes = {spec.index: homes[spec.source] for spec in state.layers if spec.source is not None}
 
         self.written = [0] * len(state.rows)  # by row: the tokens that it has gained
+        self.state = state
+        self.rewind: Rewind | None = None  # while recurrent layers hold tokens that may be taken back
         self.states: StaticStates | None = None
         self.offsets: Tensor | None = None  # in a compiled step, `written` on the device
         if self.workspace is not None:
@@ -98,6 +100,8 @@ class DecodeStep:
                 group.check()
             output[CACHE_KEYWORD], request.has_compiled = cache, True
             return output
+        if count > 1 and cache.recurrent_layers:
+            self.rewind = Rewind(cache.recurrent_layers, request.family.decoder, firsts[0], count)
         first, offsets = firsts[0] if min(firsts) == max(firsts) else None, None
         if first is None or count > 1:
             offsets = upload(torch.tensor(firsts)[:, None] + torch.arange(count), embeds.device)
@@ -123,15 +127,22 @@ class DecodeStep:
             group.end_step()
         return output
 
-    def take_back(self, counts: Sequence[int]) -> None:
-        """Forget the newest `counts` tokens of each row. A cache that evicts at each step cannot do this."""
-        self.written = [written - count for written, count in zip(self.written, counts, strict=True)]
+    def take_back(self, kept: Sequence[int]) -> None:
+        """Forget all but the first `kept` tokens that each row has gained.
+
+        A bounded layer cannot do this, and recurrent layers need every row to keep equally many.
+        """
+        self.written, rewind, self.rewind = list(kept), self.rewind, None
+        if rewind is not None:
+            rewind.to(kept[0])
 
     # The decoder's layers call these three.
 
     def enter_layer(self, layer: int, hidden: Tensor, inputs: dict[str, Any]) -> Tensor:
         if self.states is not None:
             self.states.hand_to(layer, inputs)
+        elif self.rewind is not None:
+            self.rewind.enter_layer(layer, hidden)
         return hidden
 
     def update(self, key: Tensor, value: Tensor, layer: int, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
@@ -145,6 +156,7 @@ class DecodeStep:
         return group.attend(member, backend, query, key, value, scale)
 
     def flush(self) -> None:
+        self.take_back([self.state.unflushed] * len(self.written))
         memo: Memo = {}
         for group in self.groups:
             group.flush(memo)

@@ -5,6 +5,7 @@ from contextlib import nullcontext
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from vlmprune.engine.compat import given_cache
 from vlmprune.engine.decode import can_decode, decode
@@ -20,13 +21,12 @@ def decoder_forward(
     request: Request, arguments: Mapping[str, Any], inputs: dict[str, Any], stock: Stock
 ) -> Any:
     """`arguments` are what the model was called with, and `inputs` what it passed to its `stock` decoder."""
-    if continues_answer(request, inputs):
-        cache = given_cache(inputs)
-        # A caller that reads the cache between steps gets views of it after a flush, and otherwise copies.
+    cache = given_cache(inputs)
+    if request.is_drafting:  # see speculative.py
+        return decode(request, cache, inputs, stock, expects_more=True)
+    if continues_answer(request, cache, inputs, inputs.get("inputs_embeds")):
         output = decode(request, cache, inputs, stock, expects_more=not cache.state.is_watched)
-        request.note_forward(cache, 1)
-        if cache.state.is_watched:
-            request.report(cache.last_report)
+        accept_token(request, cache)
         return output
 
     context, work = describe(request, arguments, inputs), Work()
@@ -38,6 +38,7 @@ def decoder_forward(
         if inputs.get("position_ids") is None:
             inputs["position_ids"] = torch.full((1, 1), context.state.columns, device=context.embeds.device)
         output = decode(request, context.cache, inputs, stock, expects_more=False)
+        context.cache.advance(flushes=True)
     else:
         with nullcontext() if context.cache is None else context.cache.writing():
             context.state.advance(context.spans)
@@ -48,12 +49,20 @@ def decoder_forward(
     return output
 
 
-def continues_answer(request: Request, inputs: Mapping[str, Any]) -> bool:
+def accept_token(request: Request, cache: PrunedCache) -> None:
+    """Add the token that `generate` has fed to the conversation."""
+    # A caller that reads the cache between steps gets views of it after a flush, and otherwise copies.
+    cache.advance(flushes=cache.state.is_watched)
+    request.note_forward(cache, 1)
+    if cache.state.is_watched:
+        request.report(cache.last_report)
+
+
+def continues_answer(request: Request, cache: Any, inputs: Mapping[str, Any], fed: Tensor | None) -> bool:
     """Whether `generate` is feeding the next token of its answer, which needs no checks."""
-    cache, embeds = given_cache(inputs), inputs.get("inputs_embeds")
     if not isinstance(cache, PrunedCache) or cache not in request.caches:
         return False
-    if embeds is None or embeds.shape[:2] != (len(cache.state.rows), 1):
+    if fed is None or fed.shape[:2] != (len(cache.state.rows), 1):
         return False
     return cache.step is not None or (
         request.prompt is not None

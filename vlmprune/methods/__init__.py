@@ -10,6 +10,7 @@ from vlmprune.methods.cache.lookm import LookM
 from vlmprune.methods.cache.mixkv import MixKV
 from vlmprune.methods.cache.snapkv import SnapKV
 from vlmprune.methods.cache.window import Window
+from vlmprune.methods.exact import Exact
 from vlmprune.methods.selection import select
 from vlmprune.methods.tokens.base import ImageTokens, TokenMethod
 from vlmprune.methods.tokens.cdpruner import CDPruner
@@ -54,7 +55,9 @@ _TOKENS = (
     Grid,
 )
 _CACHE = (LookM, H2O, SnapKV, MixKV, Window, Focus, KIVI)
-METHODS: dict[str, type[Method]] = {method.name: method for method in (Auto, *_VISION, *_TOKENS, *_CACHE)}
+METHODS: dict[str, type[Method]] = {
+    method.name: method for method in (Exact, Auto, *_VISION, *_TOKENS, *_CACHE)
+}
 ALIASES = {"sink": "window"}
 
 __all__ = [
@@ -70,6 +73,7 @@ __all__ = [
     "CacheMethod",
     "DivPrune",
     "Entries",
+    "Exact",
     "FastV",
     "Feather",
     "Focus",

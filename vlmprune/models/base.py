@@ -64,6 +64,7 @@ class Family(ABC):
     def __init__(self, model: Any, processor: Any = None) -> None:
         self.model, self.config = model, model.config
         self.token_ids = self._token_ids()
+        self.tokenizer = getattr(processor, "tokenizer", None)  # for predictions that are given as text
         decoder = self.config.get_text_config().model_type
         if self.decoders and decoder not in self.decoders:
             raise UnsupportedError(

@@ -9,7 +9,7 @@ from inspect import isabstract
 from typing import Any
 
 from vlmprune.errors import OptionError, suggestion
-from vlmprune.methods import ALIASES, METHODS, Auto, CacheMethod, Method, TokenMethod, VisionMethod
+from vlmprune.methods import ALIASES, METHODS, Auto, CacheMethod, Exact, Method, TokenMethod, VisionMethod
 from vlmprune.methods.auto import UNMEASURED, late_cut
 from vlmprune.methods.cache.quantising import Quantiser
 from vlmprune.models import Family
@@ -36,10 +36,12 @@ class Plan:
     cache: CacheMethod | Quantiser | None = None
     vision: VisionMethod | None = None
     auto: Auto | None = None  # until the plan is `fitted`
+    exact: Exact | None = None  # in place of all the others
 
     @property
     def methods(self) -> list[Method]:
-        return [method for method in (self.auto, self.vision, self.tokens, self.cache) if method is not None]
+        stages = self.exact, self.auto, self.vision, self.tokens, self.cache
+        return [method for method in stages if method is not None]
 
     @property
     def name(self) -> str:
@@ -206,7 +208,7 @@ def _parse_methods(spec: object) -> list[Method]:
     for part in spec if isinstance(spec, list | tuple) else [spec]:
         if isinstance(part, str):
             methods += [_method_named(name) for name in part.split("+")]
-        elif isinstance(part, Auto | VisionMethod | TokenMethod | CacheMethod | Quantiser):
+        elif isinstance(part, Exact | Auto | VisionMethod | TokenMethod | CacheMethod | Quantiser):
             part.check_needs()
             methods.append(part)
         elif isinstance(part, type) and issubclass(part, Method) and not isabstract(part):
@@ -221,6 +223,8 @@ def _parse_methods(spec: object) -> list[Method]:
             raise OptionError(
                 f"{' and '.join(rivals)} act in the same stage ({stage}); a plan takes one of them"
             )
+    if len(methods) > 1 and any(isinstance(method, Exact) for method in methods):
+        raise OptionError("exact removes nothing, so no method can join it; prediction= works under any plan")
     others = [method.name for method in methods if method.stage in ("vision", "tokens")]
     if others and any(isinstance(method, Auto) for method in methods):
         raise OptionError(f"auto chooses what {others[0]} would: it can be joined only by a cache method")
@@ -264,7 +268,8 @@ def _route(key: str, methods: list[Method]) -> tuple[Method, str]:
     if owners:
         qualified = " or ".join(f"{method.name}.{name}" for method in owners)
         raise OptionError(f"option {name!r} fits more than one method: write {qualified}")
-    hint = suggestion(name, [known for method in methods for known in method.options()])
+    own = [known for method in methods for known in method.options()]
+    hint = suggestion(name, own) if own else "it takes no options"
     if elsewhere := [other for other, method in known_methods().items() if name in method().options()]:
         hint = f"it belongs to {', '.join(elsewhere)}; {hint}"
     raise OptionError(f"{names} has no option {key!r}; {hint}")

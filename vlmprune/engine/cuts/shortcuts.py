@@ -28,10 +28,10 @@ def allows_shortcuts(decoder: Any, inputs: Mapping[str, Any]) -> bool:
         return False
     embeds = inputs.get("inputs_embeds")
     is_one_step = embeds is not None and embeds.shape[1] == 1  # it has no other token to skip
-    return is_one_step or not _rounds_tokens_together(decoder)
+    return is_one_step or not rounds_tokens_together(decoder)
 
 
-def _rounds_tokens_together(decoder: nn.Module) -> bool:
+def rounds_tokens_together(decoder: nn.Module) -> bool:
     """LLM.int8() keeps a feature in 16 bits for every token of a call if it is an outlier in any."""
     kind = getattr(sys.modules.get("bitsandbytes.nn"), "Linear8bitLt", None)
     return kind is not None and any(isinstance(x, kind) and x.state.threshold > 0 for x in decoder.modules())

@@ -5,7 +5,7 @@ from contextlib import ExitStack, contextmanager
 
 from torch import nn
 
-from vlmprune.engine.hf.encoder_hooks import RUNNING
+from vlmprune.engine.hf.encoder_hooks import RUNNING, needs_encoder_hooks
 from vlmprune.engine.hf.hooks import ATTRIBUTE, LOCK, Hooks
 from vlmprune.engine.hf.scope import setting
 from vlmprune.engine.vision.encoder import EncoderPass
@@ -19,7 +19,7 @@ def current_plan(model: nn.Module) -> tuple[Plan, Family] | None:
 
 
 def set_plan(plan: Plan, family: Family) -> None:
-    with LOCK, _attached(family, with_encoder=plan.encoder is not None) as hooks:
+    with LOCK, _attached(family, with_encoder=needs_encoder_hooks(plan, family)) as hooks:
         hooks.mend(also_covered=True)
         hooks.warned = hooks.warned if plan == hooks.plan else []
         hooks.plan, hooks.family = plan, family.bound_to(None)

@@ -4,6 +4,7 @@ import weakref
 from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
 from functools import partial
+from inspect import ismethod
 from itertools import accumulate, islice
 from typing import Any
 
@@ -22,12 +23,24 @@ from vlmprune.engine.vision.base import EncoderPass
 from vlmprune.engine.vision.encoder import encoder_pass
 from vlmprune.engine.vision.outputs import OUTPUTS_ATTRIBUTE
 from vlmprune.engine.vision.packed import PackedPass
-from vlmprune.models.base import Family, modality_of
+from vlmprune.engine.vision.repeats import encode_distinct_images, encode_distinct_tiles
+from vlmprune.errors import UnsupportedError
+from vlmprune.models.base import IMAGE, Family, modality_of
+from vlmprune.plan.plan import Plan
 from vlmprune.spans import ImageSpan
 
 RUNNING: ContextVar[EncoderPass | None] = ContextVar("encoder pass", default=None)
 ENCODER_TAP = "vlmprune_encoder"
 PACKING_ARGUMENTS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "position_ids")
+
+
+def needs_encoder_hooks(plan: Plan, family: Family) -> bool:
+    if plan.exact is None or not family.has_encoder:
+        return plan.encoder is not None
+    try:
+        return all(map(family.tower, family.token_ids))
+    except UnsupportedError:  # a family need not describe its encoder, which then encodes repeats too
+        return False
 
 
 def attach_encoder(attachment: Attachment, family: Family) -> None:
@@ -54,6 +67,13 @@ def _encode(
     modality: str, owner: Attachment, module: nn.Module, original: Method, inputs: dict[str, Any]
 ) -> Any:
     _, request, arguments = scope_of(owner)
+    # Replayed features stand in for the method, and need all the images at once.
+    if request is not None and request.plan.exact and not request.family.encodes_tiles and ismethod(original):
+        return (
+            encode_distinct_images(request.family, original, inputs)
+            if modality == IMAGE
+            else original(**inputs)
+        )
     # A pass may be running already: get_video_features can call get_image_features.
     if RUNNING.get() is not None or request is None or (plan := request.plan.encoder) is None:
         return original(**inputs)
@@ -99,6 +119,9 @@ def _images_that_end_a_row(
 
 def _enter_tower(owner: Attachment, module: nn.Module, original: Method, inputs: dict[str, Any]) -> Any:
     if (running := RUNNING.get()) is None:
+        request = scope_of(owner).request
+        if request is not None and request.plan.exact and request.family.encodes_tiles:
+            return encode_distinct_tiles(original, inputs)
         return original(**inputs)
     running.enter(inputs)
     with running.without_checkpointing():

@@ -9,6 +9,7 @@ import torch
 
 from vlmprune.engine.compat import given_cache
 from vlmprune.engine.compiled import compiled_step
+from vlmprune.engine.hf.drafts import prepare_drafts, with_drafts
 from vlmprune.engine.hf.embeddings import identify_tokens
 from vlmprune.engine.hf.history import check_continuation, move_to_host
 from vlmprune.engine.hf.pixels import pixel_inputs, skip_seen_images
@@ -44,7 +45,9 @@ def generate(request: Request, stock: Callable[..., Any], inputs: dict[str, Any]
         if isinstance(request.cache, PrunedCache):
             request.report(request.cache.last_report)
     if request.last_report is not None:
-        request.report(with_warning(request, request.last_report))
+        if isinstance(request.cache, PrunedCache):
+            request.cache.last_report = with_drafts(request, request.last_report)
+        request.report(with_warning(request, with_drafts(request, request.last_report)))
     return output
 
 
@@ -97,6 +100,7 @@ def _prepare(request: Request, inputs: dict[str, Any]) -> None:
         raise UnsupportedError("assisted decoding would feed a cache's tokens to it again: pass no cache")
 
     request.samples = max(setting("num_beams") or 1, setting("num_return_sequences") or 1)
+    request.reorders_rows = (setting("num_beams") or 1) > 1
     request.has_custom_loop = inputs.get("custom_generate") is not None
     if inputs.get("attention_mask") is None and not request.family.takes_whole_conversation:
         _infer_mask(inputs, setting("pad_token_id"), setting("eos_token_id"))
@@ -108,6 +112,8 @@ def _prepare(request: Request, inputs: dict[str, Any]) -> None:
     if (compile_config := setting("compile_config")) is not None and not setting("disable_compile"):
         request.compiled_step = compiled_step(compile_config, state, decoder.config._attn_implementation)
         inputs.pop("compile_config", None)  # or generate would warn that it cannot compile this cache
+
+    prepare_drafts(request, state, inputs, setting)
 
     if (chunk_size := setting("prefill_chunk_size")) is not None:
         # Chunked in the decoder, where the whole prompt is known. Stock chunking on 5.17 drops the pixels.

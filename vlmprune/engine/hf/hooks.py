@@ -3,15 +3,16 @@
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 from torch import nn
 from transformers import GenerationMixin
 
-from vlmprune.engine.compat import CACHE_KEYWORD, PASS_KEYWORD
-from vlmprune.engine.forward import decoder_forward
+from vlmprune.engine.compat import CACHE_KEYWORD, PASS_KEYWORD, given_cache
+from vlmprune.engine.forward import accept_token, continues_answer, decoder_forward
 from vlmprune.engine.hf import guards, history, tap
-from vlmprune.engine.hf.encoder_hooks import attach_encoder
+from vlmprune.engine.hf.encoder_hooks import attach_encoder, needs_encoder_hooks
 from vlmprune.engine.hf.generate import generate, reread_prompt
 from vlmprune.engine.hf.inputs import prepare_forward
 from vlmprune.engine.hf.scope import OUTSIDE, SCOPE, Scope, scope_of, setting
@@ -139,7 +140,7 @@ class Hooks(Attachment):
                     )
             if plan is not None:
                 guards.refuse_graph_capture()
-                self.attach(family, with_encoder=plan.encoder is not None)
+                self.attach(family, with_encoder=needs_encoder_hooks(plan, family))
             with LOCK:
                 self.mend()
             yield (
@@ -160,7 +161,10 @@ class Hooks(Attachment):
             self._request(model, inputs.pop("pruning", None)) as request,
             setting(SCOPE, Scope(self, request)),
         ):
-            return original(**inputs) if request is None else generate(request, original, inputs)
+            if request is not None:
+                return generate(request, original, inputs)
+            inputs.pop("prediction", None)  # it never changes an answer, so the stock model can do without
+            return original(**inputs)
 
     def _repeat_features(self, model: Any, original: Method, inputs: dict[str, Any]) -> Any:
         """transformers' general version keeps each row's images together."""
@@ -179,6 +183,13 @@ class Hooks(Attachment):
         if request is not None and own is not request and request.awaits_its_prompt:
             reread_prompt(request, inputs)  # it has been rewritten, as by prompt tuning
             own = request.for_forward(inputs)
+        if own is not None and own.speculation is not None:
+            cache, ids = given_cache(inputs), inputs.get("input_ids")
+            if continues_answer(own, cache, inputs, ids) and not cache.state.is_watched:
+                output = own.speculation.next_logits(partial(self._forward_under, own, original), inputs)
+                accept_token(own, cache)
+                history.record(own, inputs, None, cache)
+                return output
         return self._forward_under(own, original, inputs)
 
     def _forward_under(self, request: Request | None, original: Method, inputs: dict[str, Any]) -> Any:
@@ -210,7 +221,8 @@ class Hooks(Attachment):
         if request is None or arguments is None:
             return original(**inputs)
         output = decoder_forward(request, arguments, inputs, original)
-        history.record(request, arguments, inputs.get("inputs_embeds"), output.get(CACHE_KEYWORD))
+        if not request.is_drafting:
+            history.record(request, arguments, inputs.get("inputs_embeds"), output.get(CACHE_KEYWORD))
         return output if inputs.get("return_dict", True) else output.to_tuple()
 
     # torch's own hooks, which outlast any replacing of a forward.

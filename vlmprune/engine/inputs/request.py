@@ -59,10 +59,13 @@ class Request:
     # Read from `generate`'s arguments:
     prompt: Prompt | None = None
     samples: int = 1  # the beams or samples that each prompt becomes
+    reorders_rows: bool = False  # as beam search does after each step
     has_drafts: bool = False
     has_custom_loop: bool = False
     chunk_size: int | None = None
     compiled_step: Callable[..., Tensor] | None = None
+    speculation: Any = None  # the `Speculation`, if the call drafts
+    draft_note: str | None = None  # why its prediction cannot be used
     # Left by its forwards:
     encoder_outputs: dict[str, ByRow] = field(default_factory=dict)  # the current one's, by modality
     located: tuple[Tensor, Located] | None = None  # a direct one's ids, and the images among them
@@ -77,6 +80,11 @@ class Request:
     @property
     def started(self) -> bool:
         return self.last_width > 0
+
+    @property
+    def is_drafting(self) -> bool:
+        """Whether the forward that is running checks drafts, and so adds nothing to the answer itself."""
+        return self.speculation is not None and self.speculation.is_running
 
     def note_forward(self, cache: PrunedCache | None, width: int) -> None:
         self.last_width = width

@@ -100,12 +100,12 @@ class PrunedCache(DynamicCache):
         return [layer for layer in self.layers if isinstance(layer, PrunedLayer)]
 
     @property
-    def _recurrent_layers(self) -> list[RecurrentLayer]:
+    def recurrent_layers(self) -> list[RecurrentLayer]:
         return [layer for layer in self.layers if isinstance(layer, RecurrentLayer)]
 
     def get_mask_sizes(self, query_length: int, layer_idx: int) -> tuple[int, int]:
         """Only an unpruned decoder asks. It must be stopped before it writes to a recurrent state."""
-        if self._recurrent_layers:
+        if self.recurrent_layers:
             raise UnsupportedError(NEEDS_ITS_PLAN.format(plan=self.state.plan, other="an unpruned model"))
         return self.state.columns + query_length, 0
 
@@ -234,7 +234,7 @@ class PrunedCache(DynamicCache):
             self.trim(was_cropped=True)
         for layer in self.kv_layers:
             layer.end_crop(memo)
-        for recurrent in self._recurrent_layers:
+        for recurrent in self.recurrent_layers:
             recurrent.undo(removed)
 
     def _check_crop(self, columns: int, lengths: list[int]) -> None:
@@ -245,7 +245,7 @@ class PrunedCache(DynamicCache):
         )
         if columns < max(state.evicted_at, state.slid_at):
             cause = "entries were removed since"
-        if not all(layer.can_undo(state.columns - columns) for layer in self._recurrent_layers):
+        if not all(layer.can_undo(state.columns - columns) for layer in self.recurrent_layers):
             cause = "a recurrent state cannot forget the later ones"
         if cause:
             raise UnsupportedError(

@@ -40,7 +40,7 @@ def explain(context: Context, report: Report, evicted: bool) -> dict[str, Any]:
         notes.append(
             "some images come after the first label and count as part of the answer, so they were kept whole"
         )
-    if share < 1 or context.removes_tokens or evicted or is_packed:
+    if share < 1 or context.removes_tokens or evicted or is_packed or context.plan.exact:
         return {"reason": None, "notes": (*idle, *notes)}
     return {"reason": "; ".join(idle), "notes": tuple(notes)}
 
