@@ -89,7 +89,7 @@ class DraftReport:
     rejected_tokens: int
 
     def __str__(self) -> str:
-        return f"{self.accepted_tokens} tokens accepted and {self.rejected_tokens} rejected, in {self.passes} passes"
+        return f"{self.accepted_tokens} accepted, {self.rejected_tokens} rejected, in {self.passes} passes"
 
 
 @dataclass(frozen=True, repr=False)

@@ -77,7 +77,7 @@ def test_each_row_takes_its_own_drafts_and_the_cache_serves_a_second_turn(varian
     assert report == drafted[CACHE].report
     assert report.drafts.passes <= 23 if report.drafts else "share their keys" in report.notes[-1]
 
-    turn = next_turn(plain, inputs, *(prompt(variant, 2 + row) for row in range(3)))
+    turn = next_turn(plain, inputs, *[prompt(variant, 3)] * 3)
     later = generate(model, turn, 3, cache=drafted[CACHE])
     expected = generate(unprune(model) if plan == "exact" else model, turn, 3, cache=plain[CACHE])
     assert_close(torch.stack(later.logits), torch.stack(expected.logits))

@@ -87,6 +87,8 @@ class DecodeStep:
 
     def run(self, request: Request, cache: PrunedCache, stock: Stock, inputs: Mapping[str, Any]) -> Any:
         """Write each row's new tokens after those that it has kept, and return the decoder's output."""
+        if request.speculation is not None and not request.is_drafting:  # drafting has just been given up
+            self.take_back([self.state.unflushed] * len(self.written))
         embeds, firsts = inputs["inputs_embeds"], self.written
         count, reach = embeds.shape[1], max(firsts) + embeds.shape[1]
         self.written = [first + count for first in firsts]

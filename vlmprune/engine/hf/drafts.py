@@ -51,7 +51,7 @@ def _obstacle(request: Request, state: BatchState, setting: Callable[[str], Any]
     plan, decoder = request.plan, request.family.decoder
     rope = getattr(getattr(decoder, "rotary_emb", None), "rope_type", None)
     obstacles = {
-        'the plan evicts at each step, so it cannot take tokens back; decode="grow" can': plan.evicts_while_decoding,
+        'the plan evicts at each step, which decode="grow" avoids': plan.evicts_while_decoding,
         "the plan renumbers positions": plan.renumbers,
         "the plan cuts between two layers that share their keys": state.cut_after_source() is not None,
         "beam search reorders the cache at each step": request.reorders_rows,
