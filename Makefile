@@ -97,7 +97,7 @@ $(BIN)/python:
 	touch $@
 
 .venv/.dev: setup.cfg | $(BIN)/python
-	$(BIN)/python -m pip install -e ".[dev,eval,demo,serve,bitsandbytes]"
+	$(BIN)/python -m pip install -e ".[dev,eval,demo,serve,ocr,bitsandbytes]"
 	$(BIN)/python -m pip install --no-deps llava-torch==1.2.2.post1  # its pins are years old
 	touch $@
 

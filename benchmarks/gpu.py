@@ -31,6 +31,7 @@ PARTS = {
     "first-token": "each token method on LLaVA-NeXT-7B, against its FLOP ratio",
     "pages": "a page on Qwen3-VL-8B and Qwen3.5-9B, against the FLOP ratio of encoder and decoder together",
     "decoding": "each cache method on a ragged batch of 8, against its limit",
+    "drafts": "whole answers under exact, from a good prediction, a useless one and none",
     "graph-tests": "the tests of CUDA graphs",
     "compiled-snapkv": "compiled decoding over requests of four lengths, on a bounded cache",
     "compiled-fastv": "the same with a token method alone",

@@ -16,6 +16,7 @@ from transformers import CompileConfig
 from benchmarks.cuda_graphs import counting_graphs
 from vlmprune.api import pruned
 from vlmprune.apps.bench.arms import GREEDY, Arm
+from vlmprune.apps.bench.drafts import DraftRequest, measure_drafts, summarise_drafts
 from vlmprune.apps.bench.measure import Spread, paired_ratio, peak_bytes, shuffled_rounds, spread
 from vlmprune.apps.bench.run import STAGES, total_flop_ratio
 from vlmprune.apps.bench.shapes import SHAPES, PageShape, Shape
@@ -58,6 +59,8 @@ class Measurements:
             }
         if part == "decoding":
             return {name: partial(self.decoding, name) for name in (*names("cache"), "stock")}
+        if part == "drafts":
+            return {f"batch {batch}": partial(self.drafts, batch) for batch in (1, DECODING_BATCH)}
         if part == "prefill":
             return {name: partial(self.first_token, name) for name in names("cache", "vision")}
         if part == "shapes":
@@ -96,6 +99,13 @@ class Measurements:
         model, own = self.model(shape), self.shape(shape)
         request = replace(own, pictures=pictures or own.pictures).request(model, batch)
         return Arm(Runner(model), request, None if method == STOCK else make_plan(method, None, {}))
+
+    def drafts(self, batch: int) -> Results:
+        arm, requests = self.arm(STOCK, MAIN_SHAPE, batch), []
+        settings = {"max_new_tokens": 8 * self.tokens, "eos_token_id": None}
+        for _ in range(self.rounds // 3 + 2):  # The first round is the warm-up.
+            requests.append(measure_drafts(arm.runner, DraftRequest("", arm.request, settings.copy), True))
+            yield {"drafts": summarise_drafts(requests[1:])}
 
     def first_token(
         self, method: str, shape: str = MAIN_SHAPE, batch: int = 1, pictures: int | None = None

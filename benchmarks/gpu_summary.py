@@ -48,6 +48,11 @@ def _figures(result: Result) -> str:
             f"of the FLOP ratio {result['flop_ratio']:.2f}; prefill alone {shares['prefill']['median']:.0%}; "
             f"selection {selection * 1000:.1f} ms"
         )
+    if "drafts" in result:
+        return "; ".join(
+            f"{name} {x['decoding']:.2f}x at {x['tokens_per_pass']:.1f} tokens a pass"
+            for name, x in result["drafts"].items()
+        )
     if "of_limit" in result:
         share = f", {_share(result['of_limit'])} of its limit" if result["of_limit"] else ""
         return f"{result['per_token']['own']['median'] * 1000:.1f} ms a token{share}"

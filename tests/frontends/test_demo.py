@@ -104,7 +104,7 @@ def test_every_method_on_offer_answers_as_it_does_directly(folder, studio, views
         {"method": "scope", "keep": 0.25},
     ):
         assert shown(studio, folder, 0, **plan) in page
-    assert page.count('class="vp-answer"') == len(METHODS) + 1
+    assert page.count('class="vp-answer"') == len(METHODS)  # with stock, and without exact
     assert page.count("patches, averaged over layers") == len(VISION_METHODS) + 1  # and auto
 
 

@@ -86,6 +86,30 @@ def chat_inputs(processor: Any, config: Any, chats: Sequence[Chat], may_overrun:
     return inputs
 
 
+def with_other_ending(processor: Any, config: Any, inputs: Any, chat: Chat, other: Chat) -> Any:
+    """The inputs for `other`, which differs from the `chat` of these `inputs` only in its last text.
+
+    The images are not processed again, unless the template puts that text before them.
+    """
+    check_text(processor, [other])
+    old, new = (
+        processor.tokenizer.encode(_prompt(processor, x), add_special_tokens=False) for x in (chat, other)
+    )
+    shared = next(
+        (i for i, (a, b) in enumerate(zip(old, new, strict=False)) if a != b), min(len(old), len(new))
+    )
+    ids, ending = inputs["input_ids"], new[shared:]
+    start = ids.shape[1] - len(old[shared:])
+    is_too_long = start + len(ending) > context_length(config.text_config)
+    if is_too_long or ids[0, start:].tolist() != old[shared:] or config.image_token_id in old[shared:]:
+        return chat_inputs(processor, config, [other])
+    own = {"input_ids": torch.cat([ids[:, :start], ids.new_tensor([ending])], dim=1)}
+    for name, fill in (("attention_mask", 1), ("token_type_ids", 0), ("mm_token_type_ids", 0)):
+        if name in inputs:
+            own[name] = torch.nn.functional.pad(inputs[name][:, :start], (0, len(ending)), value=fill)
+    return type(inputs)({**inputs, **own})
+
+
 def _prompt(processor: Any, chat: Chat) -> str:
     # A model that thinks first would spend a short answer's tokens before it began.
     switches = {THINKING: False} if THINKING in str(processor.chat_template) else {}

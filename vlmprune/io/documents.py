@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from typing import Protocol
 
 from PIL import Image
@@ -14,6 +14,7 @@ from vlmprune.plan.options import whole_number
 
 DEFAULT_DPI, LEAST_DPI, MOST_DPI = 200, 10, 1200
 MAX_PAGES, MAX_FILE_BYTES = 10_000, 2_000_000_000
+MAX_TEXT = 200_000  # the characters of one page that are read
 PAGED_SUFFIXES = (".pdf", ".tif", ".tiff", ".heic", ".heif", ".hif")
 SUFFIXES = (
     *PAGED_SUFFIXES,
@@ -60,6 +61,14 @@ def open_picture(path: FilePath) -> Image.Image:
             )
             warn(message)
         return document.page(1)
+
+
+def text_layer(document: Document, number: int) -> str | None:
+    """The text that a PDF holds for a page, or None. It serves as a prediction, so a fault in it is none."""
+    with suppress(InputError):
+        text: str = document.text(number) if hasattr(document, "text") else ""
+        return text[:MAX_TEXT] if text.strip() else None
+    return None
 
 
 def page_count(path: FilePath) -> int:

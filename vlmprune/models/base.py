@@ -48,6 +48,7 @@ class Family(ABC):
     spatial_positions: ClassVar[bool] = False  # whether a position has three axes (M-RoPE)
     takes_whole_conversation: ClassVar[bool] = False  # whether a later turn must bring the seen images again
     chat_template: ClassVar[str | None] = None  # for checkpoints that ship without one
+    page_prompt: ClassVar[str | None] = None  # a page reader's, from its model card
     is_measured: ClassVar[bool] = False  # whether `auto` is `ink`, and was measured on all its checkpoints
     names_tiles: ClassVar[bool] = False  # whether markers give each tile's place in the prompt
     misorders_repeated_images: ClassVar[bool] = False  # whether its class repeats each in place for beams
@@ -83,6 +84,11 @@ class Family(ABC):
     def auto_retiles(cls, config: Any) -> bool:
         """Whether `auto` may also choose the resolution on the model that has this config."""
         return False
+
+    @classmethod
+    def page_prompt_for(cls, tokenizer: Any) -> str | None:
+        """The `page_prompt` of the checkpoint that has this tokenizer."""
+        return cls.page_prompt
 
     def bound_to(self, model: Any) -> Self:
         """A copy for this model, with its config as it is now; or, for None, one that holds no model."""

@@ -59,6 +59,7 @@ class Glm4v(QwenVL):
 class GlmOcr(Glm4v):
     name = "glm_ocr"
     model_classes = ("GlmOcrForConditionalGeneration",)
+    page_prompt = "Text Recognition:"
     auto_plan = "ink"
 
 

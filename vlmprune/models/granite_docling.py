@@ -28,6 +28,7 @@ class GraniteDocling(Family):
     image_inputs = ("pixel_values", "pixel_attention_mask")  # the mask is by tile, not by pixel
     resizable = tiled = True
     auto_plan = "ink"
+    page_prompt = "<doclang>"
 
     def __init__(self, model: Any, processor: Any = None) -> None:
         super().__init__(model, processor)

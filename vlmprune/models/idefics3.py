@@ -16,6 +16,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from vlmprune.errors import OptionError
 from vlmprune.models.base import Family, Inputs
+from vlmprune.models.markup import DOCTAGS
 from vlmprune.plan.options import whole_number
 from vlmprune.spans import ImageSpan, Tile
 
@@ -60,6 +61,10 @@ class Idefics3(Family):
     def auto_retiles(cls, config: Any) -> bool:
         """The page readers of this class place their blocks by the prompt's tiles, which must stay."""
         return is_smolvlm_256m(config)
+
+    @classmethod
+    def page_prompt_for(cls, tokenizer: Any) -> str | None:
+        return "Convert this page to docling." if DOCTAGS in tokenizer.get_added_vocab() else None
 
     def layout_token_ids(self) -> list[int]:
         return super().layout_token_ids() + ([] if self.wrap_token_id is None else [self.wrap_token_id])

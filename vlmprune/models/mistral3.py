@@ -84,6 +84,7 @@ class LightOnOcr(Mistral3):
 
     name = "lighton_ocr"
     model_classes = ("LightOnOcrForConditionalGeneration",)
+    page_prompt = ""  # it takes the image alone
     tower_path, projector_path = "model.vision_encoder", "model.vision_projection.linear_1"
     after_projector = ("model.vision_projection.act", "model.vision_projection.linear_2")
     has_end_token = False

@@ -15,6 +15,7 @@ class PaddleOcrVL(QwenVL):
     projector_path = "model.projector.linear_1"
     after_projector = ("model.projector.act", "model.projector.linear_2")
     auto_plan = "ink"
+    page_prompt = "OCR:"
 
     project = Family.project
 

@@ -25,6 +25,10 @@ def answer_key(line: Record) -> tuple[str, int, str]:
     return line["sha256"], line["page"], line["settings"].get("prompt")
 
 
+def _place(line: Record) -> tuple[str, int, str | None]:
+    return line["path"], line["page"], line.get("settings", {}).get("prompt")
+
+
 @dataclass
 class InputFile:
     """A file of this run."""
@@ -67,10 +71,11 @@ class AnswersFile(AnswerStore):
         except Timeout:
             raise InputError(f"another run is writing to {self.name}") from None
 
-    def check(self, settings: Mapping[str, Any]) -> None:
-        """Refuse a file that holds anything but answers made with these settings."""
-        for line in self.read():
-            for name, wanted in settings.items() if "answer" in line else ():
+    def check(self, settings: Mapping[str, Any], prompts: Sequence[str]) -> None:
+        """Refuse a file that holds anything but answers to these prompts, made with these settings."""
+        for line in (x for x in self.read() if "answer" in x):
+            asked = line["settings"].get("prompt")
+            for name, wanted in {**settings, "prompt": asked if asked in prompts else prompts[0]}.items():
                 if name not in NOT_COMPARED and (found := line["settings"].get(name)) != wanted:
                     raise InputError(
                         f"{self.name} holds answers made with {_difference(name, found, wanted, line)}: "
@@ -80,7 +85,7 @@ class AnswersFile(AnswerStore):
     def add(self, lines: Sequence[Record]) -> None:
         self.append({**line, "path": path_from(self.path.parent, line["file"])} for line in lines)
 
-    def resume(self, pages: Sequence[Page], prompt: str) -> list[Page]:
+    def resume(self, pages: Sequence[Page]) -> list[Page]:
         """Bring the lines up to date with the input files, and return the pages that still lack an answer."""
         if not (stored := list(self.read())):
             self.rewrite([])
@@ -93,21 +98,21 @@ class AnswersFile(AnswerStore):
             if line["path"] not in by_path or not by_path[line["path"]].replaces(line)
         ]
         answers: dict[object, Record] = {answer_key(line): line for line in stored if "answer" in line}
-        answered = {(x["path"], x["page"], x["settings"].get("prompt")) for x in lines if "answer" in x}
+        answered = {_place(x) for x in lines if "answer" in x}
         unanswered = []
         for page in pages:
             file = files[page.file]
-            if (file.path, page.number, prompt) in answered:
+            if (file.path, page.number, page.prompt) in answered:
                 continue
-            if (same := answers.get((file.sha256, page.number, prompt))) is not None:
+            if (same := answers.get((file.sha256, page.number, page.prompt))) is not None:
                 lines.append({**same, "file": file.name, "path": file.path})
             else:
                 unanswered.append(page)
         if self.needs_rewrite or lines != stored:
             self.rewrite(lines)
 
-        had_answers = {(line["path"], line["page"]) for line in stored if "answer" in line}
-        if changed := {x.file for x in unanswered if (files[x.file].path, x.number) in had_answers}:
+        had_answers = {_place(line) for line in stored if "answer" in line}
+        if changed := {x.file for x in unanswered if (files[x.file].path, x.number, x.prompt) in had_answers}:
             message = f"{len(changed)} file(s) changed since they were answered, and are answered again, as"
             warn(f"{message} is {min(changed)}")
         return unanswered
@@ -130,12 +135,12 @@ class AnswersFile(AnswerStore):
         for file in by_path.values():
             known_as.setdefault(file.sha256, []).append(file)
             known_as.setdefault(file.name, []).append(file)
-        taken = {(line["path"], line["page"]) for line in lines if "answer" in line}
+        taken = {_place(line) for line in lines if "answer" in line}
         for line in lines:
             for file in () if line["path"] in by_path else known_as.get(line.get("sha256", line["file"]), ()):
                 has_moved = file.name == line["file"] or not os.path.exists(self.path.parent / line["path"])
-                if has_moved and (file.path, line["page"]) not in taken:
-                    taken.add((file.path, line["page"]))
+                if has_moved and (file.path, *_place(line)[1:]) not in taken:
+                    taken.add((file.path, *_place(line)[1:]))
                     yield {**line, "file": file.name, "path": file.path}
                     break
             else:

@@ -11,10 +11,12 @@ from typing import Any
 import torch
 from PIL import Image
 
+from vlmprune.apps.batch.job import Job
 from vlmprune.apps.batch.pages import Page, content_digest, open_each
-from vlmprune.errors import InputError, collecting_warnings, warn
-from vlmprune.io.chat import Turn, chat_inputs
+from vlmprune.errors import InputError, collecting_warnings, first_line, warn
+from vlmprune.io.chat import Chat, Turn, chat_inputs, with_other_ending
 from vlmprune.io.loading import Checkpoint
+from vlmprune.io.ocr import OCR
 from vlmprune.io.video import Video
 
 
@@ -22,6 +24,7 @@ from vlmprune.io.video import Video
 class Opened:
     page: Page
     visual: Image.Image | Video | None = None
+    text: str | None = None  # what the answer is expected to resemble
     sha256: str = ""
     warnings: list[str] = field(default_factory=list)
     result: dict[str, Any] = field(default_factory=dict)  # its answer or its error, once it has one
@@ -32,15 +35,20 @@ class Batch:
     pages: list[Opened]
     inputs: Any = None  # None if the processor refused them together, or has yet to run
 
+    @property
+    def shares_a_page(self) -> bool:
+        """Whether these are several prompts about one page. Its `inputs` are then for the first alone."""
+        return len(self.pages) > 1 and self.pages[0].visual is self.pages[-1].visual
+
 
 Chunk = tuple[list[Opened], list[Batch]]
 """Some pages, and the batches of those that opened."""
 
 
 class Loader:
-    def __init__(self, checkpoint: Checkpoint, prompt: str, frames: int, dpi: int | None, size: int) -> None:
-        self.checkpoint, self.prompt, self.frames, self.dpi = checkpoint, prompt, frames, dpi
-        self.size = size  # of a batch; it falls when memory runs out
+    def __init__(self, checkpoint: Checkpoint, job: Job) -> None:
+        self.checkpoint, self.job, self.ocr = checkpoint, job, OCR() if job.uses_ocr else None
+        self.size = job.batch_size  # it falls when memory runs out
         self._own = threading.local()
 
     def ahead(self, chunks: Sequence[Sequence[Page]], threads: int) -> Generator[Chunk, None, None]:
@@ -67,18 +75,23 @@ class Loader:
             torch.set_num_threads(cores)  # or threads that start later would get one too
 
     def inputs(self, pages: Sequence[Opened]) -> Any:
-        chats = [(Turn("user", (x.visual, self.prompt)),) for x in pages if x.visual is not None]
-        return chat_inputs(
-            getattr(self._own, "processor", self.checkpoint.processor), self.checkpoint.config, chats
-        )
+        chats = [_chat(x) for x in (pages[:1] if Batch(list(pages)).shares_a_page else pages)]
+        processor = getattr(self._own, "processor", self.checkpoint.processor)
+        return chat_inputs(processor, self.checkpoint.config, chats)
+
+    def inputs_like(self, inputs: Any, first: Opened, other: Opened) -> Any:
+        """The inputs for another prompt about the page that `first` and its `inputs` show."""
+        checkpoint = self.checkpoint
+        return with_other_ending(checkpoint.processor, checkpoint.config, inputs, _chat(first), _chat(other))
 
     def _load(self, chunk: Sequence[Page]) -> Chunk:
         pages = [Opened(page) for page in chunk]
+        has_prompts = len(self.job.prompts) > 1
         alike: dict[object, list[Opened]] = {}
-        visuals = iter(open_each(chunk, self.frames, self.dpi))
+        visuals = iter(open_each(chunk, self.job.frames, self.job.dpi))
         for opened in pages:
             with collecting_warnings() as opened.warnings:
-                visual = next(visuals)
+                visual, opened.text = next(visuals)
             for message in opened.warnings:  # a warning is shown, and also goes into the page's line
                 warn(message)
             try:
@@ -87,18 +100,33 @@ class Loader:
                 if isinstance(visual, str):
                     raise InputError(visual)
                 opened.visual = visual
-                alike.setdefault(_shape(visual), []).append(opened)
+                own = alike.setdefault(id(visual) if has_prompts else _shape(visual), [])
+                if self.ocr is not None and opened.text is None and not isinstance(visual, Video):
+                    opened.text = own[0].text if own and has_prompts else self._read(self.ocr, visual)
+                own.append(opened)
             except InputError as error:
                 opened.result = {"error": str(error)}
-        size = self.size
+        size = len(chunk) if has_prompts else self.size
         groups = [group[i : i + size] for group in alike.values() for i in range(0, len(group), size)]
         return pages, [self._batch(group) for group in groups]
+
+    def _read(self, ocr: OCR, image: Image.Image) -> str | None:
+        try:
+            return ocr.read(image)
+        except Exception as error:  # the page is only answered more slowly
+            warn(f"OCR failed on a page, which is answered without a prediction: {first_line(error)}")
+            return None
 
     def _batch(self, pages: list[Opened]) -> Batch:
         try:
             return Batch(pages, self.inputs(pages))
         except Exception:  # it is raised again when the pages are tried in smaller batches, and named there
             return Batch(pages)
+
+
+def _chat(opened: Opened) -> Chat:
+    assert opened.visual is not None
+    return (Turn("user", (opened.visual, opened.page.prompt)),)
 
 
 def _shape(visual: Image.Image | Video) -> object:

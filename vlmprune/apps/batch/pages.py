@@ -12,7 +12,7 @@ from pathlib import Path
 from PIL import Image
 
 from vlmprune.errors import InputError, VLMPruneError, first_line
-from vlmprune.io.documents import MAX_PAGES, open_document, page_numbers, page_ranges
+from vlmprune.io.documents import MAX_PAGES, open_document, page_numbers, page_ranges, text_layer
 from vlmprune.io.video import Video, is_video, open_video
 from vlmprune.io.visuals import split_pages
 
@@ -25,6 +25,7 @@ class Page:
     number: int
     error: str | None = None  # why its file cannot be opened
     last: int = MAX_PAGES  # its file's last page, if that is known
+    prompt: str = ""  # what is asked of it
 
 
 def place_of(file: str) -> str:
@@ -64,20 +65,28 @@ def _pages(references: Sequence[str], pages: str | None) -> Iterator[Page]:
             yield from (Page(file, number, last=last) for number in numbers)
 
 
-def open_each(pages: Sequence[Page], frames: int, dpi: int | None) -> Iterator[Image.Image | Video | str]:
-    """Each page, or the reason why it cannot be opened. Neighbours share one opening of their file."""
-    for file, group in groupby(pages, lambda page: page.file):
+def open_each(
+    pages: Sequence[Page], frames: int, dpi: int | None
+) -> Iterator[tuple[Image.Image | Video | str, str | None]]:
+    """Each page or the reason why it cannot be opened, and its text layer if it has one.
+
+    Neighbours share one opening of their file, and the prompts about one page share its image.
+    """
+    for file, own in groupby(pages, lambda page: page.file):
         with ExitStack() as stack:
             document = None
-            for page in group:
+            for number, same in groupby(own, lambda page: page.number):
+                asked, text = list(same), None
                 try:
-                    if page.error is not None or is_video(file):
-                        yield page.error or open_video(file, frames)
-                        continue
-                    document = document or stack.enter_context(open_document(file))
-                    yield document.page(page.number, dpi)
+                    visual: Image.Image | Video | str
+                    if asked[0].error is not None or is_video(file):
+                        visual = asked[0].error or open_video(file, frames)
+                    else:
+                        document = document or stack.enter_context(open_document(file))
+                        visual, text = document.page(number, dpi), text_layer(document, number)
                 except Exception as error:
-                    yield explained(error)
+                    visual = explained(error)
+                yield from [(visual, text)] * len(asked)
 
 
 def explained(error: Exception) -> str:

@@ -4,53 +4,29 @@ import os
 import sys
 import time
 from collections.abc import Callable, Sequence
-from contextlib import closing, nullcontext
-from dataclasses import dataclass, field
-from pathlib import Path
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, field, replace
+from itertools import groupby
 from typing import Any
 
 from tqdm import tqdm
 
-from vlmprune.api import prune
 from vlmprune.apps.batch.answerer import Answerer
 from vlmprune.apps.batch.answers_file import AnswersFile, line_for
+from vlmprune.apps.batch.exports import Export, store_for
+from vlmprune.apps.batch.generation import Generator
+from vlmprune.apps.batch.job import OPTIONAL_SETTINGS, Job
 from vlmprune.apps.batch.loader import Loader, Opened
-from vlmprune.apps.batch.pages import list_pages
+from vlmprune.apps.batch.pages import Page, list_pages, path_from
 from vlmprune.apps.batch.workers import Workers
-from vlmprune.io.answers import FLAGS, Decoder
-from vlmprune.io.load_options import LOAD_OPTIONS, LoadOptions
+from vlmprune.io.answers import FLAGS, Decoder, end_tokens
 from vlmprune.io.loading import Checkpoint
-from vlmprune.measure.keys import digest, plan_text, weights_digest
+from vlmprune.io.schema import schema_tokenizer
+from vlmprune.measure.keys import digest, weights_digest
 from vlmprune.measure.store import Record, as_line
-from vlmprune.plan.plan import Plan
 
 MOST_LOADER_THREADS = 4
 LOG_SECONDS = 30  # between lines of progress, where they go to a file
-
-
-@dataclass(frozen=True)
-class Job:
-    files: Sequence[str]
-    pages: str | None
-    out: Path | None  # None prints the lines
-    batch_size: int
-    stops_loops: bool
-    # All that follows decides an answer.
-    prompt: str
-    plan: Plan | None
-    max_new_tokens: int | None
-    keeps_tags: bool | None
-    dtype: str
-    longest_edge: int | None
-    frames: int
-    dpi: int | None
-    loading: LoadOptions
-
-    def settings(self) -> dict[str, Any]:
-        names = ("prompt", "max_new_tokens", "dtype", "longest_edge", "frames", "dpi")
-        # An unset option is None, which is also how it reads in a line from before it existed.
-        loading = dict.fromkeys(LOAD_OPTIONS) | self.loading.given()
-        return {"plan": plan_text(self.plan), **{name: getattr(self, name) for name in names}, **loading}
 
 
 @dataclass
@@ -67,27 +43,34 @@ def answer_each(
     job: Job, checkpoint: Checkpoint, load: Callable[[], Any], workers: Workers, say: Callable[[str], None]
 ) -> Tally | None:
     """With several processes, all but the first get None."""
-    file = AnswersFile(job.out) if job.out and workers.rank == 0 else None
-    with file.claimed() if file else nullcontext():
-        if file:
-            file.check(job.settings())  # what can be refused before the weights load
+    schema_tokens = job.schema and _schema_tokenizer(checkpoint)  # it may refuse, so before the weights load
+    file = AnswersFile(store_for(job.out)) if job.out and workers.rank == 0 else None
+    with ExitStack() as stack:
         pages = list_pages(job.files, job.pages) if workers.rank == 0 else []
+        pages = [replace(page, prompt=prompt) for page in pages for prompt in job.prompts]
+        if file:
+            stack.enter_context(file.claimed())
+            file.check(job.settings(), job.prompts)
+        export = None
+        if file and job.out and job.out != file.name:
+            export = Export(job.out, job.schema.definition if job.schema else None)
+            export.check(file.read())
         model = load()
         decoder = Decoder(checkpoint.processor, model.generation_config, job.keeps_tags)
         identity = {"model": checkpoint.name, "weights": digest(weights_digest(model), checkpoint.settings())}
         settings = {**identity, **job.settings(), "tags": decoder.keeps_tags}
         todo = pages
         if file:
-            file.check(settings)
-            todo = file.resume(pages, job.prompt)
+            file.check(settings, job.prompts)
+            todo = file.resume(pages)
+        if file and export:  # also after an interruption, so that it holds what has been answered
+            paths = [path_from(file.path.parent, name) for name in dict.fromkeys(x.file for x in pages)]
+            stack.callback(lambda: export.write(list(file.read()), paths, job.prompts))
         tally = Tally(len(pages), len(pages) - len(todo))
-        size = job.batch_size
-        chunks = workers.share([todo[i : i + size] for i in range(0, len(todo), size)], settings)
+        chunks = workers.share(_chunks(todo, job.batch_size), {**settings, "prompts": list(job.prompts)})
 
-        if job.plan is not None:
-            prune(model, job.plan.methods, processor=checkpoint.processor)
-        loader = Loader(checkpoint, job.prompt, job.frames, job.dpi, size)
-        answerer = Answerer(model, loader, decoder, job.max_new_tokens, job.stops_loops)
+        loader = Loader(checkpoint, job)
+        answerer = Answerer(Generator(model, job, loader, decoder, schema_tokens))
         # On a CPU more threads would only take cores from the model.
         threads = 1 if model.device.type == "cpu" else min(MOST_LOADER_THREADS, os.cpu_count() or 1)
         began = time.perf_counter()
@@ -105,17 +88,32 @@ def answer_each(
             for opened, batches in loaded:
                 for batch in batches:
                     answerer.answer(batch)
-                deliver([_line(page, settings) for page in opened])
+                deliver([_line(page, settings, len(job.prompts) > 1) for page in opened])
         tally.seconds = time.perf_counter() - began
     return tally if workers.rank == 0 else None
 
 
-def _line(opened: Opened, settings: dict[str, Any]) -> Record:
+def _schema_tokenizer(checkpoint: Checkpoint) -> Any:
+    tokenizer = checkpoint.processor.tokenizer
+    ends = end_tokens(tokenizer, checkpoint.generation_config())
+    return schema_tokenizer(tokenizer, checkpoint.config.get_text_config().vocab_size, ends)
+
+
+def _chunks(asked: Sequence[Page], size: int) -> list[list[Page]]:
+    """Runs of `size` pages, each with all the prompts that it still lacks an answer to."""
+    pages = [list(own) for _, own in groupby(asked, lambda page: (page.file, page.number))]
+    return [[x for own in pages[i : i + size] for x in own] for i in range(0, len(pages), size)]
+
+
+def _line(opened: Opened, settings: dict[str, Any], names_prompt: bool) -> Record:
+    asked = {"prompt": opened.page.prompt}
     warned = {"warnings": opened.warnings} if opened.warnings else {}
-    settings = {name: x for name, x in settings.items() if x is not None or name not in LOAD_OPTIONS}
+    settings = {
+        name: x for name, x in settings.items() if x is not None or name not in OPTIONAL_SETTINGS
+    } | asked
     made: dict[str, Any] = {"settings": settings} if "answer" in opened.result else {}
     made |= {"sha256": opened.sha256} if opened.sha256 else {}
-    return line_for(opened.page, **opened.result, **warned, **made)
+    return line_for(opened.page, **(asked if names_prompt else {}), **opened.result, **warned, **made)
 
 
 def _count(lines: Sequence[Record], tally: Tally, say: Callable[[str], None]) -> None:

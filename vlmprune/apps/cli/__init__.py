@@ -23,6 +23,7 @@ COMMANDS = {
     "report": ("report", "remake the tables and plots of an evaluation, without running a model"),
     "tune": ("tune", "find the fastest plan that keeps your own answers, or test a given one"),
     "check": ("check", "test pruning on your weights and device, and a plan on your own files"),
+    "save": ("save", "save a plan with a model, so that every command uses it"),
     "serve": ("serve", "answer OpenAI-style requests with one pruned model"),
     "demo": ("demo", "compare budgets and methods in a browser"),
 }

@@ -159,14 +159,15 @@ def add_load_arguments(parser: argparse.ArgumentParser) -> None:
         parser.add_argument(flag, help=option.metadata["help"], **forms[option.type])
 
 
-def add_request_arguments(parser: argparse.ArgumentParser) -> None:
+def add_request_arguments(parser: argparse.ArgumentParser, repeats_prompt: bool = False) -> None:
     add = parser.add_argument
     add("images", nargs="*", metavar="FILE", help="images, PDFs or videos (default: a bundled photograph)")
     add(
         "--prompt",
         metavar="TEXT",
-        default=DEFAULT_PROMPT,
-        help="default: %(default)s",
+        action="append" if repeats_prompt else "store",
+        help=f"default: a page reader's own, or else {DEFAULT_PROMPT!r}"
+        + "; with --each it may be repeated" * repeats_prompt,
     )
     add("--frames", type=positive, metavar="N", help=f"taken from each video (default: {DEFAULT_FRAMES})")
     add_document_arguments(parser)

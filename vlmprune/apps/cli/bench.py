@@ -69,6 +69,19 @@ def add_arguments(parser: Parser) -> None:
     add("--compile", action="store_true", help="compile decoding, under cache methods")
     add("--kvpress", metavar="PYTHON", help="also time kvpress, with the interpreter of its own environment")
     add("--json", action="store_true", help="print one JSON object")
+    add = parser.add_argument_group("whole answers under exact, instead of --methods").add_argument
+    add(
+        "--drafts",
+        action="store_true",
+        help="time each page's answer, drafted from its text layer, beside stock",
+    )
+    add("--ocr", action="store_true", help="also draft from OCR")
+    add(
+        "--controls",
+        action="store_true",
+        help="also draft from the right answer, a useless prediction and none",
+    )
+    add("--max-new-tokens", type=positive, metavar="N", help="default: the whole answer, or 128 on a --shape")
     add_model_arguments(parser)
     parser.set_defaults(model=None)  # so that --shape can refuse any --model
     shapes = parser.add_argument_group("random weights, instead of --model")
@@ -88,6 +101,14 @@ def main(arguments: argparse.Namespace) -> None:
     options = LoadOptions.among(vars(arguments))
     quiet_libraries()
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the memory profiler announces each start and stop
+    if arguments.drafts:
+        from vlmprune.apps.cli.bench_drafts import on_files, on_shape
+
+        return (
+            on_shape(arguments, *_from_shape(arguments, [], options))
+            if arguments.shape
+            else on_files(arguments)
+        )
     from transformers import CompileConfig
 
     from vlmprune.apps.bench.describe import advice, tables
@@ -147,6 +168,12 @@ def _plans(arguments: argparse.Namespace) -> list[Plan]:
     from vlmprune.plan.plan import make_plan, with_shared_options
 
     options = options_from(arguments)
+    if arguments.drafts and (options or arguments.methods or arguments.config):
+        raise OptionError("--drafts measures the exact plan: leave out --methods, --config and their options")
+    if arguments.drafts:
+        return []
+    if arguments.ocr or arguments.controls or arguments.max_new_tokens:
+        raise OptionError("--ocr, --controls and --max-new-tokens are for --drafts")
     if arguments.config is not None:
         return [make_plan(arguments.methods, arguments.config, options)]
     if arguments.methods is None and not arguments.shape and (saved := saved_plan(arguments.model, options)):
@@ -213,7 +240,9 @@ def _from_checkpoint(arguments: argparse.Namespace, plans: list[Plan]) -> tuple[
     chosen = ChosenModel(arguments, visuals=visuals)
     for plan in plans:
         chosen.checkpoint.check(plan)
-    questions = [" ".join([arguments.prompt] * (1 + row % 4)) for row in range(arguments.batch)]
+    questions = [
+        " ".join([chosen.prompt(arguments.prompt)] * (1 + row % 4)) for row in range(arguments.batch)
+    ]
     chats = [(Turn("user", (*visuals, question)),) for question in questions]
     request = chat_inputs(chosen.checkpoint.processor, chosen.checkpoint.config, chats)
     return chosen.load(), placed(request, chosen.device, chosen.dtype)

@@ -7,11 +7,13 @@ import json
 from dataclasses import asdict
 from typing import TYPE_CHECKING
 
+from vlmprune.apps.batch.exports import EXPORT_SUFFIXES, STORE_SUFFIXES
 from vlmprune.apps.cli.output import say
 from vlmprune.apps.cli.request import ChosenModel
 from vlmprune.errors import OptionError
 from vlmprune.io.answers import FLAGS
 from vlmprune.io.folders import list_files
+from vlmprune.io.ocr import check_ocr
 from vlmprune.io.video import DEFAULT_FRAMES, frame_count, is_video
 
 if TYPE_CHECKING:
@@ -22,22 +24,33 @@ DEFAULT_BATCH, MOST_BATCH = 8, 1024
 
 def main(arguments: argparse.Namespace, plan: Plan | None) -> int:
     _check_flags(arguments)
+    if arguments.ocr and (plan is None or plan.evicts_while_decoding):
+        raise OptionError(
+            "--ocr makes drafts, which this plan cannot use: leave out --ocr, or use --method exact"
+        )
     frames = frame_count(arguments.frames or DEFAULT_FRAMES)
     files = list_files(arguments.images)
+    from vlmprune.io.schema import Schema
+
+    schema = arguments.schema and Schema.read(arguments.schema)
     chosen = ChosenModel(arguments, small=all(map(is_video, files)), joins_processes=True)
-    from vlmprune.apps.batch.run import Job, answer_each
+    from vlmprune.apps.batch.job import Job
+    from vlmprune.apps.batch.run import answer_each
     from vlmprune.apps.batch.workers import Workers
     from vlmprune.io.chat import Turn, check_text
 
     checkpoint = chosen.checkpoint
-    check_text(checkpoint.processor, [(Turn("user", (arguments.prompt,)),)])
+    prompts = tuple(dict.fromkeys(arguments.prompt or [chosen.prompt(None)]))
+    check_text(checkpoint.processor, [(Turn("user", prompts),)])
     job = Job(
         files=files,
         pages=arguments.pages,
         out=arguments.out,
         batch_size=arguments.batch_size or DEFAULT_BATCH,
         stops_loops=not arguments.allow_loops,
-        prompt=arguments.prompt,
+        uses_ocr=arguments.ocr,
+        prompts=prompts,
+        schema=schema,
         plan=plan and checkpoint.check(plan),
         max_new_tokens=arguments.max_new_tokens,
         keeps_tags=arguments.tags,
@@ -49,7 +62,8 @@ def main(arguments: argparse.Namespace, plan: Plan | None) -> int:
     )
     if (tally := answer_each(job, checkpoint, chosen.load, Workers(chosen.processes), say)) is None:
         return 0
-    parts = [f"Answered {tally.answered:,} of {tally.pages:,} pages in {tally.seconds:,.0f} s"]
+    unit = "pages" if len(prompts) == 1 else "questions"
+    parts = [f"Answered {tally.answered:,} of {tally.pages:,} {unit} in {tally.seconds:,.0f} s"]
     parts += [f"{tally.answered_before:,} were answered before"] * bool(tally.answered_before)
     parts += [f"{tally.errors:,} failed, and are tried again by the next run"] * bool(tally.errors)
     say("; ".join(parts) + (f". Saved in {arguments.out}" if arguments.out else "."))
@@ -68,7 +82,11 @@ def _check_flags(arguments: argparse.Namespace) -> None:
         raise OptionError(
             "--compare and --overlay are for one request; vlmprune check compares a plan with stock on many"
         )
-    if arguments.out and arguments.out.suffix.lower() not in ("", ".jsonl", ".ndjson"):
-        raise OptionError(f"--out is written as JSON Lines, so name a .jsonl file, not {arguments.out}")
+    if arguments.out and arguments.out.suffix.lower() not in (*STORE_SUFFIXES, *EXPORT_SUFFIXES):
+        raise OptionError(
+            f"--out must name a JSON Lines (.jsonl), Markdown (.md) or .csv file, not {arguments.out}"
+        )
+    if arguments.ocr:
+        check_ocr()
     if (arguments.batch_size or 0) > MOST_BATCH:
         raise OptionError(f"--batch-size may be {MOST_BATCH:,} at most")

@@ -19,10 +19,10 @@ if TYPE_CHECKING:
 def plan_from(
     arguments: argparse.Namespace, default: str | None = None, compares: bool = False
 ) -> Plan | None:
-    """None for `--method none`, or if nothing asks for a plan.
+    """None for `--method none`, or if nothing asks for a plan and the command has no `default`.
 
     The `default` method is used only if one of its options, such as a budget, is given, or if
-    the command `compares` it with stock.
+    the command `compares` it with stock. Otherwise the plan is `exact`.
     """
     quiet_libraries()
     from vlmprune.plan.plan import make_plan
@@ -31,7 +31,7 @@ def plan_from(
     if method is None and config is None:
         if (saved := saved_plan(arguments.model, options)) is not None:
             return saved
-        method = default if default and (options or compares) else NO_METHOD
+        method = NO_METHOD if default is None else default if options or compares else "exact"
     if method == NO_METHOD and config is None:
         if options:
             raise OptionError(f"--{next(iter(options))} is a method's option: name the method with --method")

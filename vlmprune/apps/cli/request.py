@@ -7,6 +7,7 @@ from typing import Any
 
 from PIL import Image
 
+from vlmprune.apps.cli.arguments import DEFAULT_PROMPT
 from vlmprune.apps.cli.output import quiet_libraries
 from vlmprune.errors import InputError, OptionError
 from vlmprune.io.documents import PAGED_SUFFIXES
@@ -19,7 +20,9 @@ Visual = Image.Image | Video
 DEFAULT_EDGE, SMALL_EDGE = 1024, 512  # for SmolVLM-256M, whose own 2048 is slow on a CPU
 
 
-def check_prompt(prompt: str) -> None:
+def check_prompt(prompt: str | None) -> None:
+    if prompt is None:
+        return
     if not prompt.strip():
         raise InputError("the prompt is empty")
     if any("\ud800" <= character <= "\udfff" for character in prompt):
@@ -80,10 +83,13 @@ class ChosenModel:
             self.checkpoint.family.set_longest_edge(self.checkpoint.processor, self.longest_edge)
         self.dtype = self.checkpoint.dtype_for(arguments.dtype, self.device)
 
-    def inputs(self, visuals: Sequence[Visual], prompt: str) -> Any:
+    def prompt(self, given: str | None) -> str:
+        return next(x for x in (given, self.checkpoint.page_prompt, DEFAULT_PROMPT) if x is not None)
+
+    def inputs(self, visuals: Sequence[Visual], prompt: str | None) -> Any:
         from vlmprune.io.chat import placed
 
-        return placed(self.checkpoint.inputs(visuals, prompt), self.device, self.dtype)
+        return placed(self.checkpoint.inputs(visuals, self.prompt(prompt)), self.device, self.dtype)
 
     def load(self) -> Any:
         return self.checkpoint.load(self.device, self.dtype, self.device_map)

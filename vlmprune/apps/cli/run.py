@@ -37,7 +37,7 @@ MARKS = {"truncated": "cut at --max-new-tokens", "loop": "stopped in a loop"}
 
 def add_arguments(parser: Parser) -> None:
     add = parser.add_argument
-    add_request_arguments(parser)
+    add_request_arguments(parser, repeats_prompt=True)
     add("--max-new-tokens", type=positive, metavar="N", help="default: the rest of the model's context")
     add("--allow-loops", action="store_true", help="do not stop an answer that keeps repeating itself")
     add(
@@ -59,10 +59,23 @@ def add_arguments(parser: Parser) -> None:
     add("--json", action="store_true", help="print one JSON object")
     add = parser.add_argument_group("many files").add_argument
     add("--each", action="store_true", help="one answer for each image, video or page, of folders too")
-    add("--out", type=local_path, metavar="JSONL", help="where those go; name it again to resume")
+    add(
+        "--out",
+        type=local_path,
+        metavar="FILE",
+        help="a .jsonl, .md or .csv file for those; name it again to resume",
+    )
+    add("--schema", type=local_path, metavar="JSON", help="a JSON Schema that each answer must match")
+    add(
+        "--ocr",
+        action="store_true",
+        help="draft the answers of scans from OCR, which changes only their speed",
+    )
     add("--batch-size", type=positive, metavar="N", help=f"pages at a time (default: {each.DEFAULT_BATCH})")
     add_model_arguments(parser)
-    add_plan_arguments(parser, "the model's saved plan, or else none; with --keep or --compare, fastv")
+    add_plan_arguments(
+        parser, "the model's saved plan, or else exact; with --keep or --compare, fastv; none is stock"
+    )
 
 
 @dataclass(frozen=True)
@@ -89,7 +102,7 @@ def main(arguments: argparse.Namespace) -> int:
     checkpoint = chosen.checkpoint
     for given in filter(None, plans.values()):
         checkpoint.check(given)
-    inputs = chosen.inputs(visuals, arguments.prompt)
+    inputs = chosen.inputs(visuals, arguments.prompt[0] if arguments.prompt else None)
     from vlmprune.measure.runner import Runner  # slow, so after the quick checks
 
     runner = Runner(chosen.load(), checkpoint.processor)
@@ -114,7 +127,7 @@ def _plans(arguments: argparse.Namespace, plan: Plan | None) -> dict[str, Plan |
     """By the name that each is shown under: the plan itself first, and stock last."""
     from vlmprune.plan.plan import make_plan
 
-    if arguments.overlay and (plan is None or plan.methods == [plan.cache]):
+    if arguments.overlay and (plan is None or plan.methods in ([plan.cache], [plan.exact])):
         raise OptionError("--overlay draws what a vision or token method kept: name one with --method")
     if plan is None:
         if arguments.compare:
@@ -151,9 +164,14 @@ def _as_text(answers: dict[str, Outcome], setup: dict[str, Any]) -> str:
 
 
 def _check_flags(arguments: argparse.Namespace) -> None:
-    check_prompt(arguments.prompt)
-    if not arguments.each and (arguments.out or arguments.batch_size):
-        raise OptionError("--out and --batch-size are for --each, which answers each image or page by itself")
+    for prompt in arguments.prompt or ():
+        check_prompt(prompt)
+    for_each = {
+        name: getattr(arguments, name.replace("-", "_")) for name in ("out", "batch-size", "schema", "ocr")
+    }
+    for_each["prompt more than once"] = len(arguments.prompt or ()) > 1
+    if not arguments.each and (flag := next((name for name, given in for_each.items() if given), None)):
+        raise OptionError(f"--{flag} is for --each, which answers each image or page by itself")
     if arguments.also and not arguments.compare:
         raise OptionError("--also adds a method to --compare, which was not given")
     if (path := arguments.overlay) is None:

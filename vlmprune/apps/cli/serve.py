@@ -26,7 +26,7 @@ def add_arguments(parser: Parser) -> None:
     add = parser.add_argument
     add("name", nargs="?", metavar="MODEL", help="the model, unless --model names it")
     add_model_arguments(parser)
-    add_plan_arguments(parser, "the model's saved plan, or else none; with --keep, auto")
+    add_plan_arguments(parser, "the model's saved plan, or else exact; with --keep, auto; none is stock")
     add("--host", default="127.0.0.1", help="the address to listen on (default: this machine only)")
     add("--port", type=positive, default=8000, metavar="N", help="default: %(default)s")
     add(

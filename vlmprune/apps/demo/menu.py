@@ -20,13 +20,13 @@ class Menu:
         self.saved: Plan | None = None
         self.problem = ""
         try:
-            if saved := checkpoint.saved_plan():
+            if (saved := checkpoint.saved_plan()) and not saved.exact:  # that has no budget to compare
                 checkpoint.check(saved)
-            self.saved = saved
+                self.saved = saved
         except VLMPruneError as error:  # the other plans are still worth showing
             cause = str(error).replace(checkpoint.name, checkpoint.name.rstrip("/").rpartition("/")[2])
             self.problem = f"the plan saved with this model cannot be used: {cause}"
-        lines = {name: x.summary() for name, x in known_methods().items()} | JOINED
+        lines = {name: x.summary() for name, x in known_methods().items() if x.sized_by} | JOINED
         self.lines = {SAVED: f"{self.saved}, as saved with this model."} if self.saved else {}
         # Only the encoder can rule a method out, since `k` is the visitor's to set.
         self.lines |= {

@@ -15,7 +15,13 @@ from typing import Any
 
 import torch
 from safetensors import SafetensorError
-from transformers import AutoConfig, AutoModelForImageTextToText, AutoProcessor, PreTrainedConfig
+from transformers import (
+    AutoConfig,
+    AutoModelForImageTextToText,
+    AutoProcessor,
+    GenerationConfig,
+    PreTrainedConfig,
+)
 from transformers.utils import cached_file
 
 from vlmprune.errors import InputError, OptionError, VLMPruneError, first_line
@@ -105,6 +111,17 @@ class Checkpoint:
                 found[name] = json.loads(Path(path).read_bytes())
                 found[name].pop("transformers_version", None)
         return found
+
+    def generation_config(self) -> Any:
+        try:
+            return GenerationConfig.from_pretrained(self.name)
+        except OSError:  # the model then derives one in the same way
+            return GenerationConfig.from_model_config(self.config)
+
+    @property
+    def page_prompt(self) -> str | None:
+        """If the model is a page reader: the prompt with which its model card converts a page."""
+        return self.family.page_prompt_for(self.processor.tokenizer)
 
     def saved_plan(self) -> Plan | None:
         path = find_saved_plan(self.name)

@@ -39,6 +39,8 @@ def served(plan: Plan, family: Family) -> Plan:
         raise OptionError(
             "resolution=auto is not served in vLLM: leave it out, and give the processor a size"
         )
+    if plan.exact is not None:
+        raise OptionError(f"exact drafts in our own decode step, which vLLM does not run: {INSTEAD}")
     if plan.cache is not None:
         raise OptionError(
             f"{plan.cache.name} rearranges the cache, and vLLM's holds blocks of its own: {INSTEAD}"

@@ -192,7 +192,7 @@ def _sized_arms(
     """The `series` already stands for the `own` options."""
     plan = make_plan(bare.methods, None, options)
     given = {str(key).rpartition(".")[2] for key in options}
-    free = [method.sized_by for method in plan.methods if method.sized_by not in given]
+    free = [method.sized_by for method in plan.methods if method.sized_by not in {"", *given}]
     free = [name for name in free if name != "keep" or "r" not in given]
 
     sized = False
@@ -210,6 +210,6 @@ def _sized_arms(
         if sweep.tokens and free:
             raise OptionError(f"tokens sizes token methods only: give {series} a budget, with --budgets")
         sizes = [
-            f"{x.sized_by}={size}" for x in plan.methods if (size := x.options()[x.sized_by]) is not None
+            f"{x.sized_by}={size}" for x in plan.methods if (size := x.options().get(x.sized_by)) is not None
         ]
         yield Arm(series, " ".join(size for size in sizes if size.partition("=")[0] not in own), plan)

@@ -1,9 +1,6 @@
 """The files that a sweep writes."""
 
-import csv
-import io
 import json
-import re
 import sys
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
@@ -15,6 +12,7 @@ from vlmprune.apps.evaluate.sweep.plot import save_plots
 from vlmprune.apps.evaluate.sweep.table import latex, markdown
 from vlmprune.errors import InputError, first_line
 from vlmprune.io.files import publish, write_text
+from vlmprune.io.tables import CSV_ENCODING, csv_text
 
 RESULTS_VERSION = 1
 PLOTS = ("plot.png", "plot.pdf", "plot.svg")
@@ -102,15 +100,6 @@ def _summary_rows(results: Mapping[str, Any]) -> list[dict[str, Any]]:
     return rows
 
 
-def _cell(value: Any) -> Any:
-    """A spreadsheet would run text that starts like a formula."""
-    is_formula = isinstance(value, str) and re.match(r"\s*[=+\-@]|[\t\r]", value)
-    return f"'{value}" if is_formula and not re.fullmatch(r"[+-]?\d+(\.\d+)?", value) else value
-
-
 def _write_csv(path: Path, rows: Sequence[Mapping[str, Any]], columns: Sequence[str] = ()) -> None:
-    text = io.StringIO()
-    writer = csv.writer(text)
-    writer.writerow(["version", *map(_cell, columns or rows[0])])
-    writer.writerows([RESULTS_VERSION, *map(_cell, row.values())] for row in rows)
-    write_text(path, text.getvalue(), "utf-8-sig")  # without the mark, Excel misreads anything but ASCII
+    header = ["version", *(columns or rows[0])]
+    write_text(path, csv_text([header, *([RESULTS_VERSION, *row.values()] for row in rows)]), CSV_ENCODING)

@@ -1,0 +1,109 @@
+"""Generating the answers of one batch: of several pages, or of several prompts about one page."""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import asdict
+from typing import Any
+
+import torch
+
+from vlmprune.api import CACHE_KEYWORD, image_prefix, last_report, pruned
+from vlmprune.apps.batch.job import Job
+from vlmprune.apps.batch.loader import Loader, Opened
+from vlmprune.errors import warn
+from vlmprune.io.answers import Decoder
+from vlmprune.io.chat import placed
+from vlmprune.io.schema import Constraint, parsed
+from vlmprune.io.stopping import Stopping
+from vlmprune.measure.encoder_cache import EncoderCache
+from vlmprune.models import family_of
+from vlmprune.report import Report
+
+
+class Generator:
+    def __init__(self, model: Any, job: Job, loader: Loader, decoder: Decoder, schema_tokenizer: Any) -> None:
+        self.model, self.job, self.loader, self.decoder = model, job, loader, decoder
+        self.schema_tokenizer = schema_tokenizer
+        self.family = family_of(model)(model, loader.checkpoint.processor)
+
+    def answer_pages(self, pages: Sequence[Opened], inputs: Any) -> None:
+        with self._under_plan():
+            self._answer(pages, inputs)
+
+    def answer_prompts(self, questions: Sequence[Opened], inputs: Any) -> None:
+        """`inputs` are for the first. Only work that no prompt can affect is shared, so no answer changes."""
+        model, plan, features = self.model, self.job.plan, EncoderCache(self.family)
+        others = (self.loader.inputs_like(inputs, questions[0], question) for question in questions[1:])
+        requests = [inputs, *(placed(x, model.device, model.dtype) for x in others)]
+        with torch.no_grad(), features.replaying(inputs, plan), self._under_plan():
+            prefix = image_prefix(model, **inputs) if self._shares_prefill(requests) else None
+            for question, request in zip(questions, requests, strict=True):
+                if prefix is None:
+                    self._answer([question], request)
+                else:
+                    text = {
+                        x: value for x, value in request.items() if x.endswith(("_ids", "attention_mask"))
+                    }
+                    text.pop("pixel_attention_mask", None)
+                    self._answer([question], text, prefix.report, **{CACHE_KEYWORD: prefix.fork()})
+
+    def _shares_prefill(self, requests: Sequence[Any]) -> bool:
+        plan, end = self.job.plan, self.family.prefix_length(requests[0])
+        if (
+            plan is None
+            or plan.compressor is not None
+            or any(x.reads_question is not False for x in plan.methods)
+        ):
+            return False
+        first = requests[0]["input_ids"][:, :end]
+        return all(
+            x["input_ids"].shape[1] > end > 0 and x["input_ids"][:, :end].equal(first) for x in requests
+        )
+
+    def _under_plan(self) -> AbstractContextManager[Any]:
+        plan, processor = self.job.plan, self.loader.checkpoint.processor
+        return nullcontext() if plan is None else pruned(self.model, plan.methods, processor=processor)
+
+    def _answer(
+        self, pages: Sequence[Opened], inputs: Any, prefix: Report | None = None, **settings: Any
+    ) -> None:
+        """If the images came from a shared prefix, `prefix` is its report."""
+        job, (rows, width) = self.job, inputs["input_ids"].shape
+        stopping = Stopping(self.decoder, self.model.config, inputs, job.max_new_tokens, job.stops_loops)
+        if job.plan is not None and not job.plan.evicts_while_decoding and any(page.text for page in pages):
+            settings["prediction"] = [page.text for page in pages]
+        if job.schema is not None:
+            constraint = Constraint(job.schema, self.schema_tokenizer, rows, width)
+            settings |= {"logits_processor": [constraint], "num_beams": 1}
+        sequences = self.model.generate(
+            **inputs, **stopping.settings(), **settings, do_sample=False, return_dict_in_generate=False
+        )
+        for page, answer, work in zip(
+            pages, stopping.answers(sequences), self._work(inputs, prefix), strict=True
+        ):
+            page.result = answer.to_dict() | work
+            if job.schema is not None:  # it leaves no room for reasoning, even if the template has opened one
+                page.result.pop("reasoning", None)
+                page.result["answer"] = self.decoder.text(answer.tokens)
+                page.result |= {} if answer.flags else parsed(page.result["answer"])
+
+    def _work(self, inputs: Any, prefix: Report | None) -> list[dict[str, Any]]:
+        """For each row: its image tokens before and after the plan, the encoder's work, and any notes."""
+        if self.job.plan is None:
+            marks = set(self.family.token_ids.values())
+            counts = [sum(token in marks for token in row) for row in inputs["input_ids"].tolist()]
+            return [{"image_tokens_in": count, "image_tokens_out": count} for count in counts]
+        report = prefix or last_report(self.model)
+        notes = list(report.notes)
+        if report.reason:
+            warn(f"the plan removed nothing from a batch: {report.reason}")
+            notes.append(f"the plan removed nothing: {report.reason}")
+        return [
+            {
+                "image_tokens_in": sum(image.tokens for image in row.images),
+                "image_tokens_out": sum(len(image.kept_indices) for image in row.images),
+                **({"encoder": asdict(row.encoder)} if row.encoder else {}),
+                **({"notes": notes} if notes else {}),
+            }
+            for row in report.rows
+        ]
