@@ -144,6 +144,18 @@ def test_a_long_answer_is_drafted_past_a_sliding_window():
     assert last_report(model).drafts.passes < 60
 
 
+def test_wide_layers_on_a_cpu_give_the_same_logits_and_are_left_as_they_were(monkeypatch):
+    model, inputs, copies = tiny_model(width=256, layers=1), batch(prompt("llava", 3, "image", 4)), []
+    stock, reorder = generate(model, inputs, 60), torch.ops.mkldnn._reorder_linear_weight
+    monkeypatch.setattr(
+        torch.ops.mkldnn, "_reorder_linear_weight", lambda *x: copies.append(1) or reorder(*x)
+    )
+    drafted = generate(prune(model, "exact"), inputs, 60, prediction=[edited(answers(stock, inputs)[0], 5)])
+    assert_close(torch.stack(drafted.logits), torch.stack(stock.logits))
+    assert copies or not torch.backends.mkldnn.is_available()
+    assert not any("forward" in vars(x) for x in model.modules() if isinstance(x, torch.nn.Linear))
+
+
 def test_a_seeded_sample_and_its_stream_are_stocks():
     class Stream(list):
         put, end = list.append, list.copy

@@ -125,7 +125,7 @@ def test_answers_match_the_schema_and_become_a_table_that_resumes(run, method):
     lines = {x["file"]: x for x in run("1.png", "2.png", "3.png", *flags, out="t.csv")}
     assert len(run.encoded) == 1
     assert (len(run.work) < 0.6 * lines["1.png"]["answer_tokens"]) == (method == "exact")  # forced tokens
-    rows = list(csv.DictReader(Path("t.csv").open(encoding="utf-8-sig", newline="")))
+    rows = list(csv.DictReader(Path("t.csv").read_text("utf-8-sig").splitlines()))
     assert list(rows[0]) == ["file", "page", "company", "total", "paid.by", "flags", "error"]
     assert [row["file"] for row in rows] == ["1.png", "2.png", "3.png"]
     for row in rows:

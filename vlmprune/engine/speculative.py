@@ -20,6 +20,7 @@ from vlmprune.devices import upload
 from vlmprune.engine.compat import given_cache
 from vlmprune.engine.drafting.costs import WIDTHS, PassCosts
 from vlmprune.engine.drafting.drafter import Drafter
+from vlmprune.engine.drafting.linear import FastLinears
 from vlmprune.engine.kv.cache import PrunedCache
 from vlmprune.report import DraftReport
 
@@ -65,11 +66,12 @@ class Speculation:
         limit: int | None,
         forced: Forced | None,
         vocabulary_size: int,
+        linears: FastLinears,
     ) -> None:
         """After one of the `ends` a row is fed `pad`. No answer is longer than `limit`."""
         self.rows = [Row(drafter) for drafter in drafters]
         self.ends, self.pad, self.limit, self.forced = {*ends, pad}, pad, limit, forced
-        self.vocabulary_size = vocabulary_size
+        self.vocabulary_size, self.linears = vocabulary_size, linears
         self.most_ahead = max(2, min(MOST_AHEAD, MOST_LOGITS // (len(drafters) * vocabulary_size)))
         self.is_running = False  # whether the decoder is inside one of its passes
         self.passes = self.drafted = self.accepted = 0
@@ -118,6 +120,8 @@ class Speculation:
         if cache.step is not None:
             cache.step.take_back([cache.state.unflushed + lead for lead in leads])
 
+        if self.linears.prepare(len(self.rows) * width):
+            costs.forget()
         began = time.perf_counter()
         if width > 1 or any(leads):
             filler = [feed.tokens[:1] or row.answer[-1:] for row, feed in zip(self.rows, feeds, strict=True)]
@@ -125,7 +129,8 @@ class Speculation:
             inputs = _with_tokens(inputs, ids, leads)
         self.is_running = True
         try:
-            self._output = output = forward(inputs)
+            with self.linears.serving(len(self.rows) * width):
+                self._output = output = forward(inputs)
         finally:
             self.is_running = False
         logits, output.logits = output.logits, None

@@ -30,6 +30,9 @@ class PassCosts:
         for n in reversed(WIDTHS):  # a narrower pass could always be padded to a wider one
             least = self._costs[n] = min(least, timed.get(n, scale * self._expected[n]))
 
+    def forget(self) -> None:
+        self._times, self._costs = {}, dict(self._expected)
+
     def best_width(self, chances: Sequence[Sequence[float]], weights: Sequence[float]) -> int:
         """The width that gives the most tokens a second.
 

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from vlmprune.engine.cuts.shortcuts import rounds_tokens_together
+from vlmprune.engine.drafting.linear import FastLinears
 from vlmprune.engine.drafting.predictions import drafters_for, read_predictions
 from vlmprune.engine.inputs.request import Request
 from vlmprune.engine.kv.state import BatchState
@@ -44,6 +45,7 @@ def prepare_drafts(
         setting("max_new_tokens"),
         owners[0].forced_tokens if owners else None,
         size,
+        FastLinears(family.decoder, family.model.get_output_embeddings()),
     )
 
 

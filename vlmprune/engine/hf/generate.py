@@ -37,6 +37,8 @@ def generate(request: Request, stock: Callable[..., Any], inputs: dict[str, Any]
             f"assisted decoding hands it: unprune() the assistant. The cause: {error}"
         ) from error
     finally:
+        if request.speculation is not None:
+            request.speculation.linears.remove()
         for cache in [x for x in request.caches if isinstance(x, PrunedCache)]:  # a reset one is stock again
             cache.end_generation()
             move_to_host(cache)
