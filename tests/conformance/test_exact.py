@@ -220,7 +220,9 @@ def test_a_bad_prediction_is_refused(prediction, message):
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
-def test_an_image_in_several_rows_is_encoded_once(variant):
+def test_an_image_in_several_rows_is_encoded_once(variant, monkeypatch):
+    monkeypatch.setattr("vlmprune.engine.vision.repeats.CPU_PIXEL_VALUES", 7000)  # two tiles at a time
+    monkeypatch.setattr("vlmprune.engine.linear.LEAST_WEIGHTS", 1)
     request, model, work = prompt(variant, 2, (1, 2), 3), tiny_model(variant), Counter()
     other = prompt(variant, 4, "image", seed=1) + prompt(variant, 2)
     stock = generate(model, batch(request, other, request), 2)

@@ -52,6 +52,7 @@ def run(tmp_path, monkeypatch):
         return [json.loads(line) for line in store.read_text().splitlines()] if store.exists() else None
 
     monkeypatch.setattr(Checkpoint, "load", watched)
+    run.work, run.encoded = [], []
     return run
 
 
@@ -82,13 +83,14 @@ def test_ocr_reads_a_scan_and_gives_its_text_as_the_prediction(run, monkeypatch)
     assert len(run.work) < 7
 
 
+@pytest.mark.filterwarnings("ignore:the plan removed nothing")
 @pytest.mark.parametrize(
     ("variant", "method", "prefills"),
     [
         ("llava", "exact", 1),
         ("qwen3-vl", "exact", 1),
         ("gemma3", "divprune", 1),
-        ("qwen3.5", "exact", 1),
+        ("internvl", "exact", 1),
         ("idefics3", "auto", 1),
         ("idefics3", "fastv", 3),
         ("llava", "snapkv", 3),
@@ -103,7 +105,7 @@ def test_several_prompts_share_the_page_and_keep_their_own_answers(run, variant,
     together = run(*flags, *(word for x in prompts for word in ("--prompt", x)))
     assert [x.pop("prompt") for x in together] == prompts
     assert together == alone
-    assert (len(run.encoded), sum(tokens > 6 for tokens in run.work)) == (once, prefills)
+    assert (len(run.encoded), sum(tokens > 6 for tokens in run.work)) == (once, prefills), run.work
 
 
 def test_a_prompt_can_be_added_to_a_run(run):
@@ -203,10 +205,14 @@ def test_doctags_become_headings_and_tables_even_when_cut_short():
     cells = [[cell.strip() for cell in line.strip("|").split("|")] for line in lines if line.startswith("|")]
     assert (lines[0], lines[-1]) == ("## Tides", "It rose until")
     assert (cells[0], cells[2]) == (["Tide", "Height"], ["Spring", "4.5"])
+    text = as_markdown(
+        f"<doctag><text>{box}a <b> c < d</text><code>{box}<_XML_><mime x='1'/></code></doctag>"
+    )
+    assert "a &lt;b&gt; c &lt; d" in text and "\n<mime x='1'/>\n" in text
     assert as_markdown("# Plain\n\n1 < 2") == "# Plain\n\n1 < 2"
 
 
-@pytest.mark.parametrize(("variant", "prompt"), [("paddleocr-vl", "OCR:"), ("lighton-ocr", "")])
+@pytest.mark.parametrize(("variant", "prompt"), [("paddleocr", "OCR:"), ("lighton-ocr", "")])
 def test_a_page_reader_gets_its_own_prompt(run, variant, prompt):
     save_checkpoint("model", variant)
     assert run("1.png", "--max-new-tokens", "2")[0]["settings"]["prompt"] == prompt

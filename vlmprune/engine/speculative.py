@@ -20,8 +20,8 @@ from vlmprune.devices import upload
 from vlmprune.engine.compat import given_cache
 from vlmprune.engine.drafting.costs import WIDTHS, PassCosts
 from vlmprune.engine.drafting.drafter import Drafter
-from vlmprune.engine.drafting.linear import FastLinears
 from vlmprune.engine.kv.cache import PrunedCache
+from vlmprune.engine.linear import FastLinears
 from vlmprune.report import DraftReport
 
 MOST_AHEAD = 64  # the tokens by which one row of a batch may lead the slowest
@@ -155,6 +155,8 @@ class Speculation:
             first = [self.pad] if row.ready else row.answer[-1:]
             tokens = (first + [self.pad] * WIDTHS[-1])[: max(0, self.most_ahead - len(row.ready))]
             return Feed(tokens, [1.0] * (len(tokens) - 1), is_padding=True)
+        if row.ready and self.forced is not None:  # a constraint may overrule the likeliest tokens
+            return Feed([], [])
         ready = list(row.ready)
         kept = next((i for i in range(1, len(ready)) if ready[i].token != ready[i - 1].likeliest), len(ready))
         row.ready = deque(ready[:kept])
@@ -165,7 +167,7 @@ class Speculation:
         if ahead and (room < 1 or not self.ends.isdisjoint(ahead)):
             return Feed([], [])
         most = max(0, min(room, WIDTHS[-1]) - 1)
-        forced = [] if ahead or self.forced is None else list(self.forced(number, row.answer))[:most]
+        forced = [] if self.forced is None else list(self.forced(number, row.answer))[:most]
         tokens, chances = row.drafter.draft([*ahead, *forced], most - len(forced))
         tokens, chances = forced + tokens, [1.0] * len(forced) + chances
         # A tokenizer may know more tokens than the model has embeddings for.

@@ -3,6 +3,11 @@
 import re
 
 OPEN_BLOCK = re.compile(r"<(\w+)><loc_\d+>")
+BRACKETS = re.compile(r"<[^<>]*>|[<>]")
+NUMBERED = re.compile(r"</?(loc|key|value|link|section_header_level)_\d+>|<_[\w+#]+_>")
+FENCED = re.compile(r"(^```.*?^```$|\$\$.*?\$\$)", re.DOTALL | re.MULTILINE)  # code and formulas
+HIDE = str.maketrans("<>", "\ufdd0\ufdd1")  # these are reserved for a program's internal use
+SHOW, SHOW_IN_CODE = {0xFDD0: "&lt;", 0xFDD1: "&gt;"}, {0xFDD0: "<", 0xFDD1: ">"}
 
 
 def as_markdown(answer: str) -> str:
@@ -16,9 +21,16 @@ def as_markdown(answer: str) -> str:
     if not answer.startswith("<doctag>") and not OPEN_BLOCK.match(answer):
         return answer
     from docling_core.types.doc.document import DoclingDocument, DocTagsDocument
+    from docling_core.types.doc.tokens import DocumentToken
 
-    tags = DocTagsDocument.from_doctags_and_image_pairs([_closed(answer)], None)
-    return DoclingDocument.load_from_doctags(tags).export_to_markdown()
+    # docling-core deletes whatever stands in angle brackets, so those of the page's own text are disguised.
+    known = set(DocumentToken.get_special_tokens())
+    disguised = BRACKETS.sub(
+        lambda x: x[0] if x[0] in known or NUMBERED.match(x[0]) else x[0].translate(HIDE), answer
+    )
+    tags = DocTagsDocument.from_doctags_and_image_pairs([_closed(disguised)], None)
+    parts = FENCED.split(DoclingDocument.load_from_doctags(tags).export_to_markdown())
+    return "".join(part.translate(SHOW_IN_CODE if i % 2 else SHOW) for i, part in enumerate(parts))
 
 
 def _closed(doctags: str) -> str:

@@ -95,6 +95,7 @@ def _plain(text: str) -> str:
 def _rows(
     lines: Sequence[Record], schema: Mapping[str, Any] | None, has_prompts: bool
 ) -> Iterator[list[Any]]:
+    fields: list[dict[tuple[str, ...], Any]]
     if schema is None:
         fields = [{("answer",): line["answer"]} if "answer" in line else {} for line in lines]
     else:

@@ -5,8 +5,6 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import asdict
 from typing import Any
 
-import torch
-
 from vlmprune.api import CACHE_KEYWORD, image_prefix, last_report, pruned
 from vlmprune.apps.batch.job import Job
 from vlmprune.apps.batch.loader import Loader, Opened
@@ -35,8 +33,9 @@ class Generator:
         model, plan, features = self.model, self.job.plan, EncoderCache(self.family)
         others = (self.loader.inputs_like(inputs, questions[0], question) for question in questions[1:])
         requests = [inputs, *(placed(x, model.device, model.dtype) for x in others)]
-        with torch.no_grad(), features.replaying(inputs, plan), self._under_plan():
-            prefix = image_prefix(model, **inputs) if self._shares_prefill(requests) else None
+        shares_prefill = self._shares_prefill(requests)
+        with nullcontext() if shares_prefill else features.replaying(inputs, plan), self._under_plan():
+            prefix = image_prefix(model, **inputs) if shares_prefill else None
             for question, request in zip(questions, requests, strict=True):
                 if prefix is None:
                     self._answer([question], request)

@@ -58,7 +58,7 @@ def measure_drafts(runner: Runner, request: DraftRequest, controls: bool) -> dic
             "steps": result.timing.decode_steps,
             **asdict(result.report.drafts),
         }
-    return {"name": request.name, "tokens": len(answers[0]), "steps": stock.timing.decode_steps, "arms": arms}
+    return {"name": request.name, "answer_ids": answers[0], "steps": stock.timing.decode_steps, "arms": arms}
 
 
 def summarise_drafts(requests: Sequence[Mapping[str, Any]]) -> dict[str, dict[str, Any]]:

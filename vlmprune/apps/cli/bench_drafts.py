@@ -28,9 +28,7 @@ from vlmprune.io.loading.devices import describe_machine
 from vlmprune.io.ocr import OCR, check_ocr
 from vlmprune.io.stopping import Stopping
 from vlmprune.io.video import DEFAULT_FRAMES, Video
-from vlmprune.measure.encoder_cache import EncoderCache
 from vlmprune.measure.runner import Runner
-from vlmprune.models import family_of
 
 SHAPE_TOKENS = 128  # random weights never end an answer
 
@@ -48,9 +46,7 @@ def on_files(arguments: argparse.Namespace) -> None:
     pages = list_pages(list_files(arguments.images or [str(SAMPLE_IMAGE)]), arguments.pages)
     chosen = ChosenModel(arguments)
     model, processor = chosen.load(), chosen.checkpoint.processor
-    # A page is encoded once, and that time is charged to each of its answers.
-    features = EncoderCache(family_of(model)(model, processor)) if arguments.batch == 1 else None
-    runner, results = Runner(model, processor, features), []
+    runner, results = Runner(model, processor), []
     requests = _requests(arguments, chosen, model, pages)
     for request in tqdm(requests, total=-(-len(pages) // arguments.batch), leave=False, disable=None):
         runner.warm_up(request.inputs)
@@ -91,8 +87,7 @@ def _show(arguments: argparse.Namespace, model: Any, requests: list[dict[str, An
         results = {"model": name, "environment": machine, "drafts": summary, "requests": requests}
         print(json.dumps({"version": 1, **results}))
         return
-    head = (
-        f"{name}; {sum(x['tokens'] for x in requests):,} tokens of answers, in batches of {arguments.batch}"
-    )
+    tokens = sum(len(x["answer_ids"]) for x in requests)
+    head = f"{name}; {tokens:,} tokens of answers, in batches of {arguments.batch}"
     setup = ", ".join(f"{key} {value}" for key, value in machine.items())
     print(printable(f"{head}\n{setup}\n\n{table(drafts_table(summary))}"))

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 
 from vlmprune.engine.cuts.shortcuts import rounds_tokens_together
-from vlmprune.engine.drafting.linear import FastLinears
 from vlmprune.engine.drafting.predictions import drafters_for, read_predictions
 from vlmprune.engine.inputs.request import Request
 from vlmprune.engine.kv.state import BatchState
+from vlmprune.engine.linear import FastLinears
 from vlmprune.engine.speculative import Speculation
 from vlmprune.report import Report
 

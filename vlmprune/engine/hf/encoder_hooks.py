@@ -18,6 +18,7 @@ from vlmprune.engine.hf.scope import scope_of, setting
 from vlmprune.engine.hf.wrapping import Attachment, Method
 from vlmprune.engine.inputs.layout import images_to_encode
 from vlmprune.engine.inputs.request import EncodedAhead, Request
+from vlmprune.engine.linear import fast_linears
 from vlmprune.engine.vision.attention import Backend
 from vlmprune.engine.vision.base import EncoderPass
 from vlmprune.engine.vision.encoder import encoder_pass
@@ -120,9 +121,14 @@ def _images_that_end_a_row(
 def _enter_tower(owner: Attachment, module: nn.Module, original: Method, inputs: dict[str, Any]) -> Any:
     if (running := RUNNING.get()) is None:
         request = scope_of(owner).request
-        if request is not None and request.plan.exact and request.family.encodes_tiles:
-            return encode_distinct_tiles(original, inputs)
-        return original(**inputs)
+        if request is None or request.plan.exact is None:
+            return original(**inputs)
+        with fast_linears(module):
+            return (
+                encode_distinct_tiles(original, inputs)
+                if request.family.encodes_tiles
+                else original(**inputs)
+            )
     running.enter(inputs)
     with running.without_checkpointing():
         return original(**inputs)

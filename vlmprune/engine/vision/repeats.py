@@ -6,11 +6,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map
 
 from vlmprune.devices import upload
 from vlmprune.models.base import IMAGE, Family
 
+# A CPU encodes about one tile of 512 pixels at a time, so that its activations stay in the cache.
+CPU_PIXEL_VALUES = 2**20
 Encoder = Callable[..., Any]
 
 
@@ -34,12 +36,23 @@ def encode_distinct_tiles(tower: Encoder, inputs: Mapping[str, Any]) -> Any:
         return tower(**inputs)
     firsts = _first_equals(list(zip(*tensors.values(), strict=True)))
     distinct, places = torch.tensor(firsts).unique(return_inverse=True)
-    if len(distinct) == count:
+    pixels = max(tensors.values(), key=Tensor.numel)
+    size = max(1, CPU_PIXEL_VALUES // pixels[0].numel()) if pixels.is_cpu else count
+    if len(distinct) == count <= size:
         return tower(**inputs)
-    output = tower(**{**inputs, **{name: x[upload(distinct, x.device)] for name, x in tensors.items()}})
-    if any(len(x) != len(distinct) for x in tree_leaves(output) if isinstance(x, Tensor)):
-        return tower(**inputs)  # this encoder lays its output out in some other way
-    return tree_map_only(Tensor, lambda x: x[upload(places, x.device)], output)
+    outputs = []
+    for part in distinct.split(size):
+        outputs.append(
+            tower(**{**inputs, **{name: x[upload(part, x.device)] for name, x in tensors.items()}})
+        )
+        leaves = [x for x in tree_leaves(outputs[-1]) if x is not None]
+        if any(not isinstance(x, Tensor) or len(x) != len(part) for x in leaves):
+            return tower(**inputs)  # this encoder lays its output out in some other way
+
+    def joined(*parts: Any) -> Any:
+        return None if parts[0] is None else torch.cat(parts)[upload(places, parts[0].device)]
+
+    return tree_map(joined, *outputs)
 
 
 def encode_distinct_images(family: Family, encoder: Encoder, inputs: Mapping[str, Any]) -> Any:

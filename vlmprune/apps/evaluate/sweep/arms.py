@@ -210,6 +210,8 @@ def _sized_arms(
         if sweep.tokens and free:
             raise OptionError(f"tokens sizes token methods only: give {series} a budget, with --budgets")
         sizes = [
-            f"{x.sized_by}={size}" for x in plan.methods if (size := x.options().get(x.sized_by)) is not None
+            f"{x.sized_by}={value}"
+            for x in plan.methods
+            if (value := x.options().get(x.sized_by)) is not None
         ]
         yield Arm(series, " ".join(size for size in sizes if size.partition("=")[0] not in own), plan)

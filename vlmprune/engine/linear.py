@@ -1,4 +1,4 @@
-"""Linear layers for passes of a few tokens, in float32 on a CPU.
+"""Linear layers in float32 on a CPU, for drafted passes and for the image encoder under `exact`.
 
 PyTorch's default library there is tuned for one row or for many, and takes about twice as long for two rows
 as for one. oneDNN, which PyTorch also ships, has no such step, above all with weights in its own layout.
@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import partial
+from typing import TypeGuard
 
 import torch
 from torch import Tensor, nn
@@ -16,7 +17,7 @@ LEAST_WEIGHTS = 2**16  # a smaller layer gains less than oneDNN's call costs
 PASSES_BEFORE_COPY = 8  # copying the weights into oneDNN's layout takes about as long as this many passes
 MOST_COPIED_BYTES = 2**31  # a larger model is not copied, because memory may be short
 TYPICAL_ROWS = 16
-_WEIGHTS: ContextVar[dict[nn.Module, Tensor] | None] = ContextVar("oneDNN weights", default=None)
+_WEIGHTS: ContextVar[dict[nn.Linear, Tensor] | None] = ContextVar("oneDNN weights", default=None)
 
 
 class FastLinears:
@@ -25,7 +26,7 @@ class FastLinears:
     def __init__(self, *parts: nn.Module | None) -> None:
         is_usable = torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled
         modules = [x for part in parts if part is not None and is_usable for x in part.modules()]
-        self._weights: dict[nn.Module, Tensor] = {x: x.weight.data for x in modules if _suits(x)}
+        self._weights: dict[nn.Linear, Tensor] = {x: x.weight.data for x in modules if _suits(x)}
         self._wide_passes, self._is_copied = 0, False
         for module in self._weights:
             vars(module)["forward"] = partial(_forward, module)
@@ -55,7 +56,18 @@ class FastLinears:
             _WEIGHTS.reset(token)
 
 
-def _suits(module: nn.Module) -> bool:
+@contextmanager
+def fast_linears(module: nn.Module) -> Iterator[None]:
+    """For one call of `module` on many tokens. oneDNN's operator has no gradient."""
+    linears = FastLinears(None if torch.is_grad_enabled() else module)
+    try:
+        with linears.serving(TYPICAL_ROWS):
+            yield
+    finally:
+        linears.remove()
+
+
+def _suits(module: nn.Module) -> TypeGuard[nn.Linear]:
     """Whether it is a plain linear layer that nothing else has patched or quantised."""
     if type(module) is not nn.Linear or "forward" in vars(module) or type(module.weight) is not nn.Parameter:
         return False
