@@ -31,4 +31,6 @@ if __name__ == "__main__":
     alone = [answer(arguments.file, [prompt], [*others, "--method", "none"]) for prompt in PROMPTS]
     seconds, answers = answer(arguments.file, PROMPTS, others)
     apart, same = sum(x for x, _ in alone), sum(a == b for (_, [a]), b in zip(alone, answers, strict=True))
-    print(f"{seconds:.1f} s together and {apart:.1f} s apart: {apart / seconds:.2f}x; {same} answers the same")
+    print(
+        f"{seconds:.1f} s together and {apart:.1f} s apart: {apart / seconds:.2f}x; {same} answers the same"
+    )

@@ -156,6 +156,15 @@ def test_wide_layers_on_a_cpu_give_the_same_logits_and_are_left_as_they_were(mon
     assert not any("forward" in vars(x) for x in model.modules() if isinstance(x, torch.nn.Linear))
 
 
+def test_in_bfloat16_steps_without_drafts_round_exactly_as_stock(monkeypatch):
+    monkeypatch.setattr(PassCosts, "best_width", lambda *_: 1)
+    model, inputs = tiny_model().bfloat16(), three_rows("llava")
+    stock = generate(model, inputs, 20)
+    assert torch.equal(
+        torch.stack(generate(prune(model, "exact"), inputs, 20).logits), torch.stack(stock.logits)
+    )
+
+
 def test_a_seeded_sample_and_its_stream_are_stocks():
     class Stream(list):
         put, end = list.append, list.copy

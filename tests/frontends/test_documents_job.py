@@ -6,6 +6,7 @@ from pathlib import Path
 
 import jsonschema
 import pytest
+import torch
 from PIL import Image, ImageDraw
 from support.documents import drawing, write_pdf
 from support.spelling import save_spelling_checkpoint
@@ -17,6 +18,7 @@ from vlmprune.apps.cli import main
 from vlmprune.io.loading import Checkpoint
 from vlmprune.io.markdown import as_markdown
 from vlmprune.io.ocr import OCR
+from vlmprune.io.schema import Constraint, Schema, schema_tokenizer
 from vlmprune.models import family_of
 
 RECEIPT = {
@@ -133,6 +135,25 @@ def test_answers_match_the_schema_and_become_a_table_that_resumes(run, method):
     for row in rows:
         jsonschema.validate(data := lines[row["file"]]["data"], RECEIPT)
         assert (row["total"], row["paid.by"]) == (str(data["total"]), "'" + data["paid"]["by"])
+
+
+def test_a_number_is_ended_and_digits_in_a_string_are_not(tmp_path):
+    tokenizer = Checkpoint.open(save_spelling_checkpoint(tmp_path)).processor.tokenizer
+    fields = {"code": {"type": "string"}, "total": {"type": "number"}}
+    schema, one = (
+        Schema.of({"properties": fields, "required": list(fields)}),
+        tokenizer.convert_tokens_to_ids("1"),
+    )
+    tokens = schema_tokenizer(tokenizer, len(tokenizer), [tokenizer.eos_token_id])
+
+    def allows_a_digit(text):
+        ids = torch.tensor([tokenizer.encode(text)])
+        return bool(Constraint(schema, tokens, 1, 0)(ids, torch.zeros(1, len(tokenizer)))[0, one] == 0)
+
+    assert allows_a_digit('{"code": "\\"' + "1" * 30) and allows_a_digit(
+        '{"code": "a", "total": 1.' + "1" * 17
+    )
+    assert not allows_a_digit('{"code": "a", "total": 1.' + "1" * 18)
 
 
 def test_an_answer_that_is_cut_short_has_no_data(run):

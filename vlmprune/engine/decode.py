@@ -57,8 +57,9 @@ class DecodeStep:
         compiles = request.compiled_step is not None and expects_more and allows_shortcuts(decoder, inputs)
         compiles = compiles and all(layer.can_compile for layer in layers)
         self.workspace = Workspace.borrow(decoder, self) if compiles else None
-        is_plain = request.speculation is None and not all(layer.is_full for layer in layers)
-        matches_stock = is_plain and not state.has_lost
+        # Drafts change the rounding anyway. In 16 bits that can change a token, so other steps keep stock's.
+        rounds_freely = request.speculation is not None and inputs["inputs_embeds"].dtype == torch.float32
+        matches_stock = not (state.has_lost or rounds_freely or all(layer.is_full for layer in layers))
         attention = StepAttention.of(decoder.config._attn_implementation, matches_stock, compiles)
         decoding = Decoding(attention, self.workspace, expects_more and not request.reorders_rows)
 

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,6 +18,8 @@ from vlmprune.errors import InputError, first_line
 MAX_SCHEMA_BYTES = 1_000_000
 # One layout, so that the model cannot spend its answer on whitespace, and more tokens are forced.
 LAYOUT: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+# Small models can go on writing digits for ever. A double holds 17, so a number is ended at 20 characters.
+LONG_NUMBER, STRING = re.compile(rb"[\d.eE+-]{20}$"), re.compile(rb'"(?:[^"\\]|\\.)*"')
 # With any of these, an object may need keys that its `properties` do not list.
 OPEN_ENDED = {"additionalProperties", "patternProperties", "minProperties", "anyOf", "oneOf", "$ref"}
 
@@ -99,15 +102,25 @@ class Constraint:
     def __init__(self, schema: Schema, tokenizer: LLTokenizer, rows: int, prompt_width: int) -> None:
         self._matchers = [LLMatcher(tokenizer, schema.grammar, log_level=0) for _ in range(rows)]
         self._width, self._consumed = prompt_width, [0] * rows
+        self._tokenizer, self._written = tokenizer, [b""] * rows
 
     def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
         masks = []
         for row, start in enumerate(self._consumed):
             matcher = self._after(row, input_ids[row, self._width + start :].tolist())
             masks.append(torch.frombuffer(bytearray(matcher.compute_logit_bias()), dtype=torch.uint8))
+            written = self._written[row]
+            if LONG_NUMBER.search(written[-20:]) and b'"' not in STRING.sub(b"", written):
+                self._end_number(masks[-1])
             if matcher.is_error():
                 raise InputError(f"the schema could not be followed: {matcher.get_error().splitlines()[0]}")
         return scores.masked_fill(torch.stack(masks)[:, : scores.shape[1]].to(scores.device) == 0, -math.inf)
+
+    def _end_number(self, mask: Tensor) -> None:
+        allowed = mask.nonzero()[:, 0].tolist()
+        digits = [x for x in allowed if self._tokenizer.decode_bytes([x])[:1].isdigit()]
+        if len(digits) < len(allowed):  # otherwise the schema needs more digits
+            mask[digits] = 0
 
     def forced_tokens(self, row: int, answer: Sequence[int]) -> list[int]:
         """The tokens that must come next. The engine takes them as drafts."""
@@ -120,4 +133,5 @@ class Constraint:
         for token in new:
             if not matcher.is_stopped():  # after that, the row gets only padding
                 matcher.consume_token(token)
+                self._written[row] += self._tokenizer.decode_bytes([token])
         return matcher

@@ -1,5 +1,6 @@
 """What earlier releases stored still opens whole. Each folder of `stored` was written by that release."""
 
+import dataclasses
 import json
 import shutil
 from pathlib import Path
@@ -94,7 +95,8 @@ def test_a_sweep_resumes_with_nothing_made_again(release, monkeypatch):
 def test_a_saved_plan_and_a_file_of_answers_open(release):
     assert plan_text(plan_of(prune(tiny_model("idefics3"), config="saved"))) == PLAN
     before = Path("answers.jsonl").read_bytes()
-    assert AnswersFile(Path("answers.jsonl")).resume(list_pages(["0.png", "1.png"], None), "w1 w2") == []
+    pages = [dataclasses.replace(x, prompt="w1 w2") for x in list_pages(["0.png", "1.png"], None)]
+    assert AnswersFile(Path("answers.jsonl")).resume(pages) == []
     assert Path("answers.jsonl").read_bytes() == before
 
 
