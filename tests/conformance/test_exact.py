@@ -135,6 +135,15 @@ def test_ends_limits_and_penalties_fall_as_without_drafts(variant, every, end, t
         assert [held_positions(a, row) for row in range(3)] == [held_positions(b, row) for row in range(3)]
 
 
+def test_a_long_answer_that_is_predicted_exactly_takes_a_few_wide_passes():
+    model, inputs = prune(tiny_model(), "exact"), batch(prompt("llava", 3, "image", 4))
+    expected = answers(generate(model, inputs, 600, no_repeat_ngram_size=2), inputs)
+    assert (
+        answers(generate(model, inputs, 600, no_repeat_ngram_size=2, prediction=expected), inputs) == expected
+    )
+    assert last_report(model).drafts.passes < 12
+
+
 def test_a_long_answer_is_drafted_past_a_sliding_window():
     model, inputs = tiny_model("gemma3"), batch(prompt("gemma3", 3, "image", 4))
     stock = generate(model, inputs, 200, repetition_penalty=1.5)

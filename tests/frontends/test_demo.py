@@ -16,7 +16,6 @@ from support.tiny import decoder_of, save_checkpoint
 
 from vlmprune import last_report, pruned
 from vlmprune.apps.demo.app import build_page
-from vlmprune.apps.demo.differences import marked
 from vlmprune.apps.demo.form import Form
 from vlmprune.apps.demo.jobs import Job
 from vlmprune.apps.demo.menu import SAVED, Menu
@@ -24,6 +23,7 @@ from vlmprune.apps.demo.sheet import Sheet, prune_line
 from vlmprune.apps.demo.studio import Column, Studio
 from vlmprune.apps.demo.uploads import Page, Uploads
 from vlmprune.apps.demo.views import Views
+from vlmprune.apps.viz.differences import marked
 from vlmprune.apps.viz.plots import cache_split_plot, cost_plot, hit_rate_plot, image_share_plot
 from vlmprune.io.loading import Checkpoint
 from vlmprune.measure import encoder_cache

@@ -6,8 +6,9 @@ import random
 import socket
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import cache
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
@@ -24,6 +25,8 @@ from support.videos import write_video
 
 from vlmprune import last_report, prune
 from vlmprune.apps.cli import main
+from vlmprune.io.answers import Decoder
+from vlmprune.serving.local.auditor import Auditor
 
 pytestmark = [pytest.mark.xdist_group("serve"), pytest.mark.slow]
 PLAN = {"method": "sparsevlm+h2o", "keep": 4, "budget": 14}
@@ -246,3 +249,45 @@ def test_a_port_in_use_is_named_before_the_model_loads(capsys):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         assert main(["serve", "nowhere", "--method", "fastv", "--port", str(taken.getsockname()[1])]) == 2
     assert "cannot listen on 127.0.0.1" in capsys.readouterr().err
+
+
+def test_audits_wait_for_idle_time_and_change_no_answer(tmp_path):
+    stock, changed = tiny_model(), 0
+    with started(tmp_path, "--audit", "1") as server:
+        server.ask(asking(data_url(encoded(picture(0)))), temperature=1)  # a sample is not audited
+        for number in range(3):
+            reply = server.ask(asking(data_url(encoded(picture(number))), f"w{number} w2"))
+            assert reply.choices[0].message.content == expected(number)[0]
+            inputs = tiny_processor()(
+                text=f"user <image> w{number} w2 assistant", images=picture(number), return_tensors="pt"
+            )
+            unpruned = stock.generate(**inputs, max_new_tokens=12)[0, -12:]
+            changed += tiny_processor().decode(unpruned, skip_special_tokens=True) != expected(number)[0]
+        for _ in range(600):
+            if not (summary := httpx.get(f"{server.address}/audit").json())["waiting"]:
+                break
+            time.sleep(0.1)
+    assert (summary["audited"], summary["changed"], summary["skipped"]) == (3, changed, 0)
+    assert changed > 0 and expected(0)[0] not in (tmp_path / "log").read_text()
+
+
+def test_a_request_interrupts_an_audit_which_then_starts_again():
+    model, processor, started_audits = prune(tiny_model(), "exact"), tiny_processor(), []
+    inputs = processor(text="user <image> w1 assistant", images=picture(0), return_tensors="pt")
+    answer = model.generate(**inputs, max_new_tokens=5)[0, -5:].tolist()
+    auditor, request = Auditor(model, Decoder(processor, model.generation_config), 1.0), ExitStack()
+
+    def on_encoder(*_):
+        started_audits.append(1)
+        if len(started_audits) == 1:
+            request.enter_context(auditor.serving())
+
+    model.model.vision_tower.register_forward_pre_hook(on_encoder)
+    auditor.offer("a", {**inputs, "max_new_tokens": 5}, answer)
+    while not started_audits:
+        time.sleep(0.01)
+    time.sleep(0.3)
+    assert auditor.summary()["audited"] == 0
+    request.close()
+    auditor._jobs.join()
+    assert (len(started_audits), auditor.tally.audited, auditor.tally.changed) == (2, 1, 0)

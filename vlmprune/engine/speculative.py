@@ -25,6 +25,7 @@ from vlmprune.engine.linear import FastLinears
 from vlmprune.report import DraftReport
 
 MOST_AHEAD = 64  # the tokens by which one row of a batch may lead the slowest
+USUAL_WIDTH = 32  # a pass is wider only for token ids that keep proving right, as in an audit
 MOST_LOGITS = 2**26  # the values that may wait for the loop, which is 256 MiB in float32
 BY_COLUMN = ("attention_mask", "token_type_ids", "mm_token_type_ids", "cache_position")
 Forced = Callable[[int, Sequence[int]], Sequence[int]]
@@ -72,7 +73,8 @@ class Speculation:
         self.rows = [Row(drafter) for drafter in drafters]
         self.ends, self.pad, self.limit, self.forced = {*ends, pad}, pad, limit, forced
         self.vocabulary_size, self.linears = vocabulary_size, linears
-        self.most_ahead = max(2, min(MOST_AHEAD, MOST_LOGITS // (len(drafters) * vocabulary_size)))
+        most = MOST_AHEAD if len(drafters) > 1 else WIDTHS[-1]
+        self.most_ahead = max(2, min(most, MOST_LOGITS // (len(drafters) * vocabulary_size)))
         self.is_running = False  # whether the decoder is inside one of its passes
         self.passes = self.drafted = self.accepted = 0
         self._costs: PassCosts | None = None
@@ -109,7 +111,8 @@ class Speculation:
         # A recurrent state can be rewound only within the last pass, so no row may stay ahead.
         for row in self.rows if cache.recurrent_layers else ():
             row.ready.clear()
-        feeds = [self._feed(number, row) for number, row in enumerate(self.rows)]
+        until_flush = USUAL_WIDTH if cache.step is None else cache.step.most_steps - cache.state.unflushed
+        feeds = [self._feed(number, row, until_flush) for number, row in enumerate(self.rows)]
         # The batch is as slow as its slowest row, so a row counts for less the further it is ahead.
         weights = [
             1e-3 if x.is_padding else 1 / (1 + len(row.ready))
@@ -149,11 +152,11 @@ class Speculation:
             )
             self.drafted += 0 if feed.is_padding else max(0, len(tokens) - 1)
 
-    def _feed(self, number: int, row: Row) -> Feed:
+    def _feed(self, number: int, row: Row, until_flush: int) -> Feed:
         """A row that is ahead goes on from its last token that greedy decoding would accept."""
         if row.answer[-1] in self.ends and self.pad is not None and len(self.rows) > 1:
             first = [self.pad] if row.ready else row.answer[-1:]
-            tokens = (first + [self.pad] * WIDTHS[-1])[: max(0, self.most_ahead - len(row.ready))]
+            tokens = (first + [self.pad] * USUAL_WIDTH)[: max(0, self.most_ahead - len(row.ready))]
             return Feed(tokens, [1.0] * (len(tokens) - 1), is_padding=True)
         if row.ready and self.forced is not None:  # a constraint may overrule the likeliest tokens
             return Feed([], [])
@@ -166,7 +169,9 @@ class Speculation:
             room = min(room, self.limit - len(row.answer) - kept)
         if ahead and (room < 1 or not self.ends.isdisjoint(ahead)):
             return Feed([], [])
-        most = max(0, min(room, WIDTHS[-1]) - 1)
+        most = max(
+            0, min(room, max(USUAL_WIDTH, 8 * (row.drafter.copied_tokens - 16)), until_flush - kept) - 1
+        )
         forced = [] if self.forced is None else list(self.forced(number, row.answer))[:most]
         tokens, chances = row.drafter.draft([*ahead, *forced], most - len(forced))
         tokens, chances = forced + tokens, [1.0] * len(forced) + chances

@@ -7,6 +7,8 @@ from typing import Any
 FLAGS = {
     "truncated": "was cut at --max-new-tokens, or at the end of the model's context",
     "loop": "was stopped because it kept repeating itself (--allow-loops lets it go on)",
+    "blank": "is about a page with nothing on it, so any text that it quotes is invented",
+    "unmatched": "has a passage that the page's text layer lacks, or leaves out one that it has",
 }
 # The markers that thinking models put around their reasoning.
 REASONING_MARKERS = (("<think>", "</think>"), ("[THINK]", "[/THINK]"), ("<|channel>", "<channel|>"))

@@ -8,7 +8,7 @@ NUMBER = re.compile(r"(?:(?<![\w)])[-\u2212])?\d+(?:[.,]\d+)*|[\u00bc-\u00be\u21
 
 
 def numbers_differ(answer: str, other: str) -> bool:
-    """Whether a number was changed, lost, added or moved. Those in tags, such as coordinates, do not count."""
+    """Whether a number was changed, lost, added or moved. Coordinates in tags do not count."""
     first, second = (NUMBER.findall(TAG.sub(" ", text)) for text in (answer, other))
     return first != second
 

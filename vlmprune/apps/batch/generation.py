@@ -2,18 +2,20 @@
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 from vlmprune.api import CACHE_KEYWORD, image_prefix, last_report, pruned
 from vlmprune.apps.batch.job import Job
 from vlmprune.apps.batch.loader import Loader, Opened
 from vlmprune.errors import warn
-from vlmprune.io.answers import Decoder
+from vlmprune.io.answers import Answer, Decoder
 from vlmprune.io.chat import placed
 from vlmprune.io.schema import Constraint, parsed
 from vlmprune.io.stopping import Stopping
+from vlmprune.measure.audit import is_audited
 from vlmprune.measure.encoder_cache import EncoderCache
+from vlmprune.measure.unmatched import unmatched_passages
 from vlmprune.models import family_of
 from vlmprune.report import Report
 
@@ -27,6 +29,7 @@ class Generator:
     def answer_pages(self, pages: Sequence[Opened], inputs: Any) -> None:
         with self._under_plan():
             self._answer(pages, inputs)
+        self._audit(pages)
 
     def answer_prompts(self, questions: Sequence[Opened], inputs: Any) -> None:
         """`inputs` are for the first. Only work that no prompt can affect is shared, so no answer changes."""
@@ -45,6 +48,8 @@ class Generator:
                     }
                     text.pop("pixel_attention_mask", None)
                     self._answer([question], text, prefix.report, **{CACHE_KEYWORD: prefix.fork()})
+        del prefix, requests  # to free their memory
+        self._audit(questions)
 
     def _shares_prefill(self, requests: Sequence[Any]) -> bool:
         plan, end = self.job.plan, self.family.prefix_length(requests[0])
@@ -67,24 +72,46 @@ class Generator:
         self, pages: Sequence[Opened], inputs: Any, prefix: Report | None = None, **settings: Any
     ) -> None:
         """If the images came from a shared prefix, `prefix` is its report."""
+        plan, page_prompt = self.job.plan, self.loader.checkpoint.page_prompt
+        if plan is not None and not plan.evicts_while_decoding and any(page.text for page in pages):
+            settings["prediction"] = [page.text for page in pages]
+        answers = self._generate(inputs, **settings)
+        for page, answer, work in zip(pages, answers, self._work(inputs, prefix), strict=True):
+            page.result, page.tokens = answer.to_dict() | work, answer.tokens
+            page.result["flags"] += ["blank"] * page.is_blank
+            if self.job.schema is not None:
+                page.result |= {} if answer.flags else parsed(answer.text)
+            elif page.layer and (
+                found := unmatched_passages(answer.text, page.layer, page.page.prompt, page_prompt)
+            ):
+                page.result["flags"].append("unmatched")
+                page.result["unmatched"] = found
+
+    def _generate(self, inputs: Any, **settings: Any) -> list[Answer]:
         job, (rows, width) = self.job, inputs["input_ids"].shape
         stopping = Stopping(self.decoder, self.model.config, inputs, job.max_new_tokens, job.stops_loops)
-        if job.plan is not None and not job.plan.evicts_while_decoding and any(page.text for page in pages):
-            settings["prediction"] = [page.text for page in pages]
         if job.schema is not None:
             constraint = Constraint(job.schema, self.schema_tokenizer, rows, width)
             settings |= {"logits_processor": [constraint], "num_beams": 1}
-        sequences = self.model.generate(
-            **inputs, **stopping.settings(), **settings, do_sample=False, return_dict_in_generate=False
-        )
-        for page, answer, work in zip(
-            pages, stopping.answers(sequences), self._work(inputs, prefix), strict=True
-        ):
-            page.result = answer.to_dict() | work
-            if job.schema is not None:  # it leaves no room for reasoning, even if the template has opened one
-                page.result.pop("reasoning", None)
-                page.result["answer"] = self.decoder.text(answer.tokens)
-                page.result |= {} if answer.flags else parsed(page.result["answer"])
+        settings |= {"do_sample": False, "return_dict_in_generate": False}
+        answers = stopping.answers(self.model.generate(**inputs, **stopping.settings(), **settings))
+        if job.schema is None:
+            return answers
+        # A schema leaves no room for reasoning, even if the template has opened one.
+        return [replace(x, text=self.decoder.text(x.tokens), reasoning="") for x in answers]
+
+    def _audit(self, pages: Sequence[Opened]) -> None:
+        """Give each chosen answer to the unpruned model as its prediction. If they agree, few passes do."""
+        model, processor = self.model, self.loader.checkpoint.processor
+        for page in pages:
+            if is_audited(self.job.audit, page.sha256, page.page.number, page.page.prompt):
+                inputs = placed(self.loader.inputs([page]), model.device, model.dtype)
+                with pruned(model, "exact", processor=processor):
+                    [unpruned] = self._generate(inputs, prediction=[list(page.tokens)])
+                page.result["audit"] = {
+                    "same": unpruned.text == page.result["answer"],
+                    "answer": unpruned.text,
+                }
 
     def _work(self, inputs: Any, prefix: Report | None) -> list[dict[str, Any]]:
         """For each row: its image tokens before and after the plan, the encoder's work, and any notes."""

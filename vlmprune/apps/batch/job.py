@@ -21,6 +21,7 @@ class Job:
     batch_size: int
     stops_loops: bool
     uses_ocr: bool
+    audit: float  # the share of the answers to audit
     # All that follows decides an answer.
     prompts: Sequence[str]
     schema: Schema | None

@@ -18,15 +18,19 @@ from vlmprune.io.chat import Chat, Turn, chat_inputs, with_other_ending
 from vlmprune.io.loading import Checkpoint
 from vlmprune.io.ocr import OCR
 from vlmprune.io.video import Video
+from vlmprune.measure.blank import is_blank
 
 
 @dataclass(eq=False)
 class Opened:
     page: Page
     visual: Image.Image | Video | None = None
-    text: str | None = None  # what the answer is expected to resemble
+    layer: str | None = None  # a PDF's own text
+    text: str | None = None  # what the answer is expected to resemble: that, or else what OCR has read
+    is_blank: bool = False
     sha256: str = ""
     warnings: list[str] = field(default_factory=list)
+    tokens: Sequence[int] = ()  # of its answer
     result: dict[str, Any] = field(default_factory=dict)  # its answer or its error, once it has one
 
 
@@ -91,7 +95,7 @@ class Loader:
         visuals = iter(open_each(chunk, self.job.frames, self.job.dpi))
         for opened in pages:
             with collecting_warnings() as opened.warnings:
-                visual, opened.text = next(visuals)
+                visual, opened.layer = next(visuals)
             for message in opened.warnings:  # a warning is shown, and also goes into the page's line
                 warn(message)
             try:
@@ -101,8 +105,10 @@ class Loader:
                     raise InputError(visual)
                 opened.visual = visual
                 own = alike.setdefault(id(visual) if has_prompts else _shape(visual), [])
-                if self.ocr is not None and opened.text is None and not isinstance(visual, Video):
-                    opened.text = own[0].text if own and has_prompts else self._read(self.ocr, visual)
+                if own and own[0].visual is visual:  # another prompt about the same page
+                    opened.text, opened.is_blank = own[0].text, own[0].is_blank
+                elif not isinstance(visual, Video):
+                    opened.text, opened.is_blank = opened.layer or self._read(visual), is_blank(visual)
                 own.append(opened)
             except InputError as error:
                 opened.result = {"error": str(error)}
@@ -110,9 +116,9 @@ class Loader:
         groups = [group[i : i + size] for group in alike.values() for i in range(0, len(group), size)]
         return pages, [self._batch(group) for group in groups]
 
-    def _read(self, ocr: OCR, image: Image.Image) -> str | None:
+    def _read(self, image: Image.Image) -> str | None:
         try:
-            return ocr.read(image)
+            return None if self.ocr is None else self.ocr.read(image)
         except Exception as error:  # the page is only answered more slowly
             warn(f"OCR failed on a page, which is answered without a prediction: {first_line(error)}")
             return None

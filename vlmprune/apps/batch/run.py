@@ -3,7 +3,7 @@
 import os
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field, replace
 from itertools import groupby
@@ -22,6 +22,7 @@ from vlmprune.apps.batch.workers import Workers
 from vlmprune.io.answers import FLAGS, Decoder, end_tokens
 from vlmprune.io.loading import Checkpoint
 from vlmprune.io.schema import schema_tokenizer
+from vlmprune.measure.audit import AuditTally, is_audited
 from vlmprune.measure.keys import digest, weights_digest
 from vlmprune.measure.store import Record, as_line
 
@@ -37,6 +38,15 @@ class Tally:
     errors: int = 0
     flags: dict[str, int] = field(default_factory=dict)  # the answers of this run that have each flag
     seconds: float = 0.0
+    audit: AuditTally = field(default_factory=AuditTally)  # with the audits of earlier runs
+    unaudited: int = 0  # answers that this run would audit, which an earlier one stored without
+
+    def add_audits(self, lines: Iterable[Record], share: float) -> None:
+        for line in (x for x in lines if "answer" in x):
+            if "audit" in line:
+                self.audit.add(line["answer"], line["audit"]["answer"])
+            else:
+                self.unaudited += is_audited(share, line["sha256"], line["page"], line["settings"]["prompt"])
 
 
 def answer_each(
@@ -67,6 +77,7 @@ def answer_each(
             paths = [path_from(file.path.parent, name) for name in dict.fromkeys(x.file for x in pages)]
             stack.callback(lambda: export.write(list(file.read()), paths, job.prompts))
         tally = Tally(len(pages), len(pages) - len(todo))
+        tally.add_audits(file.read() if file and job.audit else (), job.audit)
         chunks = workers.share(_chunks(todo, job.batch_size), {**settings, "prompts": list(job.prompts)})
 
         loader = Loader(checkpoint, job)
@@ -78,6 +89,7 @@ def answer_each(
         def write(lines: list[Record]) -> None:
             file.add(lines) if file else print("".join(map(as_line, lines)), end="", flush=True)
             _count(lines, tally, say)
+            tally.add_audits(lines, job.audit)
             progress.update(len(lines))
 
         with (

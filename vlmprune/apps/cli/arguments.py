@@ -3,6 +3,7 @@
 import argparse
 import os
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import fields
 from pathlib import Path
 from typing import Any, NoReturn
@@ -179,6 +180,23 @@ def add_plan_arguments(parser: Parser, default: str) -> None:
     )
     add_config_argument(parser)
     add_option_arguments(parser)
+
+
+def add_audit_argument(add: Callable[..., object]) -> None:
+    add(
+        "--audit",
+        type=_share,
+        default=0.0,
+        metavar="SHARE",
+        help="check this share of the answers against the unpruned model: 0.05, or 1 for all",
+    )
+
+
+def _share(text: str) -> float:
+    with suppress(ValueError):
+        if 0 <= (share := float(text[:-1]) / 100 if text.endswith("%") else float(text)) <= 1:
+            return share
+    raise argparse.ArgumentTypeError(f"must be a share from 0 to 1, such as 0.05 or 5%, not {text!r}")
 
 
 def add_config_argument(parser: Parser) -> None:

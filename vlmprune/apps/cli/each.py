@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import json
+import shlex
 from dataclasses import asdict
 from typing import TYPE_CHECKING
 
@@ -38,6 +39,7 @@ def main(arguments: argparse.Namespace, plan: Plan | None) -> int:
     from vlmprune.apps.batch.run import answer_each
     from vlmprune.apps.batch.workers import Workers
     from vlmprune.io.chat import Turn, check_text
+    from vlmprune.measure.audit import NOISE_ADVICE
 
     checkpoint = chosen.checkpoint
     prompts = tuple(dict.fromkeys(arguments.prompt or [chosen.prompt(None)]))
@@ -48,6 +50,7 @@ def main(arguments: argparse.Namespace, plan: Plan | None) -> int:
         out=arguments.out,
         batch_size=arguments.batch_size or DEFAULT_BATCH,
         stops_loops=not arguments.allow_loops,
+        audit=arguments.audit,
         uses_ocr=arguments.ocr,
         prompts=prompts,
         schema=schema,
@@ -69,8 +72,17 @@ def main(arguments: argparse.Namespace, plan: Plan | None) -> int:
     say("; ".join(parts) + (f". Saved in {arguments.out}" if arguments.out else "."))
     for flag, count in tally.flags.items():
         say(f'{count:,} flagged "{flag}": such an answer {FLAGS[flag]}.')
+    if job.audit:
+        say(f"{tally.audit} {NOISE_ADVICE if tally.audit.changed else ''}".strip())
+    if tally.unaudited:
+        say(f"{tally.unaudited:,} answers were stored earlier without an audit, which needs a new --out.")
+    if arguments.out and (tally.flags or tally.audit.changed):
+        say(
+            f"To see these answers beside their pages, run: vlmprune report {shlex.quote(str(arguments.out))}"
+        )
     if arguments.json and arguments.out:
         counts = asdict(tally) | {"truncated": tally.flags.get("truncated", 0)}
+        counts["audit"] = tally.audit.to_dict() if job.audit else None
         print(json.dumps({**counts, **chosen.describe(), "plan": job.settings()["plan"]}))
     return int(tally.errors > 0)
 

@@ -13,6 +13,7 @@ import vlmprune
 from vlmprune.apps.cli import each
 from vlmprune.apps.cli.arguments import (
     Parser,
+    add_audit_argument,
     add_model_arguments,
     add_plan_arguments,
     add_request_arguments,
@@ -72,6 +73,7 @@ def add_arguments(parser: Parser) -> None:
         help="draft the answers of scans from OCR, which changes only their speed",
     )
     add("--batch-size", type=positive, metavar="N", help=f"pages at a time (default: {each.DEFAULT_BATCH})")
+    add_audit_argument(add)
     add_model_arguments(parser)
     add_plan_arguments(
         parser, "the model's saved plan, or else exact; with --keep or --compare, fastv; none is stock"
@@ -167,7 +169,8 @@ def _check_flags(arguments: argparse.Namespace) -> None:
     for prompt in arguments.prompt or ():
         check_prompt(prompt)
     for_each = {
-        name: getattr(arguments, name.replace("-", "_")) for name in ("out", "batch-size", "schema", "ocr")
+        name: getattr(arguments, name.replace("-", "_"))
+        for name in ("out", "batch-size", "schema", "ocr", "audit")
     }
     for_each["prompt more than once"] = len(arguments.prompt or ()) > 1
     if not arguments.each and (flag := next((name for name, given in for_each.items() if given), None)):

@@ -8,6 +8,7 @@ from importlib.util import find_spec
 from vlmprune.apps.cli.arguments import (
     DEFAULT_MODEL,
     Parser,
+    add_audit_argument,
     add_model_arguments,
     add_plan_arguments,
     local_path,
@@ -51,6 +52,7 @@ def add_arguments(parser: Parser) -> None:
         metavar="N",
         help="taken from each video (default: %(default)s)",
     )
+    add_audit_argument(add)
     parser.set_defaults(model=None)
 
 
@@ -74,11 +76,13 @@ def main(arguments: argparse.Namespace) -> None:
         from vlmprune.serving.local.server import build_app, run
 
         model = chosen.load()
+        if arguments.audit:  # this attaches the hooks that an audit needs, which no request must see change
+            prune(model, "exact", processor=chosen.checkpoint.processor)
         if plan is not None:
             prune(model, plan.methods, processor=chosen.checkpoint.processor)
         hosts = [name.lower() for name in arguments.allow_host]
         media = Media(arguments.max_request_mb * 10**6, frames, hosts, folder and folder.resolve())
-        app = build_app(model, chosen.checkpoint, arguments.model, media)
+        app = build_app(model, chosen.checkpoint, arguments.model, media, arguments.audit)
         say(
             f"Serving {arguments.model} under {plan or 'no plan'} at http://{arguments.host}:{arguments.port}/v1"
         )

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from html import escape
 
 from vlmprune.apps.demo import markup
-from vlmprune.apps.demo.differences import marked
 from vlmprune.apps.demo.studio import Column, Measures
+from vlmprune.apps.viz.differences import marked
 from vlmprune.apps.viz.plots import cache_split_plot, cost_plot
 
 LEGEND = (

@@ -5,7 +5,22 @@ from collections.abc import Sequence
 from itertools import pairwise
 from statistics import median
 
-WIDTHS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32)  # few shapes, since kernels are planned for each
+WIDTHS = (
+    1,
+    2,
+    3,
+    4,
+    6,
+    8,
+    12,
+    16,
+    24,
+    32,
+    64,
+    128,
+    256,
+    512,
+)  # few shapes, since kernels are planned for each
 SAMPLES = 6  # the latest times of each width that are kept
 # Until a width has been timed: what a second token, and each further one in each row, add to a pass.
 SECOND_TOKEN, CPU_TOKEN, DEVICE_TOKEN = 0.1, 0.04, 0.004

@@ -10,7 +10,7 @@ from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from vlmprune.engine.drafting.reference import Guess, Place, Reference, Vocabulary
+from vlmprune.engine.drafting.reference import Guess, Place, Reference, TokenReference, Vocabulary
 
 ORDERS = (8, 4, 2, 1)  # the lengths of the contexts that are looked up in the answer so far
 PATTERN_ORDERS = (16, 12, 8, 3)  # the same, with all numbers alike, which finds the form of tags and tables
@@ -73,6 +73,11 @@ class Drafter:
     ) -> None:
         self.reference, self.vocabulary, self.experience = reference, vocabulary, experience or Experience()
         self.state = State(Place())
+
+    @property
+    def copied_tokens(self) -> int:
+        """How many of the answer's last tokens have followed a prediction of token ids."""
+        return self.state.place.matched // 3 if isinstance(self.reference, TokenReference) else 0
 
     def observe(self, token: int) -> None:
         """Take the answer's next token."""
