@@ -159,7 +159,7 @@ def test_every_task_and_metric_in_a_suite_resolves(suite, catalogue, monkeypatch
     sweep = Sweep.build(suite, {}, "model")
     for entry in sweep.tasks:
         catalogue.check(entry)
-        assert entry.task in GENERATORS or list(catalogue.configs(entry.task)) == [entry.task]
+        assert entry.task in (*GENERATORS, "milebench") or list(catalogue.configs(entry.task)) == [entry.task]
     assert {arm.role for arm in list_arms(sweep)} == {"unpruned", "method", "control"}
 
 

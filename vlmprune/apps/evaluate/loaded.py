@@ -47,7 +47,7 @@ def _evaluate(
     from vlmprune.apps.evaluate.tasks.entry import TaskEntry
 
     limit = None if limit is None else whole_number("limit", limit, least=1)
-    catalogue = Catalogue(include_path)
+    catalogue = Catalogue(include_path, lambda: processor.tokenizer)
     entries = [TaskEntry.parse(task) for task in ([tasks] if isinstance(tasks, str | os.PathLike) else tasks)]
     if any(entry.limit is not None for entry in entries):
         raise OptionError("a task cannot have a limit of its own here: pass limit=")

@@ -1,5 +1,6 @@
 """Turning lmms-eval's requests into conversations."""
 
+import copy
 import inspect
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -9,7 +10,7 @@ from typing import Any
 
 from PIL import Image
 
-from vlmprune.errors import UnsupportedError
+from vlmprune.errors import OptionError, UnsupportedError
 from vlmprune.io.chat import VICUNA_SYSTEM, Chat, Part, Turn
 from vlmprune.io.video import DEFAULT_FRAMES, Video
 from vlmprune.io.visuals import open_visuals
@@ -17,6 +18,13 @@ from vlmprune.measure.responder import Responder
 
 MARKS = re.compile("<image>|<video>")
 MAX_ROUNDS = 100
+LLAMA_2 = "llava_llama_2"  # a conversation template of the llava package
+SYSTEM_PROMPTS = {
+    "vicuna": VICUNA_SYSTEM,
+    LLAMA_2: "You are a helpful language and vision assistant. You are able to understand the visual content "
+    "that the user provides, and assist the user with a variety of tasks using natural language.",
+}
+LLAVA_PROCESSORS = ("OriginalProcessor", "LlavaProcessor", "LlavaNextProcessor")
 
 
 @dataclass(frozen=True)
@@ -26,16 +34,45 @@ class Prompting:
     frames: int = DEFAULT_FRAMES
     system: str | None = None
     doc_to_text: bool = False  # even where a task has messages of its own
+    is_llama_2: bool = False  # whether Llama 2's conversation format replaces the model's chat template
 
     @classmethod
     def of(cls, frames: int, system: str | None, doc_to_text: bool) -> "Prompting":
-        return cls(frames, VICUNA_SYSTEM if system == "vicuna" else system, doc_to_text)
+        return cls(frames, system and SYSTEM_PROMPTS.get(system, system), doc_to_text, system == LLAMA_2)
+
+    def templated(self, processor: Any) -> Any:
+        """Return the processor, or a copy of it that writes conversations in Llama 2's format."""
+        if not self.is_llama_2:
+            return processor
+        if type(processor).__name__ not in LLAVA_PROCESSORS:
+            raise OptionError(
+                f"the system prompt {LLAMA_2} is a template for LLaVA-1.5 and LLaVA-NeXT: "
+                'for the template of this model, give an empty one, as in --system-prompt ""'
+            )
+        processor = copy.copy(processor)
+        # Stored answers are keyed by `chat_template`, so those of the two templates stay apart.
+        processor.chat_template, processor.apply_chat_template = LLAMA_2, _llama_2_prompt
+        return processor
 
     def introduced(self, chat: Chat) -> Chat:
         """A task's own system prompt comes first."""
         if not self.system or any(turn.role == "system" for turn in chat):
             return chat
         return (Turn("system", (self.system,)), *chat)
+
+
+def _llama_2_prompt(messages: Sequence[Mapping[str, Any]], add_generation_prompt: bool) -> str:
+    """Images stay where they are in the text, and no newline is added after them."""
+    prompt = system = ""
+    for message in messages:
+        text = "".join(part.get("text", "<image>") for part in message["content"])
+        if message["role"] == "system":
+            system = f"<<SYS>>\n{text}\n<</SYS>>\n\n"
+        elif message["role"] == "assistant":
+            prompt += f" {text} </s><s>"
+        else:
+            prompt, system = f"{prompt}[INST] {system}{text} [/INST]", ""
+    return prompt
 
 
 @dataclass

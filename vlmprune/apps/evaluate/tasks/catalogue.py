@@ -1,13 +1,15 @@
 """From a task's name to lmms-eval's task objects."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from functools import cache
 from typing import Any
 
 from lmms_eval.api.task import ConfigurableTask
 from lmms_eval.tasks import TaskManager
 from lmms_eval.utils import load_yaml_config
 
+from vlmprune.apps.evaluate.tasks import milebench
 from vlmprune.apps.evaluate.tasks.entry import TaskEntry
 from vlmprune.apps.evaluate.tasks.generated import GENERATORS
 from vlmprune.apps.evaluate.tasks.local import LocalTask
@@ -18,10 +20,11 @@ DATA_FORMATS = {".parquet": "parquet", ".json": "json", ".jsonl": "json", ".arro
 
 
 class Catalogue:
-    def __init__(self, include_path: str | None = None) -> None:
+    def __init__(self, include_path: str | None = None, tokenizer: Callable[[], Any] | None = None) -> None:
+        """`tokenizer` gives that of the model. Only MileBench calls it, to truncate its prompts."""
         if include_path is not None and not os.path.isdir(include_path):
             raise InputError(f"include_path {include_path} is not a folder")
-        self.include_path = include_path
+        self.include_path, self.tokenizer = include_path, None if tokenizer is None else cache(tokenizer)
         self._managers: dict[bool, Any] = {}
 
     def manager(self, with_stock: bool) -> Any:
@@ -51,7 +54,7 @@ class Catalogue:
         if name not in index:
             index = self.manager(with_stock=True).task_index
         if name not in index:
-            nearest = suggestion(name, [*index, *GENERATORS])
+            nearest = suggestion(name, [*index, *GENERATORS, *milebench.TASKS])
             hint = (
                 nearest
                 if nearest.startswith("did")
@@ -64,6 +67,8 @@ class Catalogue:
         """Fail now for whatever an lmms-eval task would lack later."""
         if entry.is_local or entry.task in GENERATORS:
             return entry.refuse("settings")
+        if entry.is_milebench:
+            return milebench.check_entry(entry)
         entry.refuse("instruction", "seed", "encoding", "dpi", "pages")
         configs = self.configs(entry.task)
         if len(configs) > 1:
@@ -82,6 +87,10 @@ class Catalogue:
             yield LocalTask(entry, limit, needs_answers)
             return
         self.check(entry)
+        if entry.is_milebench:
+            assert self.tokenizer is not None
+            yield from milebench.load_columns(entry, limit, self.tokenizer)
+            return
         for name in self.configs(entry.task):
             try:
                 task = self._load_stock(name, entry)

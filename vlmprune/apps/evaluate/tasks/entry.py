@@ -23,7 +23,7 @@ class TaskEntry:
     instruction: str | None = None
     max_new_tokens: int | None = None
     seed: int | None = None
-    data: str | None = None  # local rows in an lmms-eval task's own schema
+    data: str | None = None  # local rows in an lmms-eval task's own schema, or MileBench's folder
     encoding: str | None = None
     dpi: int | None = None
     settings: Mapping[str, Any] | None = None  # laid over an lmms-eval task's lmms_eval_specific_kwargs
@@ -39,6 +39,10 @@ class TaskEntry:
     @property
     def is_local(self) -> bool:
         return self.is_file or self.files is not None
+
+    @property
+    def is_milebench(self) -> bool:
+        return not self.is_local and self.task.partition("_")[0] == "milebench"
 
     @classmethod
     def parse(cls, given: object, folder: Path | None = None) -> TaskEntry:
