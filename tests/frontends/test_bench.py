@@ -98,6 +98,19 @@ def test_counts_and_limits_on_a_ragged_batch(capsys):
     assert [name for name, arm in arms.items() if arm["growing_of_limit"]] == ["h2o"]
 
 
+def test_budgets_size_each_method_as_in_a_sweep(capsys):
+    flags = ["--methods", "fastv,h2o,snapkv", "--k", "1", "--budgets", "0.5,25%", "--snapkv.budget", "64"]
+    results, arms = bench(capsys, "--shape", "llava-1.5-cpu", *SMALL, *flags)
+    assert list(arms)[2:] == [
+        *("fastv keep=0.5", "fastv, published recipe", "fastv keep=0.25"),
+        *("h2o budget=0.5", "h2o budget=0.25", "snapkv budget=64"),
+    ]
+    (tokens,), per_entry = results["request"]["tokens"], 2 * 64 * 4
+    assert arms["h2o budget=0.25"]["key_value_bytes"] == 4 * (tokens // 4) * per_entry
+    assert arms["fastv keep=0.25"]["key_value_bytes"] == (tokens + 3 * (tokens - 432)) * per_entry
+    assert "The published recipe ran only as fastv keep=0.5." in results["notes"]
+
+
 @pytest.mark.parametrize("variant", ["idefics3", "qwen3-vl", "gemma3"])
 @pytest.mark.slow
 def test_any_model_by_name(variant, tmp_path, capsys):
@@ -170,6 +183,10 @@ def test_advice(stock, pruned, again, expected):
         (["--methods", "fastv", "--compile"], "for cache methods"),
         (["--kvpress", "no-such-python"], "cannot run"),
         (["--batch", "99999"], "at most"),
+        (["--budgets", "1"], "ambiguous"),
+        (["--budgets", "0.5", "50%"], "named twice"),
+        (["--methods", "fastv", "--keep", "0.5", "--budgets", "0.25"], "nothing to size"),
+        (["--drafts", "--budgets", "0.25"], "measures the exact plan"),
     ],
 )
 def test_bad_input(flags, message, capsys):

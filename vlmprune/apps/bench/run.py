@@ -1,6 +1,6 @@
 """Running every arm in turn, and the figures that come of it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -25,24 +25,26 @@ MOST_EAGER_BYTES = 2**33
 def run_bench(
     model: Any,
     request: Mapping[str, Any],
-    plans: Sequence[Plan],
+    plans: Mapping[str, Plan],
     rounds: int,
     decode_rounds: int,
     settings: Mapping[str, Any],
 ) -> dict[str, Any]:
-    """`settings` are for `generate` under a cache method."""
+    """`plans` are keyed by the names of their rows. `settings` are for `generate` under a cache method."""
     runner = Runner(model)
     arms = {STOCK: Arm(runner, request), AGAIN: Arm(runner, request)}
     notes = []
-    for plan in plans:
-        name = "+".join(method.name for method in plan.methods)
+    fastv = [name for name, plan in plans.items() if plan.name == "fastv"]
+    for name, plan in plans.items():
         config = model.config
         plan = plan.fitted(family_of(model), config.text_config.num_hidden_layers, config)
         arms[name] = Arm(runner, request, plan, settings=settings if plan.bound else {})
-        if name == "fastv" and (obstacle := too_large_for_eager(model, request)):
+        if name in fastv[:1] and (obstacle := too_large_for_eager(model, request)):
             notes.append(obstacle)
-        elif name == "fastv":
+        elif name in fastv[:1]:
             arms[RECIPE] = Arm(runner, request, plan, backend="eager")
+            if len(fastv) > 1:
+                notes.append(f"The published recipe ran only as {name}.")
     chunking = {"prefill_chunk_size": settings.get("prefill_chunk_size")}
     growing = {
         name: Arm(runner, request, replace(arm.plan, cache=replace(bound, decode="grow")), settings=chunking)

@@ -22,9 +22,11 @@ from vlmprune.apps.cli.arguments import (
 from vlmprune.apps.cli.output import printable, quiet_libraries, table
 from vlmprune.apps.cli.plans import saved_plan
 from vlmprune.apps.cli.request import ChosenModel, check_document_flags, check_prompt, visuals_from
+from vlmprune.apps.evaluate.sweep.view import model_name
 from vlmprune.errors import InputError, OptionError
 from vlmprune.io.load_options import LoadOptions
 from vlmprune.io.video import Video
+from vlmprune.plan.options import amount, parse_value
 
 if TYPE_CHECKING:
     from vlmprune.plan.plan import Plan
@@ -47,6 +49,13 @@ def add_arguments(parser: Parser) -> None:
         "--method",
         metavar="M,M",
         help=f"default: the model's saved plan, or else {DEFAULT_METHODS}",
+    )
+    add(
+        "--budgets",
+        nargs="+",
+        action="extend",
+        metavar="B",
+        help="time each method at each of these sizes, as in eval: its keep, budget, effort and so on",
     )
     add_config_argument(parser)
     add("--batch", type=positive, default=1, metavar="N", help="rows, of different lengths (default: 1)")
@@ -96,7 +105,8 @@ def add_arguments(parser: Parser) -> None:
 def main(arguments: argparse.Namespace) -> None:
     if arguments.model is None and not arguments.shape:
         arguments.model = DEFAULT_MODEL
-    plans = _plans(arguments)
+    named = _named(_plans(arguments), arguments)
+    plans = list(named.values())
     _check_flags(arguments, plans)
     options = LoadOptions.among(vars(arguments))
     quiet_libraries()
@@ -136,18 +146,20 @@ def main(arguments: argparse.Namespace) -> None:
         results = run_bench(
             model,
             request,
-            plans,
+            named,
             arguments.rounds,
             arguments.decode_rounds,
             {k: v for k, v in settings.items() if v},
         )
     text = model.config.text_config
-    results["model"] = (
-        f"{arguments.shape or arguments.model}, {text.num_hidden_layers} layers of width {text.hidden_size}"
-    )
+    title = arguments.shape or model_name(arguments.model)
+    results["model"] = f"{title}, {text.num_hidden_layers} layers of width {text.hidden_size}"
     results["environment"] = describe_machine(model.device, model.dtype) | options.given()
     if peers is not None:
         results["kvpress"] = peers
+        if arguments.budgets:
+            first = next(name for name, plan in named.items() if plan.bound)
+            results["notes"].append(f"kvpress ran at the budget of {first}.")
     results["advice"] = list(advice(results, arguments.answer_tokens))
     if arguments.json:
         print(json.dumps(results))
@@ -168,7 +180,7 @@ def _plans(arguments: argparse.Namespace) -> list[Plan]:
     from vlmprune.plan.plan import make_plan, with_shared_options
 
     options = options_from(arguments)
-    if arguments.drafts and (options or arguments.methods or arguments.config):
+    if arguments.drafts and (options or arguments.methods or arguments.config or arguments.budgets):
         raise OptionError("--drafts measures the exact plan: leave out --methods, --config and their options")
     if arguments.drafts:
         return []
@@ -182,6 +194,17 @@ def _plans(arguments: argparse.Namespace) -> list[Plan]:
     return with_shared_options(
         [make_plan(name, None, {}) for name in dict.fromkeys(names.split(","))], options
     )
+
+
+def _named(plans: list[Plan], arguments: argparse.Namespace) -> dict[str, Plan]:
+    """Each plan at each of the budgets, if there are any, by the name of its row."""
+    if not arguments.budgets:
+        return {plan.name: plan for plan in plans}
+    from vlmprune.apps.evaluate.sweep.arms import plans_at_budgets
+
+    words = [x.strip() for x in ",".join(arguments.budgets).split(",") if x.strip()]
+    budgets = [amount("budgets", parse_value(x)) for x in words]
+    return plans_at_budgets(plans, options_from(arguments), budgets)
 
 
 def _check_flags(arguments: argparse.Namespace, plans: list[Plan]) -> None:

@@ -3,8 +3,8 @@
 import argparse
 import json
 import os
+import shlex
 import sys
-from collections.abc import Callable, Sequence
 from contextlib import redirect_stdout
 from dataclasses import replace
 from pathlib import Path
@@ -27,7 +27,6 @@ from vlmprune.apps.cli.output import printable, quiet_libraries, table
 from vlmprune.apps.cli.plans import saved_plan
 from vlmprune.apps.cli.request import check_prompt
 from vlmprune.apps.evaluate.extra import require_lmms_eval
-from vlmprune.apps.evaluate.tasks.entry import TaskEntry
 from vlmprune.apps.evaluate.tasks.metrics import METRICS
 from vlmprune.errors import OptionError
 from vlmprune.io.load_options import LOAD_OPTIONS
@@ -44,8 +43,10 @@ SINGLE_SETTINGS = (
     "include_path",
     "system_prompt",
     "doc_to_text",
+    "prompt",
     *LOAD_OPTIONS,
 )
+DEFAULT_OUT = "vlmprune-eval"
 SHOWN_DIFFERENCES = 3  # for each method; results.json has more
 
 
@@ -91,37 +92,32 @@ def add_arguments(parser: Parser) -> None:
     add("--max-new-tokens", type=positive, metavar="N", help="default: each task's own")
     add_document_arguments(parser)
     add_encoding_argument(parser)
+    add("--data", metavar="DIR", help="the folder of MileBench's unpacked sets, for the task milebench")
     add("--include-path", metavar="DIR", help="a folder of lmms-eval task files of your own")
-    add(
-        "--out",
-        type=local_path,
-        metavar="DIR",
-        default=Path("vlmprune-eval"),
-        help="default: %(default)s; reuse it to resume",
-    )
+    add("--out", type=local_path, metavar="DIR", help=f"default: {DEFAULT_OUT}; reuse it to resume")
     add(
         "--cache-dir",
         type=local_path,
         metavar="DIR",
         help="where encoded images are kept (default: in --out)",
     )
-    add("--device", default="auto", help="cpu, cuda, cuda:1, mps (default: the best found)")
+    add("--device", help="cpu, cuda, cuda:1, mps (default: the best found)")
     add("--device-map", metavar="MAP", help=DEVICE_MAP_HELP)
     add("--dtype", help="float32, float16, bfloat16 (default: the device's best)")
     add_load_arguments(parser)
-    add("--json", action="store_true", help="print the results, without the samples, as JSON")
+    add("--json", action="store_true", default=None, help="print the results, without the samples, as JSON")
     add_option_arguments(parser)
 
 
 def main(arguments: argparse.Namespace) -> None:
     from vlmprune.apps.evaluate.sweep.arms import list_arms
-    from vlmprune.apps.evaluate.sweep.settings import LISTS, Sweep
+    from vlmprune.apps.evaluate.sweep.settings import LISTS, RUN_SETTINGS, TASK_SETTINGS, Sweep
 
-    given = {name: getattr(arguments, name) for name in SINGLE_SETTINGS}
+    given = {name: getattr(arguments, name) for name in (*SINGLE_SETTINGS, *TASK_SETTINGS, *RUN_SETTINGS)}
     given |= {name: _items(words) for name in LISTS if (words := getattr(arguments, name))}
     overrides = {name: value for name, value in given.items() if value is not None}
     if arguments.prompt is not None:
-        overrides["tasks"] = _with_images_as_one_task(overrides.get("tasks", []), arguments.prompt)
+        check_prompt(arguments.prompt)
     if "include_path" in overrides:
         overrides["include_path"] = os.path.expanduser(overrides["include_path"])
     options = {key: _values(value) for key, value in options_from(arguments).items()}
@@ -130,8 +126,18 @@ def main(arguments: argparse.Namespace) -> None:
             raise OptionError("give --seed or --seeds, not both")
         options["seed"] = _values(",".join(arguments.seeds) + ",")
     sweep = Sweep.build(arguments.config, {**overrides, "options": options}, DEFAULT_MODEL, saved_plan)
-    sweep = replace(sweep, tasks=_with_task_flags(sweep.tasks, arguments))
-    list_arms(sweep)  # a bad option should not wait for the imports below
+    plugins = tuple(os.path.abspath(local_path(file)) for file in arguments.plugin)
+    try:
+        list_arms(sweep)  # a bad option should not wait for the imports below
+    except OptionError as error:
+        flags = [f"--plugin {shlex.quote(os.path.relpath(x))}" for x in sweep.plugin if x not in plugins]
+        if not flags or not str(error).startswith("unknown method"):
+            raise
+        problem = str(error).partition(";")[0]
+        raise OptionError(f"{problem}; a config never runs its plug-ins, so pass {' '.join(flags)}") from None
+    sweep, running = replace(sweep, plugin=plugins), sweep.running
+    out = Path(running.get("out", DEFAULT_OUT))
+    cache_dir = Path(running["cache_dir"]) if "cache_dir" in running else None
 
     quiet_libraries()
     require_lmms_eval()
@@ -140,10 +146,12 @@ def main(arguments: argparse.Namespace) -> None:
         from vlmprune.apps.evaluate.sweep.table import notes_of, table_rows
 
         _quiet_lmms_eval()
-        results = run_sweep(sweep, arguments.out, arguments.cache_dir, arguments.device, arguments.device_map)
+        results = run_sweep(
+            sweep, out, cache_dir, str(running.get("device", "auto")), running.get("device_map")
+        )
     if results is None:
         return
-    if arguments.json:
+    if running.get("json"):
         print(json.dumps({key: value for key, value in results.items() if key != "samples"}))
         return
     lines = [table(table_rows(results)), *notes_of(results)]
@@ -151,36 +159,7 @@ def main(arguments: argparse.Namespace) -> None:
         lines += side_by_side(
             arm["differences"][:SHOWN_DIFFERENCES], f"The worst differences of {arm['name']}"
         )
-    print(printable("\n".join([*lines, f"\nSaved in {arguments.out}"])))
-
-
-def _with_images_as_one_task(tasks: Sequence[Any], prompt: str) -> list[Any]:
-    check_prompt(prompt)
-    paths = [str(x) for x in tasks if os.path.exists(os.path.expanduser(split_pages(str(x))[0]))]
-    if not (files := [path for path in paths if not TaskEntry(path).is_file]):
-        raise OptionError("--prompt is asked of images, PDFs or folders, and --tasks names none that exists")
-    name = Path(files[0]).resolve().stem if len(files) == 1 else "images"
-    return [
-        *(task for task in tasks if str(task) not in files),
-        {"task": name, "files": files, "prompt": prompt},
-    ]
-
-
-def _with_task_flags(tasks: Sequence[TaskEntry], arguments: argparse.Namespace) -> tuple[TaskEntry, ...]:
-    """Each flag goes to the tasks that it applies to, and must fit one."""
-    applies: dict[str, Callable[[TaskEntry], bool]] = {
-        "max_new_tokens": lambda task: True,
-        "dpi": lambda task: task.is_local,
-        "encoding": lambda task: task.is_file,
-        "pages": lambda task: task.files is not None,
-        "metric": lambda task: task.is_local,
-    }
-    for name, fits in applies.items():
-        if (value := getattr(arguments, name)) is not None:
-            if not any(map(fits, tasks)):
-                raise OptionError(f"--{name} applies to none of these tasks")
-            tasks = [replace(task, **{name: value}) if fits(task) else task for task in tasks]
-    return tuple(tasks)
+    print(printable("\n".join([*lines, f"\nSaved in {out}"])))
 
 
 def _values(given: Any) -> Any:

@@ -1,6 +1,8 @@
 """Importing lmms-eval, which would otherwise silence every warning in the process."""
 
 import os
+import sys
+import traceback
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -17,6 +19,26 @@ def require_lmms_eval() -> None:
     os.environ.setdefault("HF_UPDATE_DOWNLOAD_COUNTS", "0")  # or `datasets` calls out even for a local file
     with warnings.catch_warnings():
         import_module("lmms_eval.utils")
+
+
+@contextmanager
+def failing_the_run() -> Iterator[None]:
+    """lmms-eval's command logs any exception and then exits with 0. It cannot catch an exit.
+
+    An exception in this block becomes an exit. So does any later one, at the moment when it is logged.
+    """
+    if not any(frame.f_code.co_name == "cli_evaluate" for frame, _ in traceback.walk_stack(sys._getframe())):
+        yield
+        return
+    from loguru import logger
+
+    logger.add(lambda _: sys.exit(1), level="ERROR", filter=lambda x: x["function"] == "cli_evaluate")
+    try:
+        yield
+    except Exception as error:
+        if not isinstance(error, VLMPruneError):
+            traceback.print_exc()
+        raise SystemExit(f"vlmprune: error: {error}") from error
 
 
 @contextmanager

@@ -2,9 +2,7 @@
 
 import sys
 import time
-import traceback
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
 from itertools import groupby
 from typing import Any
 
@@ -14,10 +12,10 @@ from lmms_eval.models.model_utils.gen_metrics import log_metrics
 from tqdm import tqdm
 
 from vlmprune.api import plan_of, prune
-from vlmprune.apps.evaluate.extra import showing_our_warnings
+from vlmprune.apps.evaluate.extra import failing_the_run, showing_our_warnings
 from vlmprune.apps.evaluate.requests import Prompting, Question, respond
 from vlmprune.apps.evaluate.tasks.preflight import check_scoring
-from vlmprune.errors import OptionError, VLMPruneError
+from vlmprune.errors import OptionError
 from vlmprune.io.load_options import LOAD_OPTIONS, LoadOptions
 from vlmprune.io.loading import Checkpoint
 from vlmprune.io.loading.processes import join_processes
@@ -62,7 +60,7 @@ class VLMPrune(lmms):
         `options` are the methods' own, and those of `LoadOptions`.
         """
         super().__init__()
-        with _failing_the_run(), showing_our_warnings():
+        with failing_the_run(), showing_our_warnings():
             size = int(batch_size) if str(batch_size).isdecimal() else batch_size
             self.batch_size = whole_number("batch_size", size, least=1)
             self.frames = frame_count(frames)
@@ -86,6 +84,7 @@ class VLMPrune(lmms):
                     check_sizable(plan, options)
                 _, target = join_processes(device or "auto")
                 checkpoint = Checkpoint.open(str(pretrained), longest_edge, loading)
+                checkpoint.processor = self.prompting.templated(checkpoint.processor)
                 if plan is not None:
                     checkpoint.check(plan)
                 pretrained, processor = (
@@ -94,8 +93,10 @@ class VLMPrune(lmms):
                 )
                 if plan is not None:
                     prune(pretrained, plan.methods, processor=processor)
-            elif tokens is not None:
-                check_sizable(plan_of(pretrained), options)
+            else:
+                processor = self.prompting.templated(processor)
+                if tokens is not None:
+                    check_sizable(plan_of(pretrained), options)
         # Not an attribute of its own: after a run, lmms-eval deletes those that are modules.
         self.meter = Meter(pretrained, tokens)
         self.responder = ModelResponder(pretrained, processor, self.meter)
@@ -113,7 +114,7 @@ class VLMPrune(lmms):
     def _respond(self, requests: Sequence[Any]) -> list[Any]:
         responses: list[Any] = []
         with (
-            _failing_the_run(),
+            failing_the_run(),
             showing_our_warnings(),
             tqdm(total=len(requests), disable=self.rank != 0, desc="vlmprune") as progress,
         ):
@@ -170,18 +171,3 @@ def _take_load_options(options: dict[str, Any]) -> LoadOptions:
 
 def _say(text: str) -> None:
     print(f"vlmprune: {text}", file=sys.stderr)
-
-
-@contextmanager
-def _failing_the_run() -> Iterator[None]:
-    """lmms-eval's command logs any exception and then exits with 0. It cannot catch an exit."""
-    try:
-        yield
-    except Exception as error:
-        if not any(
-            frame.f_code.co_name == "cli_evaluate" for frame, _ in traceback.walk_stack(sys._getframe())
-        ):
-            raise
-        if not isinstance(error, VLMPruneError):
-            traceback.print_exc()
-        raise SystemExit(f"vlmprune: error: {error}") from error

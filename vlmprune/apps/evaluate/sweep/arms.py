@@ -14,7 +14,7 @@ from vlmprune.measure.measurer import Measured, Treatment
 from vlmprune.methods import Random
 from vlmprune.models.layers import LayerSpec
 from vlmprune.plan.cuts import as_keep, place_cuts, sized_for
-from vlmprune.plan.options import whole_number
+from vlmprune.plan.options import Amount, whole_number
 from vlmprune.plan.plan import Plan, check_shared_options, make_plan, plan_for_call, takes_option
 
 UNPRUNED, NO_IMAGE = "unpruned", "no image"
@@ -27,7 +27,7 @@ class Arm:
     series: str  # the same at every size
     size: str = ""
     plan: Plan | None = None
-    is_swept: bool = False  # whether its size came from the sweep's budgets
+    budget: Amount | None = None  # the one of the sweep's budgets that set its size
     layer_average: int | None = None  # solve `keep` for this many image tokens
     matches: Arm | None = None  # for a control: the arm whose cost it is given
     controls: tuple[str, ...] = ()
@@ -105,12 +105,7 @@ def list_arms(
     shared = {key: x for key, x in sweep.options.items() if key != "seed" or not is_for_control}
     check_shared_options([arm.plan for arm in methods if arm.plan], shared)
     methods = [replace(arm, plan=arm.plan and fitted(arm.plan)) for arm in methods]
-    if methods and sweep.budgets and not any(arm.is_swept for arm in methods):
-        raise OptionError("budgets has nothing to size: every method's own size is already set")
-    if methods and sweep.tokens and not any(arm.layer_average for arm in methods):
-        raise OptionError("tokens has nothing to size: it needs a token method whose keep is not set")
-    if len({arm.name for arm in methods}) < len(methods):
-        raise OptionError("the same method and size is named twice")
+    _check_sizes(methods, sweep)
 
     kinds = [name for name in sweep.controls if name == "random" or (name == "resize" and can_resize)]
     controls: dict[object, list[Arm]] = {}
@@ -131,6 +126,27 @@ def list_arms(
     blind = [Arm(NO_IMAGE)] if "no_image" in sweep.controls else []
     matched = [replace(arm, controls=tuple(x.name for x in controls[_level(arm)] + blind)) for arm in methods]
     return [Arm(UNPRUNED), *matched, *(arm for group in controls.values() for arm in group), *blind]
+
+
+def plans_at_budgets(
+    plans: Sequence[Plan], options: Mapping[str, Any], budgets: Sequence[Amount]
+) -> dict[str, Plan]:
+    """Each plan at each budget, under its name in a sweep. A size that is among the `options` stays."""
+    sweep, arms = Sweep("", (), (), tuple(budgets), (), (), options), []
+    for plan in plans:
+        own = {key: x for key, x in options.items() if takes_option(plan, key)}
+        arms += list(_sized_arms(plan, own, {}, plan.name, sweep))
+    _check_sizes(arms, sweep)
+    return {arm.name: arm.plan for arm in arms if arm.plan}
+
+
+def _check_sizes(methods: Sequence[Arm], sweep: Sweep) -> None:
+    if methods and sweep.budgets and not any(arm.budget for arm in methods):
+        raise OptionError("budgets has nothing to size: every method's own size is already set")
+    if methods and sweep.tokens and not any(arm.layer_average for arm in methods):
+        raise OptionError("tokens has nothing to size: it needs a token method whose keep is not set")
+    if len({arm.name for arm in methods}) < len(methods):
+        raise OptionError("the same method and size is named twice")
 
 
 def _level(arm: Arm) -> object:
@@ -200,7 +216,7 @@ def _sized_arms(
         sized = True
         values = {x.sized_by: x.size_for(budget) for x in plan.methods if x.sized_by in free}
         size = " ".join(f"{name}={value}" for name, value in values.items())
-        yield Arm(series, size, make_plan(plan.methods, None, values), is_swept=True)
+        yield Arm(series, size, make_plan(plan.methods, None, values), budget)
     for target in sweep.tokens if "keep" in free else ():
         if plan.tokens is not None and plan.tokens.per is not None:
             raise OptionError(f"tokens is for a whole prompt, and per={plan.tokens.per} is not: use budgets")

@@ -8,8 +8,10 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from vlmprune.apps.evaluate.sweep.controls import Controls
 from vlmprune.apps.evaluate.sweep.plot import save_plots
 from vlmprune.apps.evaluate.sweep.table import latex, markdown
+from vlmprune.apps.evaluate.sweep.view import WHOLE, View
 from vlmprune.errors import InputError, first_line
 from vlmprune.io.files import publish, write_text
 from vlmprune.io.tables import CSV_ENCODING, csv_text
@@ -36,7 +38,7 @@ def write_outputs(config: str, results: Mapping[str, Any] | None, folder: Path) 
             _write_results(results, new)
 
 
-def remake(source: Path, folder: Path | None) -> tuple[dict[str, Any], Path]:
+def remake(source: Path, folder: Path | None, view: View = WHOLE) -> tuple[dict[str, Any], Path]:
     """Write the tables and plots of a sweep's folder or results.json again, and say where."""
     path = source / "results.json" if source.is_dir() else source
     try:
@@ -54,7 +56,7 @@ def remake(source: Path, folder: Path | None) -> tuple[dict[str, Any], Path]:
         raise InputError(f"{path} is not the results of vlmprune eval: {first_line(error)}") from None
     (folder := folder or path.parent).mkdir(parents=True, exist_ok=True)
     with _publishing(folder) as new:
-        _write_figures(results, new)
+        _write_figures(results, new, view)
     return results, folder
 
 
@@ -75,14 +77,15 @@ def _write_results(results: Mapping[str, Any], folder: Path) -> None:
     _write_figures(results, folder)
 
 
-def _write_figures(results: Mapping[str, Any], folder: Path) -> None:
-    write_text(folder / "table.md", markdown(results))
-    write_text(folder / "table.tex", latex(results))
-    save_plots(results, [folder / name for name in PLOTS])
+def _write_figures(results: Mapping[str, Any], folder: Path, view: View = WHOLE) -> None:
+    write_text(folder / "table.md", markdown(results, view))
+    write_text(folder / "table.tex", latex(results, view))
+    save_plots(results, [folder / name for name in PLOTS], view)
 
 
 def _summary_rows(results: Mapping[str, Any]) -> list[dict[str, Any]]:
-    rows = []
+    rows, controls = [], Controls(results)
+    fair = {arm["name"]: controls.of(arm) for arm in results["arms"]}
     for arm in results["arms"]:
         row = {"arm": arm["name"], "role": arm["role"]}
         for task, score in arm["scores"].items():
@@ -94,9 +97,8 @@ def _summary_rows(results: Mapping[str, Any]) -> list[dict[str, Any]]:
             "kept high": arm["kept"]["high"],
         }
         row |= {name: arm[name] for name in ("image_tokens_layer_average", "cache_bytes", "flops", "seconds")}
-        rows.append(
-            {**row, "answers_changed": arm["answers_changed"], "loses_to": "; ".join(arm["loses_to"])}
-        )
+        row |= {"answers_changed": arm["answers_changed"], "loses_to": "; ".join(arm["loses_to"])}
+        rows.append({**row, "control_of": "; ".join(x for x, own in fair.items() if arm in own.values())})
     return rows
 
 

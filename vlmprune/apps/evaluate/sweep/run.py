@@ -19,6 +19,7 @@ from vlmprune.apps.evaluate.sweep.outputs import FILES, RESULTS_VERSION, write_o
 from vlmprune.apps.evaluate.sweep.scoring import Answered, Loaded
 from vlmprune.apps.evaluate.sweep.settings import Sweep
 from vlmprune.apps.evaluate.sweep.summary import summarise
+from vlmprune.apps.evaluate.sweep.view import model_name
 from vlmprune.apps.evaluate.tasks.catalogue import Catalogue
 from vlmprune.errors import InputError, OptionError, VLMPruneError
 from vlmprune.io.chat import images_in
@@ -38,6 +39,8 @@ def run_sweep(
     process, processes = (0, 1) if state is None else (state.process_index, state.num_processes)
     tasks = list(_load_tasks(sweep))
     checkpoint = Checkpoint.open(sweep.model, sweep.longest_edge, sweep.loading)
+    prompting = Prompting.of(sweep.frames, sweep.system_prompt, bool(sweep.doc_to_text))
+    checkpoint.processor = prompting.templated(checkpoint.processor)
     dtype = checkpoint.dtype_for(sweep.dtype, device)
     arms = list_arms(sweep, checkpoint.family.resizable, checkpoint.check)
 
@@ -49,7 +52,6 @@ def run_sweep(
         if process == 0 and not (folder / "results.json").exists():
             write_outputs(sweep.to_yaml(folder), None, folder)  # so that a killed sweep can resume from it
 
-        prompting = Prompting.of(sweep.frames, sweep.system_prompt, bool(sweep.doc_to_text))
         share = [(task, doc_id) for task in tasks for doc_id in task.requests][process::processes]
         progress = tqdm(share, desc=f"{len(arms)} arms", unit="item", disable=process != 0)
         done = [(task.name, _answer(measurer, task, doc_id, arms, prompting)) for task, doc_id in progress]
@@ -66,6 +68,7 @@ def run_sweep(
             "config": sweep.to_config(folder),
             "environment": {
                 **describe_machine(device, dtype),
+                "model": model_name(sweep.model),
                 "processes": processes,
                 "lmms_eval": version("lmms_eval"),
             },
@@ -80,7 +83,8 @@ def run_sweep(
 
 
 def _load_tasks(sweep: Sweep) -> Iterator[Loaded]:
-    catalogue, names = Catalogue(sweep.include_path), set()
+    catalogue = Catalogue(sweep.include_path, lambda: Checkpoint.open(sweep.model).processor.tokenizer)
+    names = set()
     for entry in sweep.tasks:
         catalogue.check(entry)  # all of them, before the first download
     for entry in sweep.tasks:

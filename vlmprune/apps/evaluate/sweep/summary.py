@@ -10,7 +10,9 @@ from statistics import fmean
 from typing import Any
 
 from vlmprune.apps.evaluate.sweep.arms import UNPRUNED, Arm
+from vlmprune.apps.evaluate.sweep.controls import Controls
 from vlmprune.apps.evaluate.sweep.scoring import Answered, Loaded, score_arm
+from vlmprune.apps.evaluate.sweep.table import NOT_IN_KEPT
 from vlmprune.measure.agreement import worst_differences
 from vlmprune.measure.keys import digest
 from vlmprune.measure.measurer import Measured
@@ -52,17 +54,13 @@ def summarise(
         if scores[UNPRUNED][task.name].value > 0
         and task.task.higher_is_better().get(task.metric) is not False
     ]
-    notes = [
-        f"{task.name} is left out of the kept column: its unpruned score is zero, or lower is better."
-        for task in tasks
-        if task.name not in comparable
-    ]
+    notes = [NOT_IN_KEPT.format(task.name) for task in tasks if task.name not in comparable]
     unlabelled = {task.name for task in tasks if task.is_unlabelled}
     notes += [
         f"{name} has no answers, so its score is the share of words in common with the unpruned answers."
         for name in sorted(unlabelled)
     ]
-    return {
+    summary: dict[str, Any] = {
         "tasks": [{"name": x.name, "metric": x.metric, "items": len(answered[x.name])} for x in tasks],
         "arms": [
             _arm_summary(arm, scores, comparable, unlabelled, [x for x in samples if x["arm"] in names])
@@ -76,6 +74,10 @@ def summarise(
         ],
         "samples": samples,
     }
+    controls = Controls(summary)
+    for row in summary["arms"]:
+        row["loses_to"] = controls.losses(row)
+    return summary
 
 
 def _samples(
@@ -153,6 +155,7 @@ def _arm_summary(
         "series": arm.series,
         "role": arm.role,
         "stage": arm.stage,
+        **({} if arm.budget is None else {"budget": arm.budget}),
         "plan": None if arm.plan is None or arm.layer_average or arm.seeds else str(arm.plan),
         "scores": {
             task: {

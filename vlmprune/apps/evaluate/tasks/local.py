@@ -1,5 +1,7 @@
 """Files and generated items as lmms-eval tasks."""
 
+import sys
+import traceback
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, replace
 from functools import partial
@@ -9,7 +11,9 @@ from typing import Any
 
 import datasets
 from lmms_eval.api.task import ConfigurableTask
+from lmms_eval.tasks import TaskManager
 
+from vlmprune.apps.evaluate.extra import failing_the_run
 from vlmprune.apps.evaluate.tasks.entry import TaskEntry
 from vlmprune.apps.evaluate.tasks.generated import GENERATORS, ITEMS
 from vlmprune.apps.evaluate.tasks.metrics import METRICS, instructed
@@ -18,7 +22,7 @@ from vlmprune.apps.evaluate.tasks.rows import Row, read_rows
 from vlmprune.errors import OptionError
 from vlmprune.io.documents import resolution
 from vlmprune.io.video import is_video
-from vlmprune.io.visuals import open_visuals
+from vlmprune.io.visuals import open_visuals, split_pages
 from vlmprune.measure.agreement import AGREEMENT, LONG_ANSWER_TOKENS
 from vlmprune.measure.responder import UNLESS_MARKUP
 
@@ -30,10 +34,11 @@ class LocalTask(ConfigurableTask):
         self, config: TaskEntry | Mapping[str, Any], limit: int | None = None, needs_answers: bool = True
     ) -> None:
         """Only a sweep can do without answers, as only it has the unpruned model's to compare with."""
-        entry = config if isinstance(config, TaskEntry) else _from_yaml(config)
-        self._rows, images = (
-            _from_files(entry, limit, needs_answers) if entry.is_local else _generated(entry, limit)
-        )
+        with failing_the_run():
+            entry = config if isinstance(config, TaskEntry) else _from_yaml(config)
+            self._rows, images = (
+                _from_files(entry, limit, needs_answers) if entry.is_local else _generated(entry, limit)
+            )
         self.is_unlabelled = not self._rows[0].answers
         names = {row.metric for row in self._rows}
         label = next(iter(names)) if len(names) == 1 else "score"
@@ -118,9 +123,27 @@ def _from_yaml(config: Mapping[str, Any]) -> TaskEntry:
     settings = {key: value for key, value in config.items() if key not in ("class", "source")}
     if "source" not in config:
         raise OptionError(f"task {config['task']} needs a source: a JSONL or CSV file, or a generated task")
-    entry = TaskEntry.parse({**settings, "task": config["source"]})
+    # Paths start from the task's file. Earlier releases started from the working folder, which still works.
+    beside, here = (
+        TaskEntry.parse({**settings, "task": config["source"]}, x) for x in (_folder_of(config["task"]), None)
+    )
+    entry = here if _exists(here) and not _exists(beside) else beside
     entry.refuse("limit")
-    return replace(entry, name=config["task"])
+    # A copy of a generated task's file may still have its `seed: 0`, which is the default.
+    return replace(entry, name=config["task"], seed=entry.seed or None)
+
+
+def _exists(entry: TaskEntry) -> bool:
+    return all(Path(split_pages(name)[0]).exists() for name in entry.files or [entry.task])
+
+
+def _folder_of(task: str) -> Path | None:
+    """The folder of the task's YAML file. lmms-eval does not pass it, so the calling manager is asked."""
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        if isinstance(manager := frame.f_locals.get("self"), TaskManager):
+            path = manager.task_index.get(task, {}).get("yaml_path")
+            return Path(path).parent if isinstance(path, str) else None
+    return None
 
 
 def _default_name(entry: TaskEntry) -> str:
