@@ -15,7 +15,7 @@ def _ratio(spread: Mapping[str, float] | None) -> str:
 
 def _milliseconds(spread: Mapping[str, float]) -> str:
     digits = 0 if spread["median"] >= 0.1 else 1
-    margin = (spread["high"] - spread["low"]) / 2
+    margin = max(spread["high"] - spread["median"], spread["median"] - spread["low"])  # it holds both ends
     return f"{spread['median'] * 1000:,.{digits}f} ±{margin * 1000:,.{digits}f}" if spread["median"] else "-"
 
 
@@ -102,3 +102,9 @@ def advice(results: Results, answer_tokens: int) -> Iterator[str]:
         yield f"{arm['name']} gives {gain:.2f}x for the whole request, with {memory}{verdict}.{removed}"
     if (noise := max(abs(again["speed_up"][x]["median"] - 1) for x in ("first_token", "per_token"))) > NOISY:
         yield f"Stock differs from itself by {noise:.0%}, so trust no smaller difference: use more --rounds."
+    for stage, what, flag in (
+        ("prefill", "the prompt", "--rounds"),
+        ("per_token", "decoding", "--decode-rounds"),
+    ):
+        if (coverage := stock["seconds"][stage].get("coverage", 1)) < 0.95:
+            yield f"The intervals for {what} cover only {coverage:.0%}: 95% needs {flag} 6 or more."

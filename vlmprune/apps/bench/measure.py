@@ -8,6 +8,7 @@ from typing import TypeVar
 
 import numpy as np
 import torch
+from scipy.stats import binom
 from torch.profiler import ProfilerActivity, profile
 
 Result = TypeVar("Result")
@@ -42,10 +43,18 @@ def shuffled_rounds(
 
 
 def spread(values: Sequence[float]) -> Spread:
-    """The median, with its 95% bootstrap interval."""
-    medians = np.median(np.random.default_rng(0).choice(values, (2000, len(values))), axis=1)
-    low, high = np.quantile(medians, [0.025, 0.975])
-    return {"median": float(np.median(values)), "low": float(low), "high": float(high)}
+    """The median, and the narrowest pair of order statistics that holds the true one 95 times in 100.
+
+    Fewer than six values have no such pair. They give their range, and `coverage` says what that is worth.
+    """
+    ordered, tails = sorted(values), binom.cdf(np.arange(len(values)), len(values), 0.5)
+    outside = max(0, int((tails <= 0.025).sum()) - 1)  # the values beyond each end
+    return {
+        "median": float(np.median(values)),
+        "low": float(ordered[outside]),
+        "high": float(ordered[-1 - outside]),
+        "coverage": float(1 - 2 * tails[outside]),
+    }
 
 
 def paired_ratio(numerators: Sequence[float], denominators: Sequence[float]) -> Spread:
