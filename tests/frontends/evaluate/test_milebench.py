@@ -40,7 +40,8 @@ def write_set(folder, name, responses=("w1",), **instance):
         image.convert("RGB").save(folder / name / "images" / f"{number}.png")
     is_open = name in OPEN_ENDED
     instance = {
-        "context": "w5 {image#1} w6 {table#2} w7",
+        # A fifth of this is above the minimum cache size.
+        "context": "w5 " * 120 + "{image#1} w6 {table#2} w7",
         "images_path": ["0.png", "1.png"],
         **({} if is_open else {"choice_list": ["w1", "w2"]}),
         **instance,
@@ -201,16 +202,17 @@ def test_the_suite_prints_our_scores_beside_the_papers(data, checkpoints, monkey
     """The model runs, but its answers are replaced by "w1", so that the scores are known."""
     write_set(data, "EgocentricNavigation", ["w1", "w2", "w2"])
     write_set(data, "ALFRED", ["w1 w2 w3"])
-    asked, prompts, inputs = [], set(), ModelResponder.inputs
+    asked, templates, inputs = [], set(), ModelResponder.inputs
     monkeypatch.setattr(ModelResponder, "decode", lambda self, _, settings: asked.append(settings) or "w1")
     monkeypatch.setattr(
         ModelResponder,
         "inputs",
-        lambda self, chats: prompts.add(self.processor.chat_template) or inputs(self, chats),
+        lambda self, chats: templates.add(self.processor.chat_template) or inputs(self, chats),
     )
     assert main([*SUITE, "--model", checkpoints("llava"), "--data", "sets", "--max-new-tokens", "2"]) == 0
     results, printed = json.loads(Path("out/results.json").read_text()), capsys.readouterr().out
-    assert prompts == {"llava_llama_2"} and (asked[0]["min_new_tokens"], asked[0]["do_sample"]) == (1, False)
+    assert templates == {"llava_llama_2"}
+    assert (asked[0]["min_new_tokens"], asked[0]["do_sample"]) == (1, False)
     assert sum(task["items"] for task in results["tasks"]) == 29 + 2
     unpruned, *methods = (arm for arm in results["arms"] if arm["role"] != "control")
     scores = {name: score["value"] for name, score in unpruned["scores"].items()}
