@@ -8,7 +8,9 @@ import torch
 from support.tiny import save_checkpoint
 from support.zoo import VARIANTS
 
+from vlmprune import KIVI
 from vlmprune.apps.cli import main
+from vlmprune.engine.vision import tiled
 from vlmprune.io.loading import Checkpoint
 
 
@@ -53,6 +55,21 @@ def test_check_passes_in_half_precision_and_under_a_device_map(flags, tmp_path, 
             lambda self: torch.ones_like(self.index[:, 0], dtype=torch.bool),
             "padded row",
         ),
+        (
+            "vlmprune.methods.KIVI.pack",
+            lambda self, keys, values, pack=KIVI.pack: pack(self, keys, values.flip(3)),
+            "kivi equals stock",
+        ),
+        (
+            "vlmprune.methods.KIVI.attend_fused",
+            lambda self, blocks, queries, *others: torch.zeros_like(queries),
+            "kivi equals stock",
+        ),
+        (
+            "vlmprune.engine.vision.attention.MergedAttention._bias",
+            lambda self, like: torch.zeros_like(self.sizes).to(like)[:, None, None],
+            "merging patches",
+        ),
     ],
 )
 def test_check_catches_a_fault(target, fault, caught, tmp_path, capsys, monkeypatch):
@@ -60,6 +77,13 @@ def test_check_catches_a_fault(target, fault, caught, tmp_path, capsys, monkeypa
     status, failed = check(save_checkpoint(tmp_path), capsys)
     assert status == 1
     assert any(caught in x["name"] and "Error" not in x["detail"] for x in failed), failed
+
+
+def test_check_catches_a_vision_method_that_removes_the_wrong_tokens(tmp_path, capsys, monkeypatch):
+    by_token = tiled.by_token
+    monkeypatch.setattr(tiled, "by_token", lambda *given: [x.roll(1, 0) for x in by_token(*given)])
+    _, failed = check(save_checkpoint(tmp_path, "idefics3"), capsys)
+    assert [x["name"].split()[0] for x in failed if "Error" not in x["detail"]] == ["skipping", "dropping"]
 
 
 def test_gemmas_own_cache_setting_runs_and_float16_is_not_chosen_for_it(tmp_path, capsys):

@@ -1,23 +1,30 @@
 """Each check compares a pruned run with a reference, or counts what is in the cache."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from PIL import Image, ImageOps
 from torch import Tensor
 from torch.nn.functional import pad
 
 from vlmprune.api import BY_TOKEN
+from vlmprune.apps.check import vision
 from vlmprune.apps.check.reference import forced, logits_of, reference
 from vlmprune.errors import first_line
 from vlmprune.io.chat import Part, Turn, chat_inputs, placed
 from vlmprune.measure.encoder_cache import EncoderCache
 from vlmprune.measure.runner import Result, Runner, cache_of
 from vlmprune.methods import METHODS, CacheMethod, FastV
+from vlmprune.methods.cache.kivi import CHANNELS
+from vlmprune.methods.cache.quantising import BLOCK
 from vlmprune.models import family_of
+from vlmprune.models.base import IMAGE, Family
 from vlmprune.models.layers import describe_layers, layers_with_keys
 from vlmprune.plan.cuts import place_cuts
 from vlmprune.plan.plan import Plan, make_plan
@@ -27,6 +34,7 @@ QUESTION, LONGER = (
     "Look closely, and say in a few plain words what is in this picture.",
 )
 STEPS, BUDGET = 4, 12
+BITS = 2  # so few that quantising moves the logits far more than 16-bit arithmetic does
 # Two right runs differ by rounding, as the stock model does on two backends. This is the leeway on that.
 LEEWAY, LEAST_TOLERANCE = 4, 1e-4
 
@@ -64,6 +72,17 @@ def run_checks(model: Any, processor: Any, image: Part, plan: Plan | None = None
             "unprune restores the model": checks.restores,
         }
         yield from _outcomes(named)
+    # These run the encoder itself, on enough images to fill a block of the quantised cache.
+    count = math.ceil(BLOCK / sum(visual.tokens for visual in features.visuals(solo)))
+    chat = (Turn("user", (*(_grainy(image, seed) for seed in range(count)), QUESTION)),)
+    grainy = Checks(
+        checks.runner, placed(chat_inputs(processor, model.config, [chat]), model.device, model.dtype)
+    )
+    named = {"kivi equals stock with its image entries rounded": grainy.quantises_as_rounding}
+    for name, probe in vision.PROBES.items():
+        if not (probing := make_plan(probe, None, {})).misfit(type(family)):
+            named[name] = partial(grainy.encodes_as_stock, family, probing)
+    yield from _outcomes(named)
     if plan is not None:  # with the encoder itself, which the plan may act in
         named = {"the plan treats a padded row as it does alone": partial(checks.pads_under, plan, batch)}
         if not all(method.is_builtin for method in plan.methods):
@@ -79,6 +98,13 @@ def run_checks(model: Any, processor: Any, image: Part, plan: Plan | None = None
 def _turned(image: Part) -> Part:
     assert isinstance(image, Image.Image)
     return ImageOps.invert(image.rotate(180))
+
+
+def _grainy(image: Part, seed: int) -> Part:
+    """The image with noise, so that no two of its patches are equal."""
+    assert isinstance(image, Image.Image)
+    noise = np.random.default_rng(seed).integers(256, size=(48, 64, 3), dtype=np.uint8)
+    return Image.blend(image.convert("RGB"), Image.fromarray(noise).resize(image.size), 0.3)
 
 
 def _outcomes(named: Mapping[str, Callable[[], tuple[bool, str]]]) -> Iterator[Outcome]:
@@ -165,6 +191,58 @@ class Checks:
 
         expected, _ = reference(self.runner, self.inputs, self.answer, hidden)
         return self._compare(logits_of(result), expected)
+
+    def quantises_as_rounding(self) -> tuple[bool, str]:
+        """A number may round either way, so stock goes on with the stored ones, once they are found near."""
+        result, errors = self._run("kivi", bits=BITS), list[float]()
+
+        def round_entries(cache: Any) -> None:
+            for stock, own in zip(layers_with_keys(cache), layers_with_keys(result.cache), strict=True):
+                if not (count := getattr(own, "packed_width", 0)):
+                    continue
+                places, width = own.positions[0, 0, :count].to(stock.keys.device), stock.values.shape[3]
+                sharing = (2, BLOCK), (3, width if width % CHANNELS else CHANNELS)  # numbers with one range
+                for name, (axis, size) in zip(("keys", "values"), sharing, strict=True):
+                    exact, stored = getattr(stock, name)[:, :, places], getattr(own, name)[:, :, :count]
+                    low, high = exact.float().unflatten(axis, (-1, size)).aminmax(dim=axis + 1)
+                    steps = (high - low).norm() * size**0.5 / (2**BITS - 1)
+                    errors.append(float((stored.float() - exact).norm() / steps))
+                    getattr(stock, name)[:, :, places] = stored
+
+        expected, _ = reference(self.runner, self.inputs, self.answer, after_prompt=round_entries)
+        if not errors:
+            return all(x.slides for x in self.layers if x.has_keys), "no entry was quantised"
+        passed, detail = self._compare(logits_of(result), expected)
+        return passed and max(errors) <= 0.5, f"entries are off by {max(errors):.2f} of a step; {detail}"
+
+    def encodes_as_stock(self, family: Family, plan: Plan) -> tuple[bool, str]:
+        tower = family.tower(IMAGE)
+        with vision.recording(tower) as survivors:
+            result = forced(self.runner, self.inputs, self.answer, plan)
+        assert result.report is not None
+        logits, images = logits_of(result), result.report.rows[0].images
+        if result.report.reason and not isinstance(plan.vision, vision.Merging):  # as for a single tile
+            passed, detail = self._compare(logits, self.stock, is_pruned=False)
+            return passed, f"there is nothing to leave out at this image size; {detail}"
+        dropped = [x for image in images for x in set(image.positions()) - set(image.kept_positions)]
+        encoder: AbstractContextManager[None] = nullcontext()
+        if isinstance(plan.vision, vision.Merging):
+            encoder = vision.averaging(tower)
+        elif isinstance(plan.vision, vision.Dropping):
+            with vision.recording(tower) as patches:
+                forced(self.runner, self.inputs, self.answer[:1])
+            encoder = vision.masking(tower, torch.cat(patches), torch.cat(survivors))
+
+        def hidden(layer: int, keys: int) -> Tensor | None:
+            return torch.isin(torch.arange(keys), torch.tensor(dropped))[None] if dropped else None
+
+        with encoder:
+            expected, _ = reference(self.runner, self.inputs, self.answer, hidden)
+        passed, detail = self._compare(logits, expected)
+        if self.runner.model.dtype == torch.float32:
+            return passed, detail
+        # The tolerance knows only the decoder's rounding, and in 16 bits the encoder adds its own.
+        return passed or _distance(logits, expected) < _distance(self.stock, expected) / 2, detail
 
     def holds_budget(self, method: str) -> tuple[bool, str]:
         result, held = self._watched(make_plan(method, None, {"budget": BUDGET}))

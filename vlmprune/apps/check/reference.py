@@ -45,13 +45,22 @@ def logits_of(result: Result, row: int = 0) -> Tensor:
 
 
 def reference(
-    runner: Runner, inputs: Mapping[str, Any], answer: Sequence[int], hidden: Hidden | None = None
+    runner: Runner,
+    inputs: Mapping[str, Any],
+    answer: Sequence[int],
+    hidden: Hidden | None = None,
+    after_prompt: Callable[[Any], None] | None = None,
 ) -> tuple[Tensor, dict[int, Tensor]]:
-    """The logits of each step, and by layer the attention of the prompt's last token, averaged over heads."""
+    """The logits of each step, and by layer the attention of the prompt's last token, averaged over heads.
+
+    `after_prompt` may change the cache before the first decoding step.
+    """
     decoder, attention, keys = runner.decoder, dict[int, Tensor](), 0
 
     def count(layer: Any, args: Any) -> None:
         nonlocal keys
+        if after_prompt is not None and keys == inputs["input_ids"].shape[1]:
+            after_prompt(cache)
         keys += args[0].shape[1]
 
     def hide(number: int, layer: Any, args: Any, kwargs: dict[str, Any]) -> Any:
