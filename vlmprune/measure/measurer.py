@@ -3,7 +3,7 @@
 import copy
 import hashlib
 from collections.abc import Mapping, Sequence
-from dataclasses import MISSING, asdict, dataclass, field, fields
+from dataclasses import MISSING, asdict, dataclass, field, fields, replace
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -40,6 +40,8 @@ from vlmprune.models.layers import layers_with_keys
 from vlmprune.plan.options import abridged
 from vlmprune.plan.plan import Plan
 
+SHIFT = 2  # pixels
+
 
 @dataclass(frozen=True)
 class Treatment:
@@ -50,8 +52,11 @@ class Treatment:
     share: float = 1.0  # the same as a share of the unpruned model's, by which a video loses frames instead
     blind: bool = False  # leave the images out
     longest_edge: int | None = None
+    shifted: bool = False  # move the images by SHIFT, which loses nothing and so shows the model's own noise
 
     def __str__(self) -> str:
+        if self.shifted:
+            return "noise floor"
         if self.plan is None:
             return "unpruned" if self.longest_edge is None else f"longest_edge={self.longest_edge}"
         return " + ".join(map(_method_label, self.plan.methods))
@@ -126,8 +131,13 @@ class Measurer:
         folder: Path,
         features_folder: Path | None = None,
         process: int = 0,
+        warms_each_plan: bool = False,
     ) -> None:
-        """`plans` are those that will run, and `fingerprint` identifies the model."""
+        """`plans` are those that will run, and `fingerprint` identifies the model.
+
+        With `warms_each_plan`, every plan and image size runs once untimed, encoder included.
+        """
+        self.warms_each_plan, self._warm = warms_each_plan, set[str]()
         self.model, self.family = model, family_of(model)(model)
         self.responder = ModelResponder(model, processor)
         self.features = DiskEncoderCache(
@@ -166,6 +176,8 @@ class Measurer:
     ) -> Measured:
         """`asked` is the generation settings, or the answer whose likelihood is wanted."""
         edge = treatment.longest_edge
+        if treatment.shifted:
+            chat = tuple(replace(turn, parts=tuple(map(_shifted, turn.parts))) for turn in chat)
         if treatment.image_tokens is not None and videos_in(chat):
             chat = with_fewer_frames(chat, treatment.share)
         elif treatment.image_tokens is not None and images_in(chat):
@@ -183,11 +195,18 @@ class Measurer:
             if input_key not in self._prepared:
                 shown = without_images(chat) if treatment.blind else chat
                 self._prepared[input_key] = self._prepare(shown, edge, asked)
-            self.runner.warm_up(self._prepared[input_key], treatment.plan)
+            self._warm_up(self._prepared[input_key], treatment.plan, edge)
             # Sampling gets the same seed in every process, and under every treatment.
             torch.manual_seed(int(digest(self.chat_key(chat), repeat)[:8], 16))
             self.store.add(key, self._run(self._prepared[input_key], treatment.plan, asked))
         return self.store.by_key[key]
+
+    def _warm_up(self, inputs: Any, plan: Plan | None, edge: int | None) -> None:
+        if not self.warms_each_plan:
+            self.runner.warm_up(inputs, plan)
+        elif (key := digest(plan_key(plan), edge)) not in self._warm:
+            Runner(self.model).generate(inputs, plan, max_new_tokens=2, do_sample=False)
+            self._warm.add(key)
 
     def _prepare(self, chat: Chat, edge: int | None, asked: Mapping[str, Any] | str) -> Any:
         responder = self.responder
@@ -240,6 +259,17 @@ class Measurer:
             decode_seconds=timing.decode,
             warnings=result.warnings,
         )
+
+
+def _shifted(part: Any) -> Any:
+    """An image or a video, moved down and to the right. The strip that this uncovers stays as it was."""
+    if isinstance(part, str):
+        return part
+    if isinstance(part, Video):
+        return replace(part, frames=tuple(map(_shifted, part.frames)))
+    moved = part.copy()
+    moved.paste(part, (SHIFT, SHIFT))
+    return moved
 
 
 def _part_key(part: Part) -> object:

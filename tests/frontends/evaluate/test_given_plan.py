@@ -83,7 +83,10 @@ def test_a_plan_from_a_file_from_flags_or_from_the_model_is_compared_with_stock(
 def test_a_plan_that_changes_nothing_passes_but_five_pages_do_not_prove_it(pairs, capsys):
     assert main(["check", "shipped", "in", *ASKED, "--keep", "1.0"]) == 0
     said = capsys.readouterr().out
-    assert "100% (48 to 100) agreement" in said and "too few" in said and "cut at 6 tokens" in said
+    assert "100% (44 to 100) agreement" in said and "too few" in said and "cut at 6 tokens" in said
+    assert "77 more image(s)" in said and "keeps your answers" not in said
+    assert "an answer on 0 of 5 images (0% to 52%)" in said and "not distinguishable from the noise" in said
+    assert said.endswith("The plan is not shown to be safe.\n")
     assert main(["tune", "in", "--model", "shipped", *ASKED, "--floor", "1%", "--out", "safe.yaml"]) == 0
     assert "unpruned" in capsys.readouterr().out and "keep: 0.25" in Path("safe.yaml").read_text()
 

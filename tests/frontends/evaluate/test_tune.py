@@ -9,6 +9,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
+from support.documents import drawing
 
 from vlmprune import Auto, Focus, prune
 from vlmprune.api import plan_of
@@ -75,7 +76,7 @@ def test_the_saved_plan_keeps_what_was_reported_and_a_rerun_resumes(tune, checkp
     responder = ModelResponder(model, checkpoint.processor)
     stock = responder.generate(chats, {"max_new_tokens": 8})
     prune(model, config="plan.yaml")
-    kept = sum(map(agreement, responder.generate(chats, {"max_new_tokens": 8}), stock)) / 3
+    kept = sum(map(agreement, responder.generate(chats, {"max_new_tokens": 8}), stock)) / 4
     assert result["plan"]["held_out"]["kept"]["value"] == pytest.approx(kept)
 
     assert all(0 <= end <= 1 for x in result["tried"] for end in x["tuning"]["kept"].values())
@@ -121,12 +122,12 @@ def test_resizing_can_win(tune, variant):
     Path("right.csv").write_text(
         "image,question,answers\n" + "".join(f"{i}.png,w1,{words}\n" for i in range(4))
     )
-    said = tune("right.csv", "--metric", "contains", "--methods", "grid", variant=variant)
-    assert (
-        "Resizing is better" in said
-        and "100% (16 to 184) of the unpruned score" in said
-        and "too few" in said
-    )
+    flags = ["right.csv", "--metric", "contains", "--methods", "grid"]
+    said = tune(*flags, variant=variant)
+    assert "Nothing is shown to be safe" in said and "2 image(s) are too few" in said
+    assert not Path("plan.yaml").exists()
+    said = tune(*flags, "--floor", "10%", variant=variant)
+    assert "Resizing is better" in said and "of the unpruned score" in said and "too few" not in said
 
 
 def test_nothing_may_be_safe_and_then_nothing_is_written(tune):
@@ -140,7 +141,7 @@ def test_nothing_may_be_safe_and_then_nothing_is_written(tune):
         "grid",
         variant="llava",
     )
-    assert "Nothing is safe" in said and "grid keep=0.75" in said
+    assert "Nothing is shown to be safe" in said and "grid keep=0.75" in said and "The noise floor" in said
     assert not Path("plan.yaml").exists()
 
 
@@ -165,7 +166,7 @@ def test_labels_that_are_partial_or_never_met(tune):
     Path("some.csv").write_text(rows + "5.png,w1,\n[],w2,dog\n")
     result = tune("some.csv", "--methods", "grid", "--floor", "1.0", "--json")
     assert result["quality"] == "agreement"
-    notes = ["3 of 3 unpruned ans", "6 of 7 items were u", "1 of the items have"]
+    notes = ["2 of 2 unpruned ans", "6 of 7 items were u", "1 of the items have"]
     assert [note[:19] for note in result["notes"]] == notes
     Path("wrong.csv").write_text(rows)
     assert "scores 0 on the tuning items" in tune("wrong.csv", "--force", status=2)
@@ -203,18 +204,74 @@ def test_the_search_stops_at_a_fall_joins_stages_and_trusts_only_held_out_items(
         "grid keep=0.6": (1.2, 0.5),
         "tome patches=0.6 + grid keep=0.8": (1.8, 0.95),
     }
-    held_out = {"tome patches=0.6 + grid keep=0.8": (1.8, 0.94), "tome patches=0.6": (1.5, 0.95)}
 
-    def judge(figures):
-        return lambda x: Outcome(figures[str(x)][0], {"value": figures[str(x)][1]})
+    def chosen(*held_out):
+        """Each held-out result is a speed-up and the low end of an interval."""
+        names = ["tome patches=0.8", "tome patches=0.6", "tome patches=0.6 + grid keep=0.8"]
+
+        def holding_out(treatments):
+            assert list(map(str, treatments)) == names
+            figures = dict(zip(names, held_out, strict=True))
+            return lambda x: Outcome(figures[str(x)][0], {"value": 1.0, "low": figures[str(x)][1]})
+
+        search = Search(lambda x: Outcome(tuning[str(x)][0], {"value": tuning[str(x)][1]}), holding_out, 0.95)
+        plan, _ = search.best(ladders, [])
+        assert [str(x.treatment) for x in search.tried] == list(tuning)
+        return plan and names.index(str(plan.treatment))
 
     sizes = (0.8, 0.6, 0.4, 0.2)
     ladders = [
         [make_plan(x, None, {size: n}) for n in sizes] for x, size in [("tome", "patches"), ("grid", "keep")]
     ]
-    search = Search(judge(tuning), judge(held_out), 0.95)
-    assert str(search.best_plan(ladders).treatment) == "tome patches=0.6"
-    assert [str(x.treatment) for x in search.tried] == list(tuning)
+    assert chosen((1.3, 0.96), (1.5, 0.95), (1.8, 0.95)) == 2
+    assert chosen((1.3, 0.96), (1.5, 0.95), (1.8, 0.94)) == 1
+    assert chosen((1.3, 0.96), (1.5, 0.95), (1.52, 0.95)) == 1  # so small a gain may be noise
+    assert chosen((1.3, 0.94), (1.5, 0.99), (1.8, 0.99)) is None  # no plan gets a turn after a failure
+
+
+def test_eight_images_certify_nothing_and_as_many_more_as_it_asks_for_do(tune):
+    for i in range(100):
+        drawing(i).save(f"many{i}.png")
+
+    def tested(count):
+        flags = ["--prompt", "w1", "--method", "grid", "--keep", "1.0", "--max-new-tokens", "1"]
+        images = (f"many{i}.png" for i in range(count))
+        return tune(*images, *flags, "--out", "plan.yaml", "--json", variant="llava")
+
+    few = tested(8)
+    assert (few["verdict"], few["answers_changed"], few["saved"]) == ("unsure", 0, None)
+    assert tested(7 + few["more_images"])["more_images"] == 1 and not Path("plan.yaml").exists()
+    assert tested(8 + few["more_images"])["verdict"] == "safe" and Path("plan.yaml").exists()
+
+
+def test_each_plan_is_warmed_up_and_takes_turns_with_stock(tune, monkeypatch):
+    calls, generate = [], Runner.generate
+
+    def noted(self, inputs, plan=None, **settings):
+        calls.append(("plan" if plan else "stock") + ("" if self.encoder_cache else " warm-up"))
+        return generate(self, inputs, plan, **settings)
+
+    monkeypatch.setattr(Runner, "generate", noted)
+    tune("asked.csv", "--method", "grid", "--keep", "0.5")
+    assert calls[:6] == ["stock warm-up", "stock", "plan warm-up", "plan", "plan", "stock"]
+    assert sum("warm-up" in x for x in calls) == 2
+
+
+def test_stored_times_are_not_compared_with_another_plan_or_other_code(tune, runs, monkeypatch):
+    def answers_made(keep):
+        runs.clear()
+        tune("asked.csv", "--limit", "2", "--method", "grid", "--keep", keep)
+        return len(runs)
+
+    assert [answers_made(keep) for keep in ("0.5", "0.5", "0.25")] == [6, 0, 6]
+    monkeypatch.setattr("vlmprune.apps.tune.requests._source_digest", lambda: "edited")
+    assert answers_made("0.5") == 6
+
+
+def test_a_metric_of_a_whole_set_gives_way_to_agreement(tune):
+    Path("captions.csv").write_text("image,question,answer\n0.png,w1,w2 w3\n1.png,w1,w4 w5\n")
+    result = tune("captions.csv", "--metric", "caption", "--method", "grid", "--keep", "0.5", "--json")
+    assert result["quality"] == "agreement" and "no exact bound" in result["notes"][-1]
 
 
 @given(

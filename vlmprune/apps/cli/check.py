@@ -89,7 +89,7 @@ def main(arguments: argparse.Namespace) -> int:
         **{name: version(name) for name in ("torch", "transformers")},
     }
     show(", ".join(f"{key} {value}" for key, value in setup.items()))
-    model, outcomes = chosen.load(), list[Outcome]()
+    model, outcomes, caveat = chosen.load(), list[Outcome](), ""
     with without_outliers(model) as had_outliers:
         if had_outliers:
             setup["note"] = NO_OUTLIERS
@@ -101,18 +101,20 @@ def main(arguments: argparse.Namespace) -> int:
             folder = arguments.cache_dir or Path(scratch)
             with working_in(folder):
                 answers = judge_plan(model, chosen.checkpoint, plan, questions, floor, folder)
-        if has_files:
-            record(Outcome("the plan keeps your answers", answers["verdict"] != "unsafe", finding(answers)))
-        summary, judgement = conclusion(answers)
+        if has_files and answers["verdict"] == "unsure":
+            caveat = " The plan is not shown to be safe."
+        elif has_files:
+            record(Outcome("the plan keeps your answers", answers["verdict"] == "safe", finding(answers)))
+        lines = list(conclusion(answers))
         show(
             *side_by_side(answers["differences"]),
             *answers["notes"],
-            summary,
-            judgement if has_files else NO_FILES,
+            *(lines if has_files else [lines[0], NO_FILES]),
         )
         setup |= {"plan": str(plan), "answers": answers}
     failed = sum(not outcome.passed for outcome in outcomes)
-    show(f"{failed} of {len(outcomes)} checks failed." if failed else f"All {len(outcomes)} checks passed.")
+    count = f"{failed} of {len(outcomes)} checks failed." if failed else f"All {len(outcomes)} checks passed."
+    show(count + caveat)
     if arguments.json:
         print(
             json.dumps({**setup, "passed": not failed, "checks": [asdict(outcome) for outcome in outcomes]})

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout
 from dataclasses import dataclass
 from pathlib import Path
+from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
 from vlmprune.apps.cli.arguments import add_document_arguments, add_encoding_argument, positive
@@ -38,7 +39,7 @@ def add_item_arguments(parser: argparse.ArgumentParser, tokens_default: str) -> 
         "--floor", default="0.95", metavar="X", help="the share of the quality to keep (default: %(default)s)"
     )
     add(
-        "--limit", type=positive, default=100, metavar="N", help="use a random N items at most (default: 100)"
+        "--limit", type=positive, default=200, metavar="N", help="use a random N items at most (default: 200)"
     )
     add("--metric", choices=list(METRICS), help="instead of the file's own")
     add("--ignore-labels", action="store_true", help="judge by agreement with the unpruned answers")
@@ -83,6 +84,13 @@ def questions_from(arguments: argparse.Namespace, unlabelled_tokens: int, seed: 
         raise OptionError(
             "--metric scores against answers, so it needs one for every item, and no --ignore-labels"
         )
+    notes = _notes_on_items(rows, used, arguments.ignore_labels)
+    if by_labels and METRICS[used[0].metric].aggregate is not fmean:
+        by_labels = False
+        notes.append(
+            f"The {used[0].metric} metric scores a whole set and has no exact bound, so the items were "
+            "judged without their answers. vlmprune eval gives that score."
+        )
     for reference in dict.fromkeys(reference for row in used for reference in row.images):
         open_visuals(reference, 1, arguments.dpi)
     quiet_libraries()
@@ -92,7 +100,7 @@ def questions_from(arguments: argparse.Namespace, unlabelled_tokens: int, seed: 
 
     tokens = arguments.max_new_tokens or (None if by_labels else unlabelled_tokens)
     settings = RequestSettings(by_labels, arguments.frames, arguments.instruction, tokens, arguments.dpi)
-    return Questions(used, settings, _notes_on_items(rows, used, arguments.ignore_labels))
+    return Questions(used, settings, notes)
 
 
 def judge_plan(
@@ -106,9 +114,10 @@ def judge_plan(
 ) -> dict[str, Any]:
     """Compare the plan with stock. `calibration` has the rows to fit `focus` on, and those to test on."""
     from vlmprune.apps.tune.requests import open_measurer
+    from vlmprune.measure.measurer import Treatment
 
     settings, (fitted_on, tested) = questions.settings, calibration or ([], questions.rows)
-    measurer = open_measurer(model, checkpoint, [plan], folder)
+    measurer = open_measurer(model, checkpoint, [Treatment(plan)], folder)
     if fitted_on:
         (plan,) = settings.with_calibrated_focus(measurer, fitted_on, [plan])
     result = settings.comparison(measurer, tested, "given").judge(plan, floor)

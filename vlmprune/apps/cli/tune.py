@@ -138,7 +138,7 @@ def _test(
     plan = chosen.checkpoint.check(plan)
     with working_in(folder):
         result = judge_plan(chosen.load(), chosen.checkpoint, plan, questions, floor, folder, calibration)
-        _save(result, chosen, out, None if result["verdict"] == "unsafe" else finding(result))
+        _save(result, chosen, out, finding(result) if result["verdict"] == "safe" else None)
     return result, [*side_by_side(result["differences"]), *result["notes"], *conclusion(result)]
 
 

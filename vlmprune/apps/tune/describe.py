@@ -10,7 +10,6 @@ from vlmprune.apps.evaluate.intervals import with_interval
 
 Result = Mapping[str, Any]
 QUALITIES = {"score": "of the unpruned score", "agreement": "agreement with the unpruned answers"}
-FEW_ITEMS = 25
 
 
 def table_rows(result: Result) -> list[list[str]]:
@@ -19,8 +18,11 @@ def table_rows(result: Result) -> list[list[str]]:
             ["-", "-"] if outcome is None else [f"{outcome['speed_up']:.2f}x", with_interval(outcome["kept"])]
         )
 
-    header = ["", "tuning: speed", "kept (95% interval)", "held out: speed", "kept"]
-    return [header, *([x["name"], *cells(x["tuning"]), *cells(x["held_out"])] for x in result["tried"])]
+    rows = [["", "tuning: speed", "kept (95% interval)", "held out: speed", "kept", "verdict"]]
+    for x in result["tried"]:
+        verdict = x["held_out"]["verdict"] if x["held_out"] else "-"
+        rows.append([x["name"], *cells(x["tuning"]), *cells(x["held_out"]), verdict])
+    return rows
 
 
 def finding(result: Result) -> str:
@@ -37,20 +39,64 @@ def _speed_and_quality(outcome: Result, quality: str) -> str:
     return f"{outcome['speed_up']:.2f}x as fast, with {with_interval(outcome['kept'])} {QUALITIES[quality]}"
 
 
+def changes(name: str, evidence: Result, quality: str) -> Iterator[str]:
+    """What a plan changed, beside the noise floor."""
+
+    def counts(side: str) -> str:
+        answers, numbers = (
+            "{} of {} images ({:.0%} to {:.0%})".format(x["images"], evidence["images"], *x["interval"])
+            for x in (evidence["changes"][kind][side] for kind in ("answers", "numbers"))
+        )
+        return f"changed an answer on {answers}, and a number on {numbers}"
+
+    yield f"{name} {counts('plan')}."
+    yield (
+        "The noise floor, which is the unpruned model on images moved by two pixels, "
+        f"{counts('noise_floor')}, with {with_interval(evidence['noise_floor'])} {QUALITIES[quality]}."
+    )
+    differences = [
+        f"{'more' if x['plan']['images'] > x['noise_floor']['images'] else 'fewer'} {kind}"
+        for kind, x in evidence["changes"].items()
+        if x["distinguishable"]
+    ]
+    tests = ", ".join(f"p = {x['p_value']:.2g} for {kind}" for kind, x in evidence["changes"].items())
+    if differences:
+        yield f"It is distinguishable from the noise floor: it changes {' and '.join(differences)} ({tests})."
+    else:
+        yield f"It is not distinguishable from the noise floor on these images ({tests})."
+
+
+def judgement(evidence: Result, floor: float) -> str:
+    if evidence["verdict"] == "safe":
+        return f"It is safe: its whole 95% interval meets the floor of {floor * 100:g}%."
+    if evidence["verdict"] == "unsafe":
+        return f"It is not safe on these items: it falls below the floor of {floor * 100:g}%."
+    remedy = "It is so near the floor that no number of images would settle it: lower --floor."
+    if more := evidence["more_images"]:
+        remedy = f"About {more:,} more image(s) like these would settle it, if --limit allows them."
+    return (
+        f"It is not shown to be safe: it meets the floor of {floor * 100:g}%, but {evidence['images']} "
+        f"image(s) are too few to rule out less. {remedy}"
+    )
+
+
 def conclusion(result: Result) -> Iterator[str]:
     yield f"{result['plan']['name']} is {finding(result)}; {result['answers_changed']} answer(s) changed."
-    floor = f"the floor of {result['floor']:.0%}"
-    yield {
-        "safe": f"It is safe on these items: its whole interval is above {floor}.",
-        "unsure": f"It meets {floor}, but these items are too few to rule out less: more would settle it.",
-        "unsafe": f"It is not safe on these items: it falls below {floor}.",
-    }[result["verdict"]]
+    yield from changes("It", result, result["quality"])
+    yield judgement(result, result["floor"])
 
 
 def search_conclusion(result: Result) -> Iterator[str]:
+    tested = [x for x in result["tried"] if x["held_out"]]
+    if shown := result["plan"] or result["resize"] or next(iter(tested), None):
+        yield from changes(shown["name"], shown["held_out"], result["quality"])
+    elif closest := result["closest"]:
+        yield from changes(f"{closest['name']}, which kept most,", closest, result["quality"])
+    for x in tested:
+        if x["held_out"]["verdict"] == "unsure":
+            yield f"{x['name']} was tested on the held-out items. {judgement(x['held_out'], result['floor'])}"
     if result["verdict"] == "nothing":
-        yield f"Nothing is safe and faster, at a floor of {result['floor']:.0%}."
-        return
+        yield f"Nothing is shown to be safe and faster, at a floor of {result['floor'] * 100:g}%."
     if result["verdict"] == "resize":
         finding = held_out_finding(result, "resize")
         yield f"Resizing is better than any plan: {result['resize']['name']} is {finding}."
@@ -58,9 +104,6 @@ def search_conclusion(result: Result) -> Iterator[str]:
         yield f"The fastest safe plan is {result['plan']['name']}: {held_out_finding(result, 'plan')}."
     if result["plan"] and result["longest_edge"]:
         yield f"That is with the processor's longest_edge at {result['longest_edge']}."
-    low = result[result["verdict"]]["held_out"]["kept"]["low"]
-    if low is None or low < result["floor"] or result["items"]["held_out"] < FEW_ITEMS:
-        yield "These items are too few to rule out a quality below the floor: more would settle it."
 
 
 def config_text(result: Result, finding: str) -> str:

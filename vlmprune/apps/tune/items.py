@@ -10,7 +10,8 @@ from vlmprune.apps.evaluate.tasks.records import FILE_SUFFIXES
 from vlmprune.apps.evaluate.tasks.rows import Row, read_rows
 from vlmprune.errors import InputError, OptionError
 
-LEAST_GROUPS = 4  # two on each side, for an interval
+LEAST_GROUPS = 4  # two on each side
+TUNING_SHARE = 0.25  # of the images; most are held out, as only those can show that a plan is safe
 MOST_CALIBRATED = 8  # images
 
 
@@ -43,17 +44,16 @@ def sample(rows: Sequence[Row], limit: int, seed: int) -> list[Row]:
 
 
 def split(rows: Sequence[Row]) -> tuple[list[Row], list[Row]]:
-    """Two halves that share no image."""
-    groups = sorted(by_image(rows), key=len, reverse=True)
+    """The rows to tune on and those to hold out, which share no image."""
+    groups = by_image(rows)
     if len(groups) < LEAST_GROUPS:
         raise InputError(
             f"tuning needs questions on {LEAST_GROUPS} or more separate images, to hold some out, and has "
-            f"{len(groups)}; 50 or more give a result to trust"
+            f"{len(groups)}; at the default floor it takes over 100 to show that a plan is safe"
         )
-    halves: tuple[list[Row], list[Row]] = [], []
-    for number, group in enumerate(groups):
-        (halves[number % 2] if number < LEAST_GROUPS else min(halves, key=len)).extend(group)
-    return halves
+    Random(0).shuffle(groups)  # those with many questions tend to come last
+    count = max(LEAST_GROUPS // 2, int(len(groups) * TUNING_SHARE))
+    return [x for group in groups[:count] for x in group], [x for group in groups[count:] for x in group]
 
 
 def to_calibrate(rows: Sequence[Row]) -> list[Row]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -16,16 +16,29 @@ from vlmprune.io.loading.devices import describe_machine
 from vlmprune.io.visuals import open_visuals
 from vlmprune.measure.calibration import calibrated
 from vlmprune.measure.comparison import Comparison, Item
-from vlmprune.measure.keys import digest, model_fingerprint
-from vlmprune.measure.measurer import Measurer
+from vlmprune.measure.keys import digest, model_fingerprint, plan_key
+from vlmprune.measure.measurer import Measurer, Treatment
 from vlmprune.methods import Focus
 from vlmprune.plan.plan import Plan
 
 
-def open_measurer(model: Any, checkpoint: Checkpoint, plans: Sequence[Plan], folder: Path) -> Measurer:
-    # Stored times are compared with new ones, so they must come from the same machine and versions.
-    fingerprint = digest(model_fingerprint(model), describe_machine(model.device, model.dtype))
-    return Measurer(model, checkpoint.processor, plans, fingerprint, folder)
+@cache
+def _source_digest() -> str:
+    return digest([path.read_bytes() for path in sorted(Path(__file__).parents[2].rglob("*.py"))])
+
+
+def open_measurer(
+    model: Any, checkpoint: Checkpoint, treatments: Sequence[Treatment], folder: Path
+) -> Measurer:
+    """Stored times are reused only on the same machine and code, and to compare the same treatments.
+
+    Otherwise a plan that is timed today would be compared with stock as it was timed on another day.
+    """
+    compared = [(plan_key(x.plan), x.longest_edge) for x in treatments]
+    machine = describe_machine(model.device, model.dtype)
+    fingerprint = digest(model_fingerprint(model), machine, _source_digest(), compared)
+    plans = [x.plan for x in treatments if x.plan]
+    return Measurer(model, checkpoint.processor, plans, fingerprint, folder, warms_each_plan=True)
 
 
 @dataclass(frozen=True)
@@ -45,8 +58,7 @@ class RequestSettings:
     def comparison(self, measurer: Measurer, rows: Sequence[Row], name: str) -> Comparison:
         has_markup = measurer.responder.decoder.has_markup
         groups = [[self._item(row, has_markup) for row in group] for group in by_image(rows)]
-        aggregate = METRICS[rows[0].metric].aggregate if self.by_labels else None
-        return Comparison(measurer, groups, aggregate, name)
+        return Comparison(measurer, groups, self.by_labels, name)
 
     def with_calibrated_focus(
         self, measurer: Measurer, rows: Sequence[Row], plans: Sequence[Plan]
