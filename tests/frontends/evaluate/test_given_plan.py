@@ -87,7 +87,11 @@ def test_a_plan_that_changes_nothing_passes_but_five_pages_do_not_prove_it(pairs
     assert "77 more image(s)" in said and "keeps your answers" not in said
     assert "an answer on 0 of 5 images (0% to 52%)" in said and "not distinguishable from the noise" in said
     assert said.endswith("The plan is not shown to be safe.\n")
-    assert main(["tune", "in", "--model", "shipped", *ASKED, "--floor", "1%", "--out", "safe.yaml"]) == 0
+    tune = ["tune", "in", "--model", "shipped", *ASKED, "--out", "safe.yaml"]
+    assert main([*tune, "--floor", "1%", "--json"]) == 0
+    kept = json.loads(capsys.readouterr().out)["kept"]
+    assert kept["low"] < 0.01 < kept["value"] and not Path("safe.yaml").exists()
+    assert main([*tune, "--floor", f"{kept['low'] * 0.99:.8f}"]) == 0
     assert "unpruned" in capsys.readouterr().out and "keep: 0.25" in Path("safe.yaml").read_text()
 
 
