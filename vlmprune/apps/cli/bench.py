@@ -62,9 +62,9 @@ def add_arguments(parser: Parser) -> None:
     add(
         "--rounds",
         type=positive,
-        default=5,
+        default=6,
         metavar="N",
-        help="timed runs of each, after a warm-up (default: 5)",
+        help="timed runs of each, after a warm-up (default: 6, the fewest that give a 95% interval)",
     )
     add("--decode-rounds", type=positive, default=15, metavar="N", help="of 8 tokens each (default: 15)")
     add(
@@ -170,7 +170,7 @@ def main(arguments: argparse.Namespace) -> None:
         f"The encoder has {results['encoder_share']:.0%} of stock's FLOPs up to the first token.",
         ", ".join(f"{name} {value}" for name, value in results["environment"].items()),
         f"Medians of {arguments.rounds} interleaved rounds ({arguments.decode_rounds} of decoding), "
-        "with 95% intervals.",
+        "with 95% intervals where there were six rounds or more.",
     ]
     parts = ["\n".join(head), *map(table, tables(results)), "\n".join(results["notes"] + results["advice"])]
     print(printable("\n\n".join(parts)))

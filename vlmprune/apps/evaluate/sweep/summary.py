@@ -160,7 +160,7 @@ def _arm_summary(
         "scores": {
             task: {
                 "value": score.value,
-                "change": estimate([difference(score, unpruned[task])], max(1.0, abs(unpruned[task].value))),
+                "change": estimate([difference(score, unpruned[task])], _scale(unpruned[task].value)),
             }
             for task, score in own.items()
         },
@@ -202,3 +202,8 @@ def _warning_notes(answered: Mapping[str, Sequence[Answered]], arms: Sequence[Ar
                 f"{arm.name} missed its target on {missed} of {len(costs)} requests, which have too few "
                 "image tokens, or too many before layer k. The table shows what was measured."
             )
+
+
+def _scale(score: float) -> float:
+    """What one item can add to a score's total. Metrics are shares, percentages, or sums of those."""
+    return max(1.0 if abs(score) <= 2 else 100.0, abs(score))
