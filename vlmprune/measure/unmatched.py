@@ -50,7 +50,7 @@ class _Text:
         plain = source
         for pattern in (NOT_ON_THE_PAGE, MARKUP) if is_answer else ():
             plain = pattern.sub(lambda found: "\n" * len(found[0]), plain)
-        letters, origins, segments = [], [], []
+        letters, origins, segments = list[str](), list[int](), list[tuple[int, int]]()
         for segment in re.finditer(r"[^\n|]+", plain):
             start = len(letters)
             for place, character in enumerate(segment[0], segment.start()):
