@@ -174,6 +174,26 @@ def test_in_bfloat16_steps_without_drafts_round_exactly_as_stock(monkeypatch):
     )
 
 
+def test_exact_takes_embeddings_without_ids_as_stock_does():
+    model, inputs = tiny_model(), {"inputs_embeds": torch.randn(1, 7, 32)}
+    stock = generate(model, inputs)
+    assert_close(torch.stack(generate(prune(model, "exact"), inputs).logits), torch.stack(stock.logits))
+
+
+def test_a_second_turn_takes_a_prediction_and_ends_at_a_stop_string():
+    model, inputs = prune(tiny_model("qwen3-vl"), "divprune"), batch(prompt("qwen3-vl", 3, "image", 4))
+    first = generate(model, inputs)
+    turn, tokenizer = next_turn(first, inputs, prompt("qwen3-vl", 3)), tiny_processor().tokenizer
+    [whole] = answers(generate(model, turn, 20, cache=first[CACHE].fork(), repetition_penalty=3.0), turn)
+    tokenizer.add_tokens(["abcdef"])  # transformers' stop strings need this word
+    settings = {"stop_strings": tokenizer.decode(whole[9]), "tokenizer": tokenizer, "repetition_penalty": 3.0}
+    plain = generate(model, turn, 20, cache=first[CACHE].fork(), **settings)
+    drafted = generate(model, turn, 20, cache=first[CACHE], prediction=[whole], **settings)
+    assert answers(drafted, turn) == answers(plain, turn) and 3 < len(answers(plain, turn)[0]) <= 10
+    assert drafted[CACHE].get_seq_length() == plain[CACHE].get_seq_length()
+    assert last_report(model).drafts.passes < 4
+
+
 def test_a_seeded_sample_and_its_stream_are_stocks():
     class Stream(list):
         put, end = list.append, list.copy

@@ -54,7 +54,18 @@ def test_a_resumed_run_audits_the_same_answers_and_counts_the_earlier_ones(run, 
     assert {x["file"] for x in run("in", *flags) if "audit" in x} == chosen and 0 < len(chosen) < 8
     assert f"Of {len(chosen)} audited" in capsys.readouterr().err
     run("in", "--method", "fastv", "--audit", "1")
-    assert f"{8 - len(chosen)} answers were stored earlier without an audit" in capsys.readouterr().err
+    assert f"{8 - len(chosen)} chosen answers have no audit" in capsys.readouterr().err
+
+
+@pytest.mark.filterwarnings("ignore:.*its audit failed")
+def test_an_audit_that_runs_out_of_memory_leaves_the_answer(run, monkeypatch):
+    def fail(*_):
+        raise MemoryError
+
+    [plain] = run("in/1.png", "--method", "fastv", out="a.jsonl")
+    monkeypatch.setattr("vlmprune.apps.batch.generation.Generator._unpruned_answer", fail)
+    [line] = run("in/1.png", "--method", "fastv", "--audit", "1")
+    assert line == plain | {"warnings": ["its audit failed: MemoryError"]}
 
 
 @pytest.mark.parametrize("share", ["5", "-0.1", "nan", "some"])

@@ -156,6 +156,31 @@ def test_a_number_is_ended_and_digits_in_a_string_are_not(tmp_path):
     assert not allows_a_digit('{"code": "a", "total": 1.' + "1" * 18)
 
 
+def test_a_row_that_is_stopped_early_does_not_fail_its_batch(run, monkeypatch):
+    save_spelling_checkpoint("model")
+    Path("receipt.json").write_text(json.dumps(RECEIPT))
+    loops = iter([True])
+    monkeypatch.setattr("vlmprune.io.stopping.is_looping", lambda *_: next(loops, False))
+    first, second = run("1.png", "2.png", "--schema", "receipt.json")
+    assert (first["flags"], "data" in second, len(run.encoded)) == (["loop"], True, 1)
+
+
+def test_columns_follow_the_references_and_options_that_pydantic_writes(tmp_path):
+    place = {
+        "type": "object",
+        "properties": {"town": {"type": "string"}, "within": {"$ref": "#/$defs/Place"}},
+    }
+    fields = {
+        "unit": {"$ref": "#/$defs/Unit"},
+        "shop": {"anyOf": [{"$ref": "#/$defs/Place"}, {"type": "null"}]},
+        "page": {},
+    }
+    schema = {"$defs": {"Unit": {"enum": ["kg"]}, "Place": place}, "properties": fields}
+    Export(tmp_path / "t.csv", Schema.of(schema).definition).write([], [], [])
+    assert (tmp_path / "t.csv").read_text("utf-8-sig") == "file,page,unit,shop.town,data.page,flags,error\n"
+    assert Schema.of(schema | {"$ref": "#/$defs/Place", "required": ["unit"]}).grammar
+
+
 def test_an_answer_that_is_cut_short_has_no_data(run):
     save_spelling_checkpoint("model")
     Path("receipt.json").write_text(json.dumps(RECEIPT))
@@ -170,11 +195,12 @@ def test_an_answer_that_is_cut_short_has_no_data(run):
         ('{"type": "array", "uniqueItems": true}', "cannot be enforced"),
         ('{"type": "integer", "minimum": 2, "maximum": 1}', "cannot be enforced"),
         ('{"$ref": "other.json"}', "cannot be enforced"),
+        ('{"type": "array", "uniqueItems": true, "x-guidance": {"lenient": true}}', "cannot be enforced"),
         ('{"type": ', "is not JSON"),
         ("[1]", "must be a JSON object"),
         (" " * 1_000_001, "too large"),
     ],
-    ids=range(6),
+    ids=range(7),
 )
 def test_a_bad_schema_is_refused_before_any_model_is_looked_for(run, capsys, content, message):
     Path("s.json").write_text(content)
@@ -230,6 +256,11 @@ def test_doctags_become_headings_and_tables_even_when_cut_short():
         f"<doctag><text>{box}a <b> c < d</text><code>{box}<_XML_><mime x='1'/></code></doctag>"
     )
     assert "a &lt;b&gt; c &lt; d" in text and "\n<mime x='1'/>\n" in text
+    assert as_markdown(f"<text>{box}Use the <table> tag</text>") == "Use the &lt;table&gt; tag"
+    assert "print(1)" in as_markdown(f"{box}<_Python_>print(1)")
+    assert all("| a" in as_markdown(f"{x}<fcel>a<fcel>b<nl></otsl>") for x in (box, "<otsl>", ""))
+    fields = f"<key_0>{box}Total<link_1></key_0><value_1>{box}4.50</value_1>"
+    assert as_markdown(f"<doctag><key_value_region>{box}{fields}</key_value_region></doctag>") == "Total 4.50"
     assert as_markdown("# Plain\n\n1 < 2") == "# Plain\n\n1 < 2"
 
 

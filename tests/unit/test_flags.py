@@ -69,8 +69,12 @@ def test_invented_and_omitted_passages_are_named():
         ("Describe this image in one sentence.", INVENTED, False),
         ("Read the page and summarise it.", INVENTED, False),
         ("What does the page say of floats?", " ".join([*PARAGRAPHS, INVENTED]), False),
+        ("Extract the invoice number from this document.", "4471", False),
+        ("Read the page and list the authors.", "4471", False),
+        ("Read the document. Who is the sender? Be brief.", "4471", False),
+        ("Extract all the text. Give only the text.", "4471", True),
     ],
-    ids=range(6),
+    ids=range(10),
 )
 def test_only_a_transcription_is_compared(prompt, answer, is_flagged):
     assert bool(found(answer, prompt=prompt)) == is_flagged

@@ -3,7 +3,7 @@
 import json
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,7 +17,7 @@ from vlmprune.errors import InputError, first_line
 
 MAX_SCHEMA_BYTES = 1_000_000
 # One layout, so that the model cannot spend its answer on whitespace, and more tokens are forced.
-LAYOUT: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+LAYOUT: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": ", "lenient": False}
 # Small models can go on writing digits for ever. A double holds 17, so a number is ended at 20 characters.
 LONG_NUMBER, STRING = re.compile(rb"[\d.eE+-]{20}$"), re.compile(rb'"(?:[^"\\]|\\.)*"')
 # With any of these, an object may need keys that its `properties` do not list.
@@ -48,7 +48,7 @@ class Schema:
         if not isinstance(definition, dict):
             raise InputError(f"{name} must be a JSON object")
         try:
-            closed = definition if '"allOf"' in json.dumps(definition) else _closed(definition)
+            closed = definition if _combines_objects(definition) else _closed(definition)
             grammar = LLMatcher.grammar_from_json_schema(closed, overrides=LAYOUT)
             problem = LLMatcher.validate_grammar(grammar)
         except (ValueError, TypeError, RecursionError) as error:
@@ -56,6 +56,14 @@ class Schema:
         if problem:
             raise InputError(f"{name} cannot be enforced: {problem.strip().splitlines()[0]}")
         return cls(definition, grammar)
+
+
+def _combines_objects(schema: Any) -> bool:
+    """Whether an object's fields may be listed in several places, none of which can then be closed."""
+    if not isinstance(schema, dict):
+        return isinstance(schema, list) and any(map(_combines_objects, schema))
+    has_two_lists = "properties" in schema and not {"$ref", "anyOf", "oneOf"}.isdisjoint(schema)
+    return "allOf" in schema or has_two_lists or any(map(_combines_objects, schema.values()))
 
 
 def _closed(schema: Any) -> Any:
@@ -99,7 +107,16 @@ def parsed(answer: str) -> dict[str, Any]:
 class Constraint:
     """A logits processor that allows only the tokens with which each row can still match the schema."""
 
-    def __init__(self, schema: Schema, tokenizer: LLTokenizer, rows: int, prompt_width: int) -> None:
+    def __init__(
+        self,
+        schema: Schema,
+        tokenizer: LLTokenizer,
+        rows: int,
+        prompt_width: int,
+        stopped: Container[int] = (),
+    ) -> None:
+        """`stopped` comes to hold the rows that were cut short, which then get only padding."""
+        self._stopped = stopped
         self._matchers = [LLMatcher(tokenizer, schema.grammar, log_level=0) for _ in range(rows)]
         self._width, self._consumed = prompt_width, [0] * rows
         self._tokenizer, self._written = tokenizer, [b""] * rows
@@ -125,13 +142,13 @@ class Constraint:
     def forced_tokens(self, row: int, answer: Sequence[int]) -> list[int]:
         """The tokens that must come next. The engine takes them as drafts."""
         matcher = self._after(row, answer[self._consumed[row] :])
-        return [] if matcher.is_stopped() else matcher.compute_ff_tokens()
+        return [] if matcher.is_stopped() or row in self._stopped else matcher.compute_ff_tokens()
 
     def _after(self, row: int, new: Sequence[int]) -> LLMatcher:
         matcher = self._matchers[row]
         self._consumed[row] += len(new)
         for token in new:
-            if not matcher.is_stopped():  # after that, the row gets only padding
+            if not matcher.is_stopped() and row not in self._stopped:
                 matcher.consume_token(token)
                 self._written[row] += self._tokenizer.decode_bytes([token])
         return matcher

@@ -46,7 +46,7 @@ class Stopping:
         self._width = inputs["input_ids"].shape[1]
         room = context_length(config.text_config) - inputs["attention_mask"].sum(dim=1)
         self._limits: list[int] = [max_new_tokens or max(1, tokens) for tokens in room.tolist()]
-        self._stopped: dict[int, tuple[int, str]] = {}  # by row: the answer's length, and its flag
+        self.stopped: dict[int, tuple[int, str]] = {}  # by row: the answer's length, and its flag
 
     def settings(self) -> dict[str, Any]:
         """The arguments for `generate`."""
@@ -58,24 +58,24 @@ class Stopping:
             return input_ids.new_zeros(len(input_ids)).bool()
         length = input_ids.shape[1] - self._width
         for row, limit in enumerate(self._limits):
-            if row in self._stopped:
+            if row in self.stopped:
                 continue
             is_due = self.stops_loops and length % CHECK_INTERVAL == 0
             if is_due and is_looping(input_ids[row, self._width :].tolist(), self.decoder.processor.decode):
-                self._stopped[row] = length, "loop"
+                self.stopped[row] = length, "loop"
             elif length >= limit:
-                self._stopped[row] = length, "truncated"
-        return input_ids.new_tensor([row in self._stopped for row in range(len(self._limits))]).bool()
+                self.stopped[row] = length, "truncated"
+        return input_ids.new_tensor([row in self.stopped for row in range(len(self._limits))]).bool()
 
     @property
     def has_cut(self) -> bool:
-        return bool(self._stopped)
+        return bool(self.stopped)
 
     def answers(self, sequences: Tensor) -> list[Answer]:
         """One for each row of what `generate` returned."""
         found = []
         for row, ids in enumerate(sequences.tolist()):
-            length, flag = self._stopped.get(row, (len(ids), "truncated"))
+            length, flag = self.stopped.get(row, (len(ids), "truncated"))
             prompt, tokens = ids[: self._width], ids[self._width :][:length]
             tokens = tokens[: self.decoder.length(tokens)]  # the padding of a finished row is no loop
             reasoning, text = self.decoder.split(tokens, prompt)

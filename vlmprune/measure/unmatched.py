@@ -27,13 +27,14 @@ NOT_ON_THE_PAGE = re.compile(
 )
 MARKUP = re.compile(r"</?(?:loc_\d+|[a-z_]+\d?)/?>")
 ASKS_FOR_ALL = re.compile(
-    r"\b(transcribe|transcription|ocr|text recognition)\b|\b(convert|read|extract)\b.*"
-    r"\b(page|document|all( of)?( the)? text|the text|markdown|docling)\b",
+    r"\b(transcribe|transcription|ocr|text recognition)\b|\bconvert\b.*\b(markdown|docling|text|html)\b"
+    r"|\b(read|extract) (all )?(of )?(the |this )?(whole |full )?text\b"
+    r"|^\W*(read|convert) (the|this) (whole )?(page|document)\W*$",
     re.IGNORECASE,
 )
 ASKS_FOR_PART = re.compile(
-    r"\?\s*$|\b(only|first|last|title|summar\w+|translat\w+|total|date|name|answer|tell|json|"
-    r"(th(e|is) )(table|chart|formula|code))\b",
+    r"\?|\b(summar\w+|translat\w+|json|the (first|last|title|total|date|name)|only the (?!text)\w+"
+    r"|(transcribe|convert|read|ocr) th(e|is) (table|chart|formula|code|heading|line))\b",
     re.IGNORECASE,
 )
 

@@ -4,6 +4,7 @@ import hashlib
 import html
 import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from vlmprune.io.tables import CSV_ENCODING, csv_text
 from vlmprune.measure.store import Record
 
 STORE_SUFFIXES, EXPORT_SUFFIXES = ("", ".jsonl", ".ndjson"), (".md", ".markdown", ".csv")
+MOST_LISTED_COLUMNS = 10_000  # references can multiply; a field that an answer has always gets its column
 OWN_COLUMNS = ("file", "page", "prompt", "flags", "error")
 
 
@@ -43,7 +45,8 @@ class Export:
 
     def write(self, lines: Sequence[Record], paths: Sequence[str], prompts: Sequence[str]) -> None:
         """`paths` and `prompts` give the order. Files that only earlier runs named come first."""
-        earlier = [x for x in dict.fromkeys(line["path"] for line in lines) if x not in set(paths)]
+        named = set(paths)
+        earlier = [line["path"] for line in lines if line["path"] not in named]
         content = self._content(lines, [*earlier, *paths], prompts)
         write_bytes(self.path, content)
         write_bytes(self._stamp, _digest(content))
@@ -100,7 +103,7 @@ def _rows(
         fields = [{("answer",): line["answer"]} if "answer" in line else {} for line in lines]
     else:
         fields = [dict(_flattened(line["data"])) if "data" in line else {} for line in lines]
-    listed = [("answer",)] if schema is None else list(_leaves(schema))
+    listed = [("answer",)] if schema is None else list(islice(_leaves(schema, schema), MOST_LISTED_COLUMNS))
     columns = list(dict.fromkeys([*listed, *(key for own in fields for key in own)]))
     names = [".".join(key) or "data" for key in columns]
     names = [f"data.{name}" if name in OWN_COLUMNS else name for name in names]
@@ -110,13 +113,24 @@ def _rows(
         yield [*place, *map(own.get, columns), " ".join(line.get("flags", ())), line.get("error")]
 
 
-def _leaves(schema: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[str, ...]]:
+def _leaves(
+    schema: Any, root: Any, path: tuple[str, ...] = (), seen: tuple[str, ...] = ()
+) -> Iterator[tuple[str, ...]]:
     """The fields that a schema lists, in its order. Those of a nested object are columns of their own."""
-    own = schema.get("properties") if isinstance(schema, dict) else None
-    if own:
-        for name, part in own.items():
-            yield from _leaves(part, (*path, name))
-    elif path and not (isinstance(schema, dict) and ("$ref" in schema or schema.get("type") == "object")):
+    own = schema if isinstance(schema, dict) else {}
+    parts = [x for name in ("allOf", "anyOf", "oneOf") for x in own.get(name, ()) if x != {"type": "null"}]
+    if isinstance(reference := own.get("$ref"), str):
+        if reference in seen:  # a recursive schema gets its deeper columns from the answers
+            return
+        target = root
+        for key in reference.split("/")[1:]:
+            target = target.get(key) if isinstance(target, dict) else None
+        parts, seen = [target, *parts], (*seen, reference)
+    for part in parts:
+        yield from _leaves(part, root, path, seen)
+    for name, part in own.get("properties", {}).items():
+        yield from _leaves(part, root, (*path, name), seen)
+    if path and not parts and not own.get("properties") and own.get("type") != "object":
         yield path
 
 

@@ -8,9 +8,10 @@ from typing import Any
 from vlmprune.api import CACHE_KEYWORD, image_prefix, last_report, pruned
 from vlmprune.apps.batch.job import Job
 from vlmprune.apps.batch.loader import Loader, Opened
-from vlmprune.errors import warn
+from vlmprune.errors import InputError, first_line, warn
 from vlmprune.io.answers import Answer, Decoder
 from vlmprune.io.chat import placed
+from vlmprune.io.loading.devices import is_out_of_memory
 from vlmprune.io.schema import Constraint, parsed
 from vlmprune.io.stopping import Stopping
 from vlmprune.measure.audit import is_audited
@@ -91,7 +92,7 @@ class Generator:
         job, (rows, width) = self.job, inputs["input_ids"].shape
         stopping = Stopping(self.decoder, self.model.config, inputs, job.max_new_tokens, job.stops_loops)
         if job.schema is not None:
-            constraint = Constraint(job.schema, self.schema_tokenizer, rows, width)
+            constraint = Constraint(job.schema, self.schema_tokenizer, rows, width, stopping.stopped)
             settings |= {"logits_processor": [constraint], "num_beams": 1}
         settings |= {"do_sample": False, "return_dict_in_generate": False}
         answers = stopping.answers(self.model.generate(**inputs, **stopping.settings(), **settings))
@@ -101,17 +102,25 @@ class Generator:
         return [replace(x, text=self.decoder.text(x.tokens), reasoning="") for x in answers]
 
     def _audit(self, pages: Sequence[Opened]) -> None:
-        """Give each chosen answer to the unpruned model as its prediction. If they agree, few passes do."""
-        model, processor = self.model, self.loader.checkpoint.processor
         for page in pages:
-            if is_audited(self.job.audit, page.sha256, page.page.number, page.page.prompt):
-                inputs = placed(self.loader.inputs([page]), model.device, model.dtype)
-                with pruned(model, "exact", processor=processor):
-                    [unpruned] = self._generate(inputs, prediction=[list(page.tokens)])
-                page.result["audit"] = {
-                    "same": unpruned.text == page.result["answer"],
-                    "answer": unpruned.text,
-                }
+            if not is_audited(self.job.audit, page.sha256, page.page.number, page.page.prompt):
+                continue
+            try:
+                unpruned = self._unpruned_answer(page)
+            except (InputError, RuntimeError, MemoryError) as error:  # it may fit in memory only when pruned
+                if not isinstance(error, InputError) and not is_out_of_memory(error):
+                    raise
+                page.warnings.append(f"its audit failed: {first_line(error)}")
+                warn(f"{page.page.file}, page {page.page.number}: {page.warnings[-1]}")
+            else:
+                page.result["audit"] = {"same": unpruned == page.result["answer"], "answer": unpruned}
+
+    def _unpruned_answer(self, page: Opened) -> str:
+        """The plan's answer is the prediction, so a few passes suffice if the two agree."""
+        model = self.model
+        inputs = placed(self.loader.inputs([page]), model.device, model.dtype)
+        with pruned(model, "exact", processor=self.loader.checkpoint.processor):
+            return self._generate(inputs, prediction=[list(page.tokens)])[0].text
 
     def _work(self, inputs: Any, prefix: Report | None) -> list[dict[str, Any]]:
         """For each row: its image tokens before and after the plan, the encoder's work, and any notes."""

@@ -75,7 +75,7 @@ def main(arguments: argparse.Namespace, plan: Plan | None) -> int:
     if job.audit:
         say(f"{tally.audit} {NOISE_ADVICE if tally.audit.changed else ''}".strip())
     if tally.unaudited:
-        say(f"{tally.unaudited:,} answers were stored earlier without an audit, which needs a new --out.")
+        say(f"{tally.unaudited:,} chosen answers have no audit, as it failed or they were stored earlier.")
     if arguments.out and (tally.flags or tally.audit.changed):
         say(
             f"To see these answers beside their pages, run: vlmprune report {shlex.quote(str(arguments.out))}"

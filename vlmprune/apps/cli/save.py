@@ -3,6 +3,7 @@
 import argparse
 import os
 import shutil
+import stat
 from pathlib import Path
 
 from vlmprune.apps.cli.arguments import Parser, add_plan_arguments, local_path
@@ -57,3 +58,4 @@ def _copy(model: str, folder: Path) -> None:
     if not os.path.isdir(source):
         source = snapshot_download(model, ignore_patterns=["onnx/*", "*.gguf"])
     shutil.copytree(source, folder, ignore=shutil.ignore_patterns(".git"), dirs_exist_ok=True)
+    folder.chmod(folder.stat().st_mode | stat.S_IWUSR)  # the model's own folder may be read-only

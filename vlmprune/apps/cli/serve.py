@@ -68,6 +68,8 @@ def main(arguments: argparse.Namespace) -> None:
     if is_too_old or not all(map(find_spec, ("fastapi", "uvicorn", "openai"))):
         raise VLMPruneError('serving needs the serve extra: in the checkout, run pip install ".[serve]"')
     plan, frames = plan_from(arguments, "auto"), frame_count(arguments.frames)
+    if arguments.audit and plan is None:
+        raise OptionError("--audit checks a plan against the unpruned model, and --method none is no plan")
     with _bound(arguments.host, arguments.port) as listening:  # a port in use should not wait for the weights
         chosen = ChosenModel(arguments)
         plan = plan and chosen.checkpoint.check(plan)

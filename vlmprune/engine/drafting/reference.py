@@ -46,7 +46,7 @@ class Vocabulary:
         self.closing = {i: tags[f"</{tag[1:]}"] for tag, i in tags.items() if f"</{tag[1:]}" in tags}
         self._texts: dict[tuple[int, ...], str] = {}
         # SentencePiece puts a space before a text, so a snippet is tokenised after a line break.
-        self._anchor = "" if tokenizer.tokenize("a") == ["a"] else "\n"
+        self._anchor = "" if tokenizer.convert_ids_to_tokens(self.encode("a")) == ["a"] else "\n"
         self._skipped = len(self.encode(self._anchor))
 
     def encode(self, text: str) -> list[int]:

@@ -25,7 +25,11 @@ def detect_spans(request: Request, inputs: Inputs, state: BatchState, shape: tor
     inputs = request.family.as_decoded(inputs, generating=False)
     batch, width = shape
     ids, known = inputs.get("input_ids"), request.prompt
-    if ids is None and known is None and not (width == 1 and state.columns):
+    # `exact` need not know which tokens are images, unless token types give them a mask of their own.
+    is_all_text = request.plan.exact is not None and not any(
+        name.endswith("token_type_ids") for name in inputs
+    )
+    if ids is None and known is None and not (width == 1 and state.columns) and not is_all_text:
         raise UnsupportedError(NEEDS_IDS)
     if ids is not None and ids.shape != shape:
         raise UnsupportedError(
