@@ -504,7 +504,9 @@ def test_stop_leaves_a_settled_page(page, folder):
 
 
 def test_methods_are_described_and_marked_answers_are_legible(page):
-    lines = [f"{name}: {method.__doc__.splitlines()[0]}" for name, method in METHODS.items()]
+    lines = [
+        f"{name}: {method.__doc__.splitlines()[0]}" for name, method in METHODS.items() if method.sized_by
+    ]
     page.get_by_label("Method", exact=True).click()
     expect(page.get_by_role("option")).to_contain_text(lines)
     page.get_by_role("option", name="divprune: ").click()

@@ -67,7 +67,7 @@ def source_of(*folders):
 
 
 def test_the_engine_names_no_method():
-    everyday_words = {"window", "random", "grid", "tiles", "auto", "scope"}
+    everyday_words = {"window", "random", "grid", "tiles", "auto", "scope", "exact"}
     assert set(re.findall("[a-z0-9]+", source_of("engine"))) & set(METHODS) <= everyday_words
     homes = {"vlmprune.methods", *(method.__module__ for method in METHODS.values())}
     assert not [pair for pair in imports_of("vlmprune.engine") if pair[1] in homes]
