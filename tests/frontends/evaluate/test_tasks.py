@@ -183,7 +183,7 @@ def test_what_a_task_lacks_is_found_before_anything_runs(catalogue, monkeypatch,
 
 
 def test_stock_tasks_score_local_rows_in_their_own_schema(tmp_path, monkeypatch, catalogue):
-    monkeypatch.setattr("vlmprune.apps.evaluate.sweep.run.Catalogue", lambda path: catalogue)
+    monkeypatch.setattr("vlmprune.apps.evaluate.sweep.run.Catalogue", lambda *_: catalogue)
     yes_no = ["Yes", "No", "Yes", "No"]
     cases = {
         "chartqa": (
