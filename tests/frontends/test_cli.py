@@ -108,7 +108,7 @@ def test_longest_edge_sets_the_tiles(run):
         (["--prompt", " "], "empty"),
         (["--prompt", "what is <image>"], "remove <image>"),
         (["--prompt", "w1 " * 3000], "limit is 2,048"),
-        (["--out", "a.jsonl"], "are for --each"),
+        (["--out", "a.jsonl"], "is for --each"),
         (["red.png", "--dpi", "100"], "for PDF files"),
         (["--method", "none", "--keep", "0.5"], "name the method"),
         (["--overlay", "absent/o.png"], "absent is missing"),

@@ -193,10 +193,16 @@ def test_a_killed_run_resumes_in_two_processes_with_nothing_lost_or_doubled(each
     assert answers() == answers("whole.jsonl")
 
 
+def test_answers_to_a_prompt_that_this_run_lacks_are_never_mixed_in(each):
+    each("--pages", "1", "--prompt", "w3")
+    before = Path("out.jsonl").read_bytes()
+    assert "another prompt" in each(status=2)
+    assert Path("out.jsonl").read_bytes() == before
+
+
 @pytest.mark.parametrize(
     ("flags", "named"),
     [
-        (["--prompt", "w3"], "another prompt"),
         (["--keep", "0.3"], "another plan"),
         (["--method", "fastv"], "another plan"),
         (["--max-new-tokens", "6"], "another max_new_tokens"),

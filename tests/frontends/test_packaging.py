@@ -45,7 +45,12 @@ def test_a_wheel_built_from_the_sdist_runs_elsewhere(tmp_path):
         "--model",
         save_checkpoint(tmp_path / "model"),
     ]
-    assert json.loads(run(*command, env=environment))["report"]["image_tokens_out"] == 8
+    assert (
+        json.loads(run(*command, "--method", "fastv", "--max-new-tokens", "8", env=environment))["report"][
+            "image_tokens_out"
+        ]
+        == 8
+    )
     with serving([command[0], "demo", *command[3:]], cwd=tmp_path, env=environment) as address:
         page = urlopen(address, timeout=60).read().decode()
     assert "Compare budgets" in page and ".vp-card" in page

@@ -90,18 +90,10 @@ def _model(variant, backend):
     return model
 
 
-def _in_window(positions, window):
-    """Those that the next token can see. A sliding layer may free the others in any order."""
-    return sorted(x for x in positions if window is None or x > max(positions) + 1 - window)
-
-
 def _summary(logits, cache, report):
     """Four projections of all the logits, the cache's size, and checksums of what must be equal."""
     directions = torch.randn(logits.numel(), 4, generator=torch.Generator().manual_seed(0))
-    held = [
-        [[_in_window(head, layer.spec.window) for head in row] for row in layer.positions.tolist()]
-        for layer in cache.layers
-    ]
+    held = [[[sorted(head) for head in row] for row in layer.positions.tolist()] for layer in cache.layers]
     report.pop("drafts", None)
     for row in report["rows"]:
         row.pop("encoder", None)

@@ -76,7 +76,7 @@ def test_a_missing_symbol_is_only_a_warning(tmp_path):
 def test_the_other_pages_of_the_file_are_still_opened(tmp_path):
     path = write_pdf(tmp_path / "a.pdf", [text("(one)"), text("(A)"), text("(one)")], THAI)
     pages = list_pages([str(path)], None)
-    first, second, third, again = open_each([*pages, pages[0]], 1, None)
+    first, second, third, again = (visual for visual, _ in open_each([*pages, pages[0]], 1, None))
     assert "page 2 has text that cannot be drawn" in second
     assert first.tobytes() == third.tobytes() == again.tobytes()
 

@@ -64,7 +64,7 @@ def add_arguments(parser: Parser) -> None:
         type=positive,
         default=6,
         metavar="N",
-        help="timed runs of each, after a warm-up (default: 6, the fewest that give a 95% interval)",
+        help="timed runs of each, after a warm-up (default: 6, the fewest that give a 95%% interval)",
     )
     add("--decode-rounds", type=positive, default=15, metavar="N", help="of 8 tokens each (default: 15)")
     add(

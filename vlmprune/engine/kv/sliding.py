@@ -46,8 +46,15 @@ class SlidingLayer(GrowingLayer):
 
     def _slide(self, column: int, memo: Memo) -> None:
         held = self.slots.counts
-        if (counts := self.state.record_shrinking(self.spec.index, held, held, column)) != held:
+        if (counts := self.state.record_shrinking(self.spec.index, held, held, column)) == held:
+            return
+        index, state = self.slots.index, self.state
+        expired = None if state.plan.bound is None else state.expired(self.spec.index, index, state.lengths)
+        if expired is None:
             self.keep(*once(memo, Slots.newest, self.slots, counts))
+        else:  # as in eviction, entries that have left the window tie, and the later ones go first
+            rank = torch.where(expired, index, -1).masked_fill_(index < 0, torch.iinfo(index.dtype).max)
+            self.keep(*self.slots.packed(rank.argsort(dim=2, stable=True), counts))
 
 
 class SlidingGroup(GrowingGroup):
