@@ -54,6 +54,8 @@ def run(tmp_path, monkeypatch):
         return [json.loads(line) for line in store.read_text().splitlines()] if store.exists() else None
 
     monkeypatch.setattr(Checkpoint, "load", watched)
+    # Passes keep their expected costs, so that no count depends on the machine's timing.
+    monkeypatch.setattr("vlmprune.engine.drafting.costs.PassCosts.record", lambda *_: None)
     run.work, run.encoded = [], []
     return run
 
