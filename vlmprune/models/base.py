@@ -51,6 +51,7 @@ class Family(ABC):
     page_prompt: ClassVar[str | None] = None  # a page reader's, from its model card
     is_measured: ClassVar[bool] = False  # whether `auto` is `ink`, and was measured on all its checkpoints
     names_tiles: ClassVar[bool] = False  # whether markers give each tile's place in the prompt
+    pads_with_empty_tiles: ClassVar[bool] = False  # whether `pictures` only counts the non-zero tiles
     misorders_repeated_images: ClassVar[bool] = False  # whether its class repeats each in place for beams
     overflows_float16: ClassVar[bool] = False
     two_way_layers: ClassVar[str] = "all"  # or "sliding": those in which `images_are_bidirectional` holds

@@ -42,7 +42,7 @@ class Idefics3(Family):
     model_classes = ("Idefics3ForConditionalGeneration", "SmolVLMForConditionalGeneration")
     decoder_path = "model.text_model"
     tower_path, projector_path = "model.vision_model", "model.connector.modality_projection"
-    resizable = tiled = names_tiles = True
+    resizable = tiled = names_tiles = pads_with_empty_tiles = True
     auto_plan = "ink"
     image_inputs = ("pixel_values", "pixel_attention_mask")
 

@@ -60,14 +60,18 @@ def record(request: Request, arguments: Inputs, embeds: Tensor | None, cache: An
     )
     has_images = any(prompt.images) if prompt else family.modalities(source)
     if is_prompt and has_images and embeds is not None:
-        # The ids and the features come down in one copy, as each copy waits for the device.
+        # The ids, the features and the pixels' sums come down in one copy, because each copy waits.
         leading = embeds.detach()[..., :FEATURE_WIDTH].float().contiguous().view(torch.long)
-        both = torch.cat([new[..., None].to(leading), leading], dim=2).cpu()
+        lines = _pixel_lines(family, source)
+        both, *on_host = _downloaded(torch.cat([new[..., None].to(leading), leading], dim=2), *lines.values())
+        lines = dict(zip(lines, on_host, strict=True))
         tokens = torch.cat([torch.as_tensor(tokens).cpu(), both[..., 0]], dim=1)
         leading = both[..., 1:].contiguous().view(torch.float32)
         features = torch.cat([_widened(features, seen), leading], dim=1).numpy()
         first = 0 if family.takes_whole_conversation else seen
-        sums = _pixel_checksums(family, source, tokens[::copies, first : prompt.end if prompt else None])
+        sums = _pixel_checksums(
+            family, source, lines, tokens[::copies, first : prompt.end if prompt else None]
+        )
         sums = sums[:, seen - first :].repeat_interleave(copies, dim=0)
         pixels = torch.cat([_widened(pixels, seen), sums], dim=1).numpy()
     else:
@@ -117,7 +121,7 @@ def check_continuation(family: Family, cache: Any, inputs: Inputs, ids: Tensor |
         return  # so is a mask that pads more or fewer of the cached tokens
     _join(cache)
     old_tokens, old_pixels, old_features = (_widened(x, seen)[:, start:seen].cpu() for x in cache.history)
-    pixels = repeated(_pixel_checksums(family, inputs, tokens))
+    pixels = repeated(_pixel_checksums(family, inputs, _pixel_lines(family, inputs), tokens))
     features = repeated(_given_features(family, inputs, tokens))
     has_features = (features != 0).any(dim=2)
     # Encoding an image again in another batch changes the rounding, so features need only be close.
@@ -184,20 +188,34 @@ def _given_features(family: Family, inputs: Inputs, tokens: Tensor) -> Tensor:
     return found
 
 
-def _pixel_checksums(family: Family, inputs: Inputs, tokens: Tensor) -> Tensor:
+def _downloaded(*tensors: Tensor) -> list[Tensor]:
+    flat = torch.cat([x.flatten().to(tensors[0].device) for x in tensors]).cpu()
+    return [
+        part.view(x.shape) for part, x in zip(flat.split([x.numel() for x in tensors]), tensors, strict=True)
+    ]
+
+
+def _pixel_lines(family: Family, inputs: Inputs) -> dict[str, Tensor]:
+    """By modality: each line of its pixels, summed on the device so that little has to be copied."""
+    given = {x: family.pixels(x, inputs) for x in family.token_ids if not family.takes_whole_conversation}
+    return {x: _line_checksums(family, pixels) for x, pixels in given.items() if isinstance(pixels, Tensor)}
+
+
+def _pixel_checksums(family: Family, inputs: Inputs, lines: Mapping[str, Tensor], tokens: Tensor) -> Tensor:
     """[rows, columns] on the CPU, with zeros where the call has no pixels."""
     found = torch.zeros(tokens.shape, dtype=torch.long)
     for modality in family.token_ids:
         if (pixels := family.pixels(modality, inputs)) is None:
             continue
-        at, sizes = family.is_token_of(modality, tokens).cpu(), family.entry_tokens(modality, inputs)
-        if sum(sizes) != at.sum():
-            continue  # they belong to the new images alone
-        # Each line of pixels is summed on the device, so that little is copied. Pixel masks are left out.
         name = family.input_names(modality, inputs)[0]
-        small = {x: value for x, value in inputs.items() if getattr(value, "ndim", 0) < 4}
-        if isinstance(pixels, Tensor) and not family.takes_whole_conversation:
-            small[name] = _line_checksums(family, pixels).cpu()
+        small = {x: value for x, value in inputs.items() if getattr(value, "ndim", 0) < 4}  # no pixel masks
+        if modality in lines:
+            small[name] = lines[modality].cpu()
+        # An empty tile's sums are zero too, and counting those does not wait for the device.
+        sizes = family.entry_tokens(modality, small if family.pads_with_empty_tiles else inputs)
+        if sum(sizes) != (at := family.is_token_of(modality, tokens).cpu()).sum():
+            continue  # they belong to the new images alone
+        if modality in lines:
             entries = [family.select(modality, small, [[i]])[name] for i in range(len(sizes))]
         else:
             entries = [_line_checksums(family, torch.as_tensor(x)).cpu() for x in pixels]

@@ -40,7 +40,7 @@ def detect_spans(request: Request, inputs: Inputs, state: BatchState, shape: tor
     mask = None if is_answer else inputs.get("attention_mask")
     if known is not None and known.real.shape == shape and isinstance(mask, Tensor) and mask.shape == shape:
         mask = known.real  # the same, as the request would not own this forward otherwise
-    real = real_tokens(mask, state, batch, width)
+    real = real_tokens(_on_host(request, mask), state, batch, width)
     positions = number_tokens(real, state.lengths or [0] * batch)
 
     if known is not None and not is_answer:
@@ -77,8 +77,17 @@ def images_to_encode(request: Request, inputs: Inputs | None) -> Located:
     if (ids := decoded.get("input_ids")) is None:
         raise UnsupportedError(NEEDS_IDS)
     state = state_of(given_cache(decoded), request.plan, request.family.decoder)
-    real = real_tokens(decoded.get("attention_mask"), state, *ids.shape)
+    real = real_tokens(_on_host(request, decoded.get("attention_mask")), state, *ids.shape)
     return _located_once(request, ids, real, decoded, state)
+
+
+def _on_host(request: Request, mask: Any) -> Any:
+    """The encoder and the decoder of a direct forward both read its mask, which is downloaded once."""
+    if not isinstance(mask, Tensor) or mask.ndim != 2:
+        return mask
+    if request.mask is None or request.mask[0] is not mask:
+        request.mask = mask, mask.cpu()
+    return request.mask[1]
 
 
 def _located_once(request: Request, ids: Tensor, real: Tensor, inputs: Inputs, state: BatchState) -> Located:

@@ -69,6 +69,7 @@ class Request:
     # Left by its forwards:
     encoder_outputs: dict[str, ByRow] = field(default_factory=dict)  # the current one's, by modality
     located: tuple[Tensor, Located] | None = None  # a direct one's ids, and the images among them
+    mask: tuple[Tensor, Tensor] | None = None  # its attention mask, and a copy of that on the host
     caches: WeakSet[PrunedCache] = field(default_factory=WeakSet)
     cache: PrunedCache | None = None  # the longest of them, whose report is the request's
     last_width: int = 0
