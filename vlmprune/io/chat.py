@@ -1,7 +1,9 @@
 """Conversations of text, images and video, and the model inputs that they make."""
 
+import inspect
 import math
-from collections.abc import Sequence
+import re
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,11 +11,18 @@ import numpy as np
 import torch
 from PIL import Image
 
-from vlmprune.errors import InputError, warn
+from vlmprune.errors import InputError, first_line, warn
+from vlmprune.io import limits
+from vlmprune.io.limits import context_length as context_length
 from vlmprune.io.video import Video
+from vlmprune.io.visuals import extent_of
 
-MOST_OVERRUN = 8  # times the context, for a benchmark item that a stock run would answer anyway
 THINKING = "enable_thinking"  # the variable by which chat templates turn it off
+# What transformers and Jinja give every template, beside special tokens and the call's own arguments.
+TEMPLATE_GLOBALS = (
+    *("messages", "conversations", "raise_exception", "strftime_now"),
+    *("range", "dict", "namespace", "lipsum", "cycler", "joiner"),
+)
 
 VICUNA_SYSTEM = (
     "A chat between a curious user and an artificial intelligence assistant. "
@@ -58,12 +67,22 @@ def takes_video(processor: Any) -> bool:
     return getattr(processor, "video_processor", None) is not None
 
 
-def chat_inputs(processor: Any, config: Any, chats: Sequence[Chat], may_overrun: bool = False) -> Any:
-    """A left-padded batch that asks for the assistant's turn."""
-    check_text(processor, chats)
+def chat_inputs(
+    processor: Any,
+    config: Any,
+    chats: Sequence[Chat],
+    may_overrun: bool = False,
+    *,
+    template_options: Mapping[str, Any] | None = None,
+) -> Any:
+    """A left-padded batch that asks for the assistant's turn.
+
+    `template_options` are variables of the chat template, such as `enable_thinking`.
+    """
+    overrun = limits.MAX_OVERRUN if may_overrun else 1
     if not takes_video(processor) or _would_lose_images(processor, chats):
         chats = [_as_images(chat) for chat in chats]
-    texts = [_prompt(processor, chat) for chat in chats]
+    texts = [_checked_prompt(processor, config, chat, template_options or {}, overrun) for chat in chats]
     bos = processor.tokenizer.bos_token
     try:
         inputs = processor(
@@ -79,9 +98,9 @@ def chat_inputs(processor: Any, config: Any, chats: Sequence[Chat], may_overrun:
     inputs.pop("video_metadata", None)
     tokens, limit = inputs["input_ids"].shape[1], context_length(config.text_config)
     if tokens > limit:
-        problem = f"the prompt and its images make {tokens:,} tokens, and the model's limit is {limit:,}"
-        if not may_overrun or tokens > MOST_OVERRUN * limit:
-            raise InputError(f"{problem}: use fewer or smaller images, fewer frames, or less text")
+        problem = limits.overflow(f"{tokens:,}", limit)
+        if tokens > overrun * limit:
+            raise InputError(f"{problem}: {limits.SHORTEN}")
         warn(f"{problem}, so its answer may be poor")
     return inputs
 
@@ -91,10 +110,8 @@ def with_other_ending(processor: Any, config: Any, inputs: Any, chat: Chat, othe
 
     The images are not processed again, unless the template puts that text before them.
     """
-    check_text(processor, [other])
-    old, new = (
-        processor.tokenizer.encode(_prompt(processor, x), add_special_tokens=False) for x in (chat, other)
-    )
+    prompts = _prompt(processor, chat, {}), _checked_prompt(processor, config, other, {})
+    old, new = (processor.tokenizer.encode(x, add_special_tokens=False) for x in prompts)
     shared = next(
         (i for i, (a, b) in enumerate(zip(old, new, strict=False)) if a != b), min(len(old), len(new))
     )
@@ -110,22 +127,49 @@ def with_other_ending(processor: Any, config: Any, inputs: Any, chat: Chat, othe
     return type(inputs)({**inputs, **own})
 
 
-def _prompt(processor: Any, chat: Chat) -> str:
+def _checked_prompt(
+    processor: Any, config: Any, chat: Chat, options: Mapping[str, Any], overrun: int = 1
+) -> str:
+    """The chat as its template writes it. Each check bounds the work of the step that follows it."""
+    limits.check_part_count(sum(max(1, len(turn.parts)) for turn in chat))
+    written = (*chat, Turn("user", (str(options),))) if options else chat  # a template may write its options
+    parts = [part for turn in written for part in turn.parts]
+    limits.check_text_length(sum(len(x) for x in parts if isinstance(x, str)), config, overrun)
+    check_text(processor, [written])
+    prompt = _prompt(processor, chat, options)
+    limits.check_text_length(len(prompt), config, overrun)
+    extents = [extent_of(x) for x in parts if not isinstance(x, str)]
+    limits.check_context(processor, config, extents, prompt, overrun)
+    return prompt
+
+
+def _prompt(processor: Any, chat: Chat, options: Mapping[str, Any]) -> str:
+    variables = _template_variables(processor, options)
+    try:
+        return processor.apply_chat_template(_messages(chat), add_generation_prompt=True, **variables)
+    except Exception as error:  # A template is a program, so besides refusing it can fail in any way.
+        raise InputError(f"the model's chat template refuses this input: {first_line(error)}") from error
+
+
+def _template_variables(processor: Any, options: Mapping[str, Any]) -> dict[str, Any]:
+    """Those that the template does not mention are left out, as transformers would pass them elsewhere."""
+    if options:
+        tokenizer = processor.tokenizer
+        reserved = {*TEMPLATE_GLOBALS, *tokenizer.SPECIAL_TOKENS_ATTRIBUTES, *tokenizer.special_tokens_map}
+        for kind in (*type(processor).__mro__, type(tokenizer)):
+            if method := getattr(kind, "apply_chat_template", None):
+                reserved.update(inspect.signature(method).parameters)
+        if name := next((x for x in options if x in reserved), None):
+            raise InputError(f"{name} cannot be set as an option of the chat template: it is reserved")
+    mentioned = set(re.findall(r"\w+", str(processor.chat_template)))
     # A model that thinks first would spend a short answer's tokens before it began.
-    switches = {THINKING: False} if THINKING in str(processor.chat_template) else {}
-    return processor.apply_chat_template(_messages(chat), add_generation_prompt=True, **switches)
+    return {name: value for name, value in {THINKING: False, **options}.items() if name in mentioned}
 
 
 def placed(inputs: Any, device: torch.device, dtype: torch.dtype) -> Any:
     """Only pixels take the model's dtype: a video's timing would be rounded."""
     inputs.update({name: x.to(dtype) for name, x in inputs.items() if name.startswith("pixel_values")})
     return inputs.to(device)
-
-
-def context_length(config: Any) -> int:
-    rope = getattr(config, "rope_parameters", None) or {}
-    stretch = rope.get("factor", 1) if rope.get("rope_type") in ("linear", "dynamic") else 1
-    return int(config.max_position_embeddings * stretch)
 
 
 def _would_lose_images(processor: Any, chats: Sequence[Chat]) -> bool:

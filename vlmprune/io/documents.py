@@ -9,11 +9,11 @@ from typing import Protocol
 from PIL import Image
 
 from vlmprune.errors import InputError, OptionError, warn
+from vlmprune.io import limits
 from vlmprune.io.images import ImagePages
 from vlmprune.plan.options import whole_number
 
 DEFAULT_DPI, LEAST_DPI, MOST_DPI = 200, 10, 1200
-MAX_PAGES, MAX_FILE_BYTES = 10_000, 2_000_000_000
 MAX_TEXT = 200_000  # the characters of one page that are read
 PAGED_SUFFIXES = (".pdf", ".tif", ".tiff", ".heic", ".heif", ".hif")
 SUFFIXES = (
@@ -32,6 +32,9 @@ class Document(Protocol):
         """False for a lone image."""
 
     def __len__(self) -> int: ...
+
+    def size(self, number: int, dpi: int | None = None) -> tuple[int, int]:
+        """A page's width and height in pixels, read without decoding it. Too large a page is refused."""
 
     def page(self, number: int, dpi: int | None = None) -> Image.Image:
         """`number` is from 1."""
@@ -83,7 +86,8 @@ def is_document(path: FilePath) -> bool:
 
 
 @contextmanager
-def open_document(path: FilePath) -> Iterator[Document]:
+def open_document(path: FilePath, enough: int | None = None) -> Iterator[Document]:
+    """Counting a TIFF's pages takes time, so it stops once there are more than `enough`."""
     name = os.fspath(path)
     document: Document
     if _is_pdf(name):
@@ -91,18 +95,18 @@ def open_document(path: FilePath) -> Iterator[Document]:
 
         document = PdfPages(name, DEFAULT_DPI)
     else:
-        document = ImagePages(name, MAX_PAGES)
+        document = ImagePages(name, enough or limits.MAX_PAGES)
     with closing(document):
-        if len(document) > MAX_PAGES:
-            raise InputError(f"{name} is too long: the limit is {MAX_PAGES:,} pages, so split it")
+        if len(document) > limits.MAX_PAGES:
+            raise InputError(f"{name} is too long: the limit is {limits.MAX_PAGES:,} pages, so split it")
         yield document
 
 
 def _is_pdf(name: str) -> bool:
     try:
         with open(os.path.expanduser(name), "rb") as file:
-            if os.fstat(file.fileno()).st_size > MAX_FILE_BYTES:
-                raise InputError(f"{name} is too large: the limit is {MAX_FILE_BYTES:,} bytes")
+            if os.fstat(file.fileno()).st_size > limits.MAX_FILE_BYTES:
+                raise InputError(f"{name} is too large: the limit is {limits.MAX_FILE_BYTES:,} bytes")
             head = file.read(1024)
     except OSError as error:
         raise InputError(f"cannot open {name}: {error.strerror}") from None

@@ -3,26 +3,29 @@
 import io
 import os
 import re
+import struct
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from PIL import Image, ImageCms, ImageFile, ImageOps, UnidentifiedImageError
+from PIL import IcoImagePlugin, Image, ImageCms, ImageFile, ImageOps, UnidentifiedImageError
 
 from vlmprune.errors import InputError, warn
 from vlmprune.io.depth import brightened, to_8_bits
 from vlmprune.io.formats import unsupported
+from vlmprune.io.limits import MAX_PIXELS, check_size
 
-MAX_PIXELS = 150_000_000
-MAX_ASPECT_RATIO = 200  # processors scale a strip's short side up, and the long side with it
 SAMPLE_IMAGE = Path(__file__).parents[1] / "assets" / "coffee.jpg"
 # Not all that Pillow knows: some formats are opened by running another program.
 FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "GIF", "BMP", "TIFF", "JPEG2000", "PPM", "ICO")
 WANTED = "a PDF, or an image in JPEG, PNG, WebP, AVIF, HEIC, GIF, BMP, TIFF, JPEG 2000, PPM or ICO format"
 SUBFILE_TYPE, IS_THUMBNAIL_OR_MASK = 254, 0b101  # a TIFF tag, and its bits
+MAX_THUMBNAILS = 16  # in a row in a TIFF; a pyramid of halved sizes has no more
+ICO_SIGNATURE, MAX_ICON_EDGE = b"\0\0\1\0", 1024
 _PILLOW_SETTING = threading.Lock()
+_DECODING: set[int] = set()  # the threads for which Pillow's setting for truncated images is turned off
 
 
 class ImagePages:
@@ -51,6 +54,8 @@ class ImagePages:
                 break
             if not file.tag_v2.get(SUBFILE_TYPE, 0) & IS_THUMBNAIL_OR_MASK:
                 frames.append(file.tell())
+            elif file.tell() - frames[-1] > MAX_THUMBNAILS:
+                raise InputError(f"{self.name} has a page with more than {MAX_THUMBNAILS} thumbnails")
         return frames
 
     def __len__(self) -> int:
@@ -60,13 +65,23 @@ class ImagePages:
     def is_document(self) -> bool:
         return len(self) > 1
 
+    def _name(self, number: int) -> str:
+        return f"{self.name}, page {number}" if self.is_document else self.name
+
+    def size(self, number: int, dpi: int | None = None) -> tuple[int, int]:
+        """This also makes it the file's current image."""
+        with _naming_faults(self._name(number)):
+            if self._file.tell() != self._frames[number - 1]:
+                self._file.seek(self._frames[number - 1])
+            size = _size_in_square_pixels(self._file)
+        check_size(self._name(number), *size)
+        return size
+
     def page(self, number: int, dpi: int | None = None) -> Image.Image:
         """In 8-bit sRGB: upright, and on white where transparent. An image has its own resolution."""
-        file, name = self._file, f"{self.name}, page {number}" if self.is_document else self.name
+        file, name = self._file, self._name(number)
+        self.size(number)
         with _naming_faults(name), _refusing_truncation():
-            if file.tell() != self._frames[number - 1]:
-                file.seek(self._frames[number - 1])
-            check_size(name, *file.size)
             is_deep = file.mode in ("RGB", "RGBA") and any(
                 re.search(r";16[BLN]", str(x[3])) for x in file.tile
             )
@@ -74,7 +89,8 @@ class ImagePages:
             if file.format not in ("TIFF", "HEIF", "MPO") and getattr(file, "is_animated", False):
                 warn(f"{name} is animated, and only its first frame is used")
             file.load()
-            image = ImageOps.exif_transpose(_with_square_pixels(file))
+            size = _size_in_square_pixels(file)
+            image = ImageOps.exif_transpose(file if size == file.size else file.resize(size))
             return _as_shown(brightened(image, name) if is_deep else image, name)
 
     def close(self) -> None:
@@ -83,6 +99,7 @@ class ImagePages:
 
 def _open(path: str) -> Image.Image:
     Image.init()
+    _check_icon(path)
     try:
         return Image.open(path, formats=[name for name in FORMATS if name in Image.OPEN])
     except UnidentifiedImageError:
@@ -90,6 +107,23 @@ def _open(path: str) -> Image.Image:
 
         register_heif_opener()
         return Image.open(path, formats=["HEIF"])
+
+
+def _check_icon(path: str) -> None:
+    """Pillow decodes an icon as it opens it, and the image inside may be larger than the icon declares."""
+    with open(path, "rb") as file:
+        if file.read(len(ICO_SIGNATURE)) != ICO_SIGNATURE:
+            return
+        file.seek(0)
+        try:
+            file.seek(IcoImagePlugin.IcoFile(file).entry[0].offset)
+        except (IndexError, struct.error):
+            raise UnidentifiedImageError from None
+        with Image.open(io.BytesIO(file.read()), formats=["PNG", "DIB"]) as image:
+            if image.width * image.height > 2 * MAX_ICON_EDGE**2:  # a bitmap's height includes its mask
+                raise InputError(
+                    f"{path} is too large for an icon: the limit is {MAX_ICON_EDGE} pixels a side"
+                )
 
 
 @contextmanager
@@ -110,30 +144,26 @@ def _naming_faults(name: str) -> Iterator[None]:
 @contextmanager
 def _refusing_truncation() -> Iterator[None]:
     """lmms-eval, among others, tells Pillow to fill a truncated image with grey, for the whole process."""
+    thread = threading.get_ident()
     with _PILLOW_SETTING:
-        if ImageFile.LOAD_TRUNCATED_IMAGES:
+        if ImageFile.LOAD_TRUNCATED_IMAGES or _DECODING:
             ImageFile.LOAD_TRUNCATED_IMAGES = False
-            try:
-                yield
-            finally:
+            _DECODING.add(thread)
+    try:
+        yield  # outside the lock, so that threads decode side by side
+    finally:
+        with _PILLOW_SETTING:
+            if {thread} == _DECODING:
                 ImageFile.LOAD_TRUNCATED_IMAGES = True
-            return
-    yield  # outside the lock, so that threads decode side by side
+            _DECODING.discard(thread)
 
 
-def check_size(name: str, width: int, height: int) -> None:
-    if width * height > MAX_PIXELS:
-        raise InputError(f"{name} is too large at {width}x{height}: the limit is {MAX_PIXELS:,} pixels")
-    if max(width, height) > MAX_ASPECT_RATIO * min(width, height):
-        raise InputError(f"{name} is too thin at {width}x{height}: the limit is {MAX_ASPECT_RATIO} to 1")
-
-
-def _with_square_pixels(image: Image.Image) -> Image.Image:
+def _size_in_square_pixels(image: Image.Image) -> tuple[int, int]:
     """A fax has half as many lines to the inch as it has columns."""
     across, down = image.info.get("dpi", (1, 1)) if image.format == "TIFF" else (1, 1)
     if not 1.5 * down < across < 2.5 * down:
-        return image
-    return image.resize((image.width, round(image.height * across / down)))
+        return image.size
+    return image.width, round(image.height * across / down)
 
 
 def _as_shown(image: Image.Image, name: str) -> Image.Image:

@@ -12,7 +12,7 @@ from PIL import Image
 from pypdfium2 import raw
 
 from vlmprune.errors import InputError
-from vlmprune.io.images import check_size
+from vlmprune.io.limits import check_size
 from vlmprune.io.pdf_fonts import annotation_types, check_fonts
 
 POINTS_PER_INCH = 72
@@ -48,16 +48,28 @@ class PdfPages:
     def __len__(self) -> int:
         return self._count
 
-    def page(self, number: int, dpi: int | None = None) -> Image.Image:
+    def size(self, number: int, dpi: int | None = None) -> tuple[int, int]:
+        return self._layout(number, dpi)[1]
+
+    def _layout(self, number: int, dpi: int | None) -> tuple[float, tuple[int, int]]:
+        """The scale at which a page is drawn, and its size in pixels. Its content is not parsed."""
         name = f"{self.name}, page {number}"
         try:
+            with _PDFIUM:
+                width, height = self._file.get_page_size(number - 1)
+        except pdfium.PdfiumError:
+            raise InputError(f"{name} is damaged") from None
+        scale = (dpi or self.default_dpi) / POINTS_PER_INCH
+        if dpi is None:
+            scale = min(scale, math.sqrt(MOST_DEFAULT_PIXELS / max(1, width * height)))
+        size = math.ceil(width * scale), math.ceil(height * scale)
+        check_size(f"{name} at {scale * POINTS_PER_INCH:.0f} dpi", *size)
+        return scale, size
+
+    def page(self, number: int, dpi: int | None = None) -> Image.Image:
+        name, (scale, _) = f"{self.name}, page {number}", self._layout(number, dpi)
+        try:
             with _PDFIUM, closing(self._with_fields(number - 1)) as page:
-                width, height = page.get_size()
-                scale = (dpi or self.default_dpi) / POINTS_PER_INCH
-                if dpi is None:
-                    scale = min(scale, math.sqrt(MOST_DEFAULT_PIXELS / max(1, width * height)))
-                resolution = f"{name} at {scale * POINTS_PER_INCH:.0f} dpi"
-                check_size(resolution, math.ceil(width * scale), math.ceil(height * scale))
                 with closing(page.render(scale=scale)) as bitmap:
                     image: Image.Image = bitmap.to_pil().convert("RGB")  # a copy, which outlives the bitmap
                 check_fonts(name, page, number - 1)

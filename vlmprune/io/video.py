@@ -3,6 +3,7 @@
 import errno
 import os
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, BinaryIO
 
@@ -10,12 +11,11 @@ from PIL import Image
 
 from vlmprune.errors import InputError, OptionError, warn
 from vlmprune.io.formats import unsupported
-from vlmprune.io.images import check_size
+from vlmprune.io.limits import MAX_FRAME_EDGE, MAX_FRAME_PIXELS, MAX_FRAMES, Extent, check_size
 from vlmprune.io.timeline import Timeline, ogg_is_truncated, read_timeline
 from vlmprune.plan.options import whole_number
 
-DEFAULT_FRAMES, MAX_FRAMES = 8, 1024
-MAX_FRAME_EDGE = 2048  # no model sees more, and a thousand 8K frames would not fit in memory
+DEFAULT_FRAMES = 8
 OTHER_FORMATS = {
     **dict.fromkeys((".mpg", ".mpeg", ".mpe", ".vob"), "an MPEG program stream"),
     **dict.fromkeys((".ts", ".mts", ".m2ts", ".m2t"), "an MPEG transport stream"),
@@ -40,6 +40,8 @@ WANTED = "an MP4, M4V, MOV, 3GP, MKV, WebM, AVI, WMV, ASF or Ogg (OGV) video"
 # Not all that FFmpeg knows: a playlist would have it open other files, or the network, and PyAV can crash
 # on MPEG streams, whose tracks are found as they are read.
 CONTAINERS = "mov,matroska,avi,asf,ogg"
+# FFmpeg decodes frames as it opens a file, and a frame may be larger than the header says. It pads rows.
+DECODER_OPTIONS = {"max_pixels": str(round(1.05 * MAX_FRAME_PIXELS))}
 SEEK_BEYOND = 250  # frames; for a shorter way, decoding on is as quick
 TICKS_PER_SECOND = 1000
 
@@ -98,39 +100,62 @@ def frame_count(frames: object) -> int:
 
 def open_video(path: str | os.PathLike[str], frames: int = DEFAULT_FRAMES) -> Video:
     """What a player shows in the middle of each of `frames` equal parts of time; all of a shorter video."""
-    import av
+    return VideoFile(path, frames).decode()
 
-    name, wanted = os.fspath(path), frame_count(frames)
-    try:
-        with open(os.path.expanduser(name), "rb") as file:
-            with _open_container(file, name) as container:
-                timeline = _survey(container, name)
-                is_ogg = container.format.name == "ogg"
-            is_truncated = timeline.is_truncated or (is_ogg and ogg_is_truncated(file))
-            indices, times = _choose(timeline, wanted)
-            distinct = sorted(set(indices))  # A frame that is shown for long may fill several parts.
-            with _open_container(file, name) as container:
-                images = dict(zip(distinct, _decode(container, timeline.stamps, distinct), strict=False))
-    except av.FFmpegError:
-        raise InputError(f"{name} is truncated or damaged: not all of its frames can be read") from None
-    except OSError as error:
-        raise InputError(f"cannot open video {name}: {error.strerror}") from None
-    if not images or len(images) < len(distinct):
-        raise InputError(f"{name} is truncated or damaged: not all of its frames can be read")
-    if is_truncated:
-        message = f"{name} seems truncated: frames are taken from the {timeline.duration:.1f} s that it holds"
-        warn(message)
-    total = len(timeline.starts)
-    fps = timeline.fps if times is None else total / timeline.duration
-    return Video(tuple(images[i] for i in indices), tuple(indices), total, fps, times)
+
+class VideoFile:
+    """A video whose frames have been chosen, and not yet decoded."""
+
+    def __init__(self, path: str | os.PathLike[str], frames: int) -> None:
+        self.name, wanted = os.fspath(path), frame_count(frames)
+        with self._opened() as (file, container):
+            size = _frame_size(container, self.name)
+            self._timeline = read_timeline(container, self.name)
+            is_ogg = container.format.name == "ogg"
+            self._is_truncated = self._timeline.is_truncated or (is_ogg and ogg_is_truncated(file))
+        self._indices, self._times = _choose(self._timeline, wanted)
+        if not self._indices:
+            raise self._damaged()
+        self.extent = Extent(*size, len(self._indices))
+
+    def decode(self) -> Video:
+        timeline, indices, times = self._timeline, self._indices, self._times
+        distinct = sorted(set(indices))  # A frame that is shown for long may fill several parts.
+        with self._opened() as (_, container):
+            images = dict(zip(distinct, _decode(container, timeline.stamps, distinct), strict=False))
+        if len(images) < len(distinct):
+            raise self._damaged()
+        if self._is_truncated:
+            held = f"the {timeline.duration:.1f} s that it holds"
+            warn(f"{self.name} seems truncated: frames are taken from {held}")
+        total = len(timeline.starts)
+        fps = timeline.fps if times is None else total / timeline.duration
+        return Video(tuple(images[i] for i in indices), tuple(indices), total, fps, times)
+
+    @contextmanager
+    def _opened(self) -> Iterator[tuple[BinaryIO, Any]]:
+        import av
+
+        try:
+            with (
+                open(os.path.expanduser(self.name), "rb") as file,
+                _open_container(file, self.name) as opened,
+            ):
+                yield file, opened
+        except av.FFmpegError:
+            raise self._damaged() from None
+        except OSError as error:
+            raise InputError(f"cannot open video {self.name}: {error.strerror}") from None
+
+    def _damaged(self) -> InputError:
+        return InputError(f"{self.name} is truncated or damaged: not all of its frames can be read")
 
 
 def _open_container(file: BinaryIO, name: str) -> Any:
     import av
 
-    file.seek(0)
     try:
-        return av.open(file, "r", options={"format_whitelist": CONTAINERS})
+        return av.open(file, "r", options={"format_whitelist": CONTAINERS, **DECODER_OPTIONS})
     except (av.FFmpegError, OSError) as error:
         suffix = os.path.splitext(name)[1].lower()
         # This code means that FFmpeg knows the format, and that it is none of ours.
@@ -141,13 +166,16 @@ def _open_container(file: BinaryIO, name: str) -> Any:
         raise unsupported(name, WANTED) from None
 
 
-def _survey(container: Any, name: str) -> Timeline:
+def _frame_size(container: Any, name: str) -> tuple[int, int]:
     if not container.streams.video or container.streams.video[0].codec_context is None:
         raise InputError(f"{name} holds no video track that can be decoded")
     stream = container.streams.video[0]
-    if stream.width and stream.height:
-        check_size(name, stream.width, stream.height)
-    return read_timeline(container, name)
+    if not (stream.width and stream.height):
+        raise InputError(
+            f"{name} is damaged, or its frames are over the limit of {MAX_FRAME_PIXELS:,} pixels"
+        )
+    check_size(name, stream.width, stream.height, is_frame=True)
+    return _shown_size(stream, stream)
 
 
 def _choose(timeline: Timeline, wanted: int) -> tuple[list[int], tuple[float, ...] | None]:
@@ -163,6 +191,7 @@ def _choose(timeline: Timeline, wanted: int) -> tuple[list[int], tuple[float, ..
 
 def _decode(container: Any, times: list[int | None], indices: list[int]) -> Iterator[Image.Image]:
     stream = container.streams.video[0]
+    stream.codec_context.options = dict(DECODER_OPTIONS)
     can_seek = None not in times and container.format.name.startswith(("mov", "matroska"))
     decoded, position = container.decode(stream), 0
     for index in indices:
@@ -177,9 +206,14 @@ def _decode(container: Any, times: list[int | None], indices: list[int]) -> Iter
                 break
 
 
-def _as_shown(frame: Any, stream: Any) -> Image.Image:
+def _shown_size(frame: Any, stream: Any) -> tuple[int, int]:
+    """No model sees more than `MAX_FRAME_EDGE`, and many larger frames would not fit in memory."""
     width = frame.width * float(stream.sample_aspect_ratio or 1)
     scale = min(1.0, MAX_FRAME_EDGE / max(width, frame.height))
-    size = {"width": max(1, round(width * scale)), "height": max(1, round(frame.height * scale))}
-    image: Image.Image = frame.to_image(**size)
+    return max(1, round(width * scale)), max(1, round(frame.height * scale))
+
+
+def _as_shown(frame: Any, stream: Any) -> Image.Image:
+    width, height = _shown_size(frame, stream)
+    image: Image.Image = frame.to_image(width=width, height=height)
     return image.rotate(frame.rotation, expand=True)  # phones store upright video on its side

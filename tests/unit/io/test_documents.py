@@ -74,9 +74,9 @@ def test_a_locked_or_damaged_pdf_is_named_as_such(tmp_path):
 @pytest.mark.parametrize(
     ("limit", "message"),
     [
-        ("documents.MAX_PAGES", "limit is 3 pages"),
-        ("documents.MAX_FILE_BYTES", "limit is 3 bytes"),
-        ("visuals.MAX_IMAGES", "limit for one request is 3"),
+        ("limits.MAX_PAGES", "limit is 3 pages"),
+        ("limits.MAX_FILE_BYTES", "limit is 3 bytes"),
+        ("limits.MAX_IMAGES", "limit for one request is 3"),
     ],
 )
 def test_limits(tmp_path, monkeypatch, name, limit, message):

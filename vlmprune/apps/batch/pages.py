@@ -12,9 +12,10 @@ from pathlib import Path
 from PIL import Image
 
 from vlmprune.errors import InputError, VLMPruneError, first_line
-from vlmprune.io.documents import MAX_PAGES, open_document, page_numbers, page_ranges, text_layer
-from vlmprune.io.video import Video, is_video, open_video
-from vlmprune.io.visuals import split_pages
+from vlmprune.io.documents import open_document, page_numbers, page_ranges, text_layer
+from vlmprune.io.limits import MAX_PAGES
+from vlmprune.io.video import Video, is_video
+from vlmprune.io.visuals import open_visuals, split_pages
 
 
 @dataclass(frozen=True, slots=True)
@@ -80,7 +81,7 @@ def open_each(
                 try:
                     visual: Image.Image | Video | str
                     if asked[0].error is not None or is_video(file):
-                        visual = asked[0].error or open_video(file, frames)
+                        visual = asked[0].error or open_visuals(file, frames)[0]
                     else:
                         document = document or stack.enter_context(open_document(file))
                         visual, text = document.page(number, dpi), text_layer(document, number)

@@ -12,9 +12,10 @@ from vlmprune.apps.cli.output import quiet_libraries
 from vlmprune.errors import InputError, OptionError
 from vlmprune.io.documents import PAGED_SUFFIXES
 from vlmprune.io.images import SAMPLE_IMAGE
+from vlmprune.io.limits import check_image_count
 from vlmprune.io.load_options import LoadOptions
 from vlmprune.io.video import DEFAULT_FRAMES, Video, is_video
-from vlmprune.io.visuals import check_image_count, open_visuals, split_pages, with_pages
+from vlmprune.io.visuals import open_request, split_pages, with_pages
 
 Visual = Image.Image | Video
 DEFAULT_EDGE, SMALL_EDGE = 1024, 512  # for SmolVLM-256M, whose own 2048 is slow on a CPU
@@ -36,15 +37,13 @@ def visuals_from(arguments: argparse.Namespace) -> list[Visual]:
     if arguments.frames is not None and not any(map(is_video, names)):
         raise OptionError("--frames is for video files, and none was given")
     check_document_flags(arguments, names)
-    visuals: list[Visual] = []
+    references = []
     for name in names:
         if os.path.isdir(os.path.expanduser(name)):
             raise InputError(f"{name} is a directory: run --each answers each file in one")
         path, own = split_pages(name)
-        reference = with_pages(path, own or arguments.pages)
-        visuals += open_visuals(reference, arguments.frames or DEFAULT_FRAMES, arguments.dpi)
-        check_image_count(len(visuals), f"these files hold at least {len(visuals)} pages")
-    return visuals
+        references.append(with_pages(path, own or arguments.pages))
+    return open_request(references, arguments.frames or DEFAULT_FRAMES, arguments.dpi)
 
 
 def check_document_flags(arguments: argparse.Namespace, names: Sequence[str]) -> None:

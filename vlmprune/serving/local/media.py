@@ -4,42 +4,83 @@ import base64
 import mimetypes
 import os
 import tempfile
-from collections.abc import Collection
+import time
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from http.client import HTTPException
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 from urllib.request import HTTPRedirectHandler, build_opener, url2pathname
 
 from PIL import Image
 
-from vlmprune.errors import InputError, first_line
+from vlmprune.errors import InputError, collecting_warnings, first_line, warn
+from vlmprune.io.limits import check_context, check_image_count, check_totals
 from vlmprune.io.video import Video
-from vlmprune.io.visuals import open_visuals
+from vlmprune.io.visuals import VisualFile, extents_of
 
-FETCH_SECONDS = 10
+FETCH_SECONDS = 10  # that a host may stay silent
+ALL_FETCHES_SECONDS = 60
+CHUNK_BYTES = 2**20
+ADVICE = "send fewer or smaller images, pages or videos in each request"
+
+
+class Attachment(NamedTuple):
+    url: str
+    title: str  # what messages call it, as they must not show a path of the server's
+    is_video: bool
+
+
+class Opened(NamedTuple):
+    visuals: list[Image.Image | Video]  # a document gives its pages
+    text: str  # the text layers of a PDF's pages, joined
 
 
 @dataclass(frozen=True)
 class Media:
-    most_bytes: int
+    most_bytes: int  # of all the attachments of one request
     frames: int
     hosts: Collection[str] = ()
     folder: Path | None = None
 
-    def open(self, url: str, title: str, is_video: bool) -> list[Image.Image | Video]:
-        """A document gives its pages. Messages call it by its `title`, never by a path of the server's."""
-        content, suffix = self._content(url, title)
+    def open(self, attachments: Sequence[Attachment], processor: Any, config: Any) -> list[Opened]:
+        """One for each attachment. Nothing is decoded unless their headers are all within the limits."""
+        if not attachments:
+            return []
+        check_image_count(
+            len(attachments), f"the messages hold {len(attachments):,} images or videos", ADVICE
+        )
+        room, deadline = self.most_bytes, time.monotonic() + ALL_FETCHES_SECONDS
         with tempfile.TemporaryDirectory(prefix="vlmprune-serve-") as scratch:
-            path = Path(scratch, "upload" + (".mp4" if is_video else suffix))
-            path.write_bytes(content)
-            try:
-                return open_visuals(str(path), self.frames)
-            except InputError as error:
-                raise InputError(str(error).replace(str(path), title).replace(path.name, title)) from None
+            files: list[VisualFile] = []
+            for number, (url, title, is_video) in enumerate(attachments):
+                try:
+                    content, suffix = self._content(url, title, room, deadline)
+                except InputError:
+                    raise
+                except ValueError:  # such as an unclosed bracket in a host, or a null byte in a path
+                    raise InputError(f"{title} is not a valid URL") from None
+                if (room := room - len(content)) < 0:
+                    raise InputError(
+                        f"with {title}, the request's files are larger than the limit of "
+                        f"{self.most_bytes:,} bytes: {ADVICE}"
+                    )
+                path = Path(scratch, f"upload{number}{'.mp4' if is_video else suffix}")
+                path.write_bytes(content)
+                with _naming(str(path), title):
+                    files.append(VisualFile(str(path), self.frames, advice=ADVICE))
+                check_totals(extents_of(files), ADVICE)
+            check_context(processor, config, extents_of(files))
+            opened = []
+            for file, attachment in zip(files, attachments, strict=True):
+                with _naming(file.path, attachment.title):
+                    opened.append(Opened(file.decode(), file.text()))
+            return opened
 
-    def _content(self, url: str, title: str) -> tuple[bytes, str]:
+    def _content(self, url: str, title: str, room: int, deadline: float) -> tuple[bytes, str]:
+        """The file's bytes, of which reading stops once they exceed `room`, and a suffix for its name."""
         if url.startswith("data:"):
             header, _, data = url.partition(",")
             try:
@@ -49,8 +90,8 @@ class Media:
             return content, mimetypes.guess_extension(header[5:].partition(";")[0]) or ""
         parts = urlsplit(url)
         if parts.scheme in ("http", "https"):
-            return self._fetched(url, title), ""
-        return self._read(url2pathname(parts.path) if parts.scheme == "file" else url, title), ""
+            return self._fetched(url, title, room, deadline), ""
+        return self._read(url2pathname(parts.path) if parts.scheme == "file" else url, title, room), ""
 
     def check_host(self, url: str) -> None:
         parts = urlsplit(url)
@@ -59,15 +100,20 @@ class Media:
                 "this server fetches no URL from that host: send a data: URL, or start it with --allow-host"
             )
 
-    def _fetched(self, url: str, title: str) -> bytes:
+    def _fetched(self, url: str, title: str, room: int, deadline: float) -> bytes:
         self.check_host(url)
         try:
             with build_opener(_CheckedRedirects(self)).open(url, timeout=FETCH_SECONDS) as response:
-                return self._bounded(response, title)
+                content = bytearray()
+                while len(content) <= room and (chunk := response.read1(CHUNK_BYTES)):
+                    content += chunk
+                    if time.monotonic() > deadline:
+                        raise TimeoutError(f"the request's files took over {ALL_FETCHES_SECONDS} s to arrive")
+                return bytes(content)
         except (OSError, HTTPException) as error:
             raise InputError(f"cannot fetch {title}: {first_line(error)}") from None
 
-    def _read(self, name: str, title: str) -> bytes:
+    def _read(self, name: str, title: str, room: int) -> bytes:
         if self.folder is None:
             raise InputError(
                 f"{title} is no data: URL, and this server reads no local file: send one, "
@@ -79,15 +125,24 @@ class Media:
             raise InputError(f"{title} is no file in the folder that this server may read")
         try:
             with path.open("rb") as file:
-                return self._bounded(file, title)
+                return file.read(room + 1)
         except OSError as error:
             raise InputError(f"cannot read {title}: {error.strerror}") from None
 
-    def _bounded(self, source: Any, title: str) -> bytes:
-        content: bytes = source.read(self.most_bytes + 1)
-        if len(content) > self.most_bytes:
-            raise InputError(f"{title} is larger than the limit of {self.most_bytes:,} bytes")
-        return content
+
+@contextmanager
+def _naming(path: str, title: str) -> Iterator[None]:
+    """Put the attachment's title in place of its temporary file's path, in errors and warnings."""
+    try:
+        with collecting_warnings() as warned:
+            try:
+                yield
+            finally:
+                warned[:] = [message.replace(path, title) for message in warned]
+    except InputError as error:
+        raise InputError(str(error).replace(path, title)) from None
+    for message in warned:
+        warn(message)
 
 
 class _CheckedRedirects(HTTPRedirectHandler):
