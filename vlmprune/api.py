@@ -40,11 +40,92 @@ def prune(
     processor: Any = None,
     **options: Any,
 ) -> Model:
-    """Make `model` follow a plan from now on, in place, and return it. A second call replaces the plan.
+    """Make a model follow a plan from now on. The model is changed in place, and its weights are not.
 
-    `method` is a name, names joined by `+`, a method object or a list of them; `config` is a YAML file to
-    use instead, or a folder or Hub id that holds a saved plan. Each other keyword goes to the method that
-    has that option. If anything is refused, the model is left as it was.
+    A second call replaces the plan. If the plan is refused, the model is left as it was. A request keeps the
+    plan that it started with, and threads do not disturb one another. In a server, call `prune` before taking
+    requests, because a stock `generate` that is running when the first plan is attached fails.
+
+    Args:
+        model: A transformers model of a supported family. It may be wrapped by PEFT, `torch.compile` or
+            `DistributedDataParallel`. For a pipeline, pass its `.model`.
+        method: A method's name, several names joined by `+`, a method object, or a list of those. Give either
+            this or `config`.
+        config: The path of a YAML config file, or a folder or Hub id that holds a saved plan.
+        processor: The model's processor. It is needed only for a `prediction` that is given as text.
+        **options: Options of the methods, which override those in `config`. Each goes to the method that has
+            it. If two methods share a name, qualify it, as in `**{"window.positions": "compact"}`.
+
+    Returns:
+        The same model.
+
+    Raises:
+        VLMPruneError: If the model is not supported, or the plan is not valid for it.
+
+    Example:
+        ```python
+        prune(model, "auto")
+        prune(model, "fastv+snapkv", k=2, keep=0.25, budget=256)
+        prune(model, [FastV(k=2), SnapKV(budget=256)])
+        ```
+
+    **Extra keywords.** A pruned model's calls take these:
+
+    - `generate(prediction=...)` is text that the answer is expected to resemble. The model checks several of
+      its tokens in each pass, which saves time and does not change the plan's answer. Give one string for all
+      rows, or a list with a string, a list of token ids or `None` for each row. An entry may have a million
+      characters or ids. If the call cannot use it, as with beam search or a cache method with
+      `decode="bounded"`, a note in the report says why.
+    - `generate(pruning=...)` and `forward(pruning=...)` set the plan for that call alone. Give anything that
+      `method` takes, a dict of the arguments of `prune`, or `False` for the stock model.
+    - `forward(answer_mask=...)` marks the answer's tokens in a training batch that has no `labels`.
+
+    **Config files.** A config has a `method`, that method's options, and optionally `version: 1`. A number
+    may be quoted, and is read as on a command line, so `010` is 10. A config never imports a method of your
+    own, so register that first.
+
+    ```yaml
+    version: 1
+    method: fastv+window
+    k: 2
+    budget: 256
+    window.positions: compact
+    ```
+
+    **Saved plans.** A pruned model's `save_pretrained` and `push_to_hub` also write `vlmprune.yaml`. This is
+    a config with every option written out, and with `auto` replaced by what it chose. The other files are
+    unchanged, so the weights still load without vlmprune. If a method is not registered, no plan is saved and
+    a warning says so. Saving an unpruned model leaves an earlier plan in the folder as it is.
+
+    **Inputs.** Images may come as pixels, as features that were encoded in advance, or already inside
+    `inputs_embeds`. The last two need the processor's sizes or grids as well, and are refused by methods that
+    change or read the encoder. Features inside `inputs_embeds` also need `input_ids`, to show where they are.
+    Within `generate`, a forward pass on other inputs, as in guidance, is pruned as it would be alone, and
+    does not change the report.
+
+    **Outputs.** Logits and hidden states keep the length of the input, and mean nothing at dropped positions.
+    Attention weights have zeros for the tokens that a layer lacks.
+
+    **The cache** that a call returns is a transformers `Cache`, with these differences:
+
+    - `get_seq_length()` counts the tokens seen, which may be more than those stored.
+    - `layers[i].keys` and `.values` are `[batch, kv_heads, stored, head_dim]`, in any slot order, and
+      `layers[i].positions` gives each slot's position in its row, or -1 for padding. Keys and values can be
+      offloaded, or replaced by tensors of the same shape, except under `kivi`, where they are copies.
+    - `report` is the report of its request, and `fork()` returns an independent copy.
+    - To continue, pass it with the whole conversation, and with either the new images or all of them. If it
+      does not match the start of that prompt, `generate` warns, empties it and runs the whole prompt.
+    - `crop` is exact over an answer or over whole turns. It warns if the cropped tokens helped to choose what
+      was kept. It cannot go back into a pruned image, or past an eviction or an entry that has left a sliding
+      window, so `fork()` the cache at such a point instead.
+
+    **Compiled decoding.** Under `generate(compile_config=...)`, each decoding step runs as one graph.
+    Prefill, and the steps before a bounded cache is full, are not compiled. The cache decodes in memory that
+    stays with the model until `unprune`, and is copied out when `generate` returns. Unless `budget` is a
+    count, its width is rounded up to 64, 80, 96, 112, 128, 160 and so on. A graph is recorded for each batch
+    size and set of widths, and again after a request that is larger than any before. Beam search, or reading
+    the cache between steps, copies it at every step. This has been tested only on a CPU. `torch.compile`
+    around a pruned `forward` runs it uncompiled, with a warning.
     """
     plan = make_plan(method, config, options)
     inner = _inner(model)
@@ -59,7 +140,16 @@ def prune(
 
 
 def unprune(model: Model) -> Model:
-    """Make `model` stock again, and return it. Requests that are running finish under their plan."""
+    """Remove the plan, so that the model's results are again identical to the stock model's.
+
+    Requests that are already running finish under their plan.
+
+    Args:
+        model: A model, whether it is pruned or not.
+
+    Returns:
+        The same model.
+    """
     _clear(model)
     Workspace.release(model)
     return model
@@ -67,7 +157,22 @@ def unprune(model: Model) -> Model:
 
 @contextmanager
 def pruned(model: Model, method: MethodSpec | None = None, **arguments: Any) -> Iterator[Model]:
-    """`prune` for the length of a `with` block; the plan before it, or none, then returns."""
+    """Prune a model for the length of a `with` block, and then restore its earlier plan, if any.
+
+    Args:
+        model: The model to prune.
+        method: The method or methods, as for `prune`. Give either this or `config=`.
+        **arguments: The other arguments of `prune`.
+
+    Yields:
+        The same model.
+
+    Example:
+        ```python
+        with pruned(model, "fastv", keep=0.25):
+            output = model.generate(**inputs)
+        ```
+    """
     before = current_plan(_inner(model))
     prune(model, method, **arguments)
     try:
@@ -80,7 +185,14 @@ def pruned(model: Model, method: MethodSpec | None = None, **arguments: Any) -> 
 
 
 def last_report(model: nn.Module) -> Report:
-    """What this thread's last pruned request did, or the model's last if this thread made none."""
+    """Get the report of this thread's last pruned request, or the model's last if this thread made none.
+
+    Args:
+        model: A model that has run under a plan.
+
+    Returns:
+        The report. Print it for a summary.
+    """
     report = report_log(_inner(model)).last()
     if report is None:
         raise VLMPruneError("there is no report yet: call prune(model, ...), and then run the model")
@@ -88,9 +200,24 @@ def last_report(model: nn.Module) -> Report:
 
 
 def image_prefix(model: nn.Module, **inputs: Any) -> PrunedCache:
-    """The cache of a prompt up to the end of its last image, compressed without seeing what follows.
+    """Run a prompt up to the end of its last image, so that several questions can share that work.
 
-    `inputs` is the processor's output for one prompt. Give each question a `fork()` of the result.
+    The prefix is pruned without seeing any question. That changes what is kept by methods that rely on the
+    question, such as `fastv` and `snapkv`.
+
+    Args:
+        model: A pruned model.
+        **inputs: The processor's output for one prompt, including its `input_ids`.
+
+    Returns:
+        The prefix's cache. Give each question its own `fork()` of it.
+
+    Example:
+        ```python
+        prefix = image_prefix(model, **prompts[0])
+        for inputs in prompts:
+            model.generate(**inputs, cache=prefix.fork())  # past_key_values= before transformers 5.24
+        ```
     """
     current = current_plan(_inner(model))
     if current is None:

@@ -1,4 +1,4 @@
-"""Everything that vlmprune raises or warns of."""
+"""The errors and warnings of vlmprune."""
 
 import warnings
 from collections.abc import Iterable, Iterator
@@ -8,7 +8,7 @@ from difflib import get_close_matches
 
 
 class VLMPruneError(Exception):
-    """Base of every error that vlmprune raises."""
+    """The base class of every error that vlmprune raises. Bad options and inputs are also `ValueError`s."""
 
 
 class OptionError(VLMPruneError, ValueError):
@@ -24,7 +24,7 @@ class UnsupportedError(VLMPruneError):
 
 
 class VLMPruneWarning(UserWarning):
-    """A request ran, but the plan could not do all that it is meant to."""
+    """The class of every warning that vlmprune gives, such as when a plan could not do all that was asked."""
 
 
 _COLLECTED: ContextVar[list[str] | None] = ContextVar("collected warnings", default=None)
@@ -42,7 +42,7 @@ def warn(message: str) -> None:
 def collecting_warnings() -> Iterator[list[str]]:
     """Collect this thread's warnings instead of showing them. They are shown after all if the block fails.
 
-    `warnings.catch_warnings` cannot serve, because it changes state that every thread shares.
+    `warnings.catch_warnings` cannot be used, because it changes state that every thread shares.
     """
     collected: list[str] = []
     token = _COLLECTED.set(collected)

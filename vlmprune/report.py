@@ -1,4 +1,4 @@
-"""What a request really did."""
+"""Reports of what a request removed and saved, counted from its tensors."""
 
 from __future__ import annotations
 
@@ -16,6 +16,15 @@ REPORT_VERSION = 1
 
 @dataclass(frozen=True)
 class ImageReport:
+    """What happened to one image or video frame.
+
+    Attributes:
+        tokens: The number of its tokens before pruning.
+        kept_positions: The positions of the kept tokens in their row, not counting padding.
+        kept_indices: The indices of the kept tokens within the image.
+        frame: Its number in its video, or `None` for an image.
+    """
+
     tokens: int
     kept_positions: tuple[int, ...]
     kept_indices: tuple[int, ...]
@@ -25,18 +34,18 @@ class ImageReport:
     _effort: tuple[float, ...] | None = field(default=None, repr=False)  # the encoder's, by token
 
     def positions(self) -> list[int]:
-        """Of all its tokens, kept or not. The methods below are by token too."""
+        """The position in the row of each of its tokens, whether kept or not."""
         return self._span.positions()
 
     def boxes(self) -> Tensor:
-        """[tokens, 4], as fractions of its `view`."""
+        """[tokens, 4]: each token's box, as fractions of the image's `view`."""
         return self._span.boxes()
 
     def in_thumbnail(self) -> Tensor:
         return self._span.in_thumbnail()
 
     def effort(self) -> tuple[float, ...]:
-        """The share of stock's encoder work that each token's patches got."""
+        """For each token, the share of the stock encoder's work that was done on its patches."""
         return self._effort or (1.0,) * self.tokens
 
     def view(self, processor: Any, width: int, height: int) -> Box:
@@ -54,6 +63,15 @@ class ImageReport:
 
 @dataclass(frozen=True)
 class RowReport:
+    """What happened to one row of a batch.
+
+    Attributes:
+        tokens_per_layer: The tokens that each decoder layer ran in prefill, including text.
+        budget: The cache budget as a number of entries, or `None` if there is none.
+        images: A report for each image or frame.
+        encoder: The encoder's work on this row, or `None` if the plan has no vision method.
+    """
+
     tokens_per_layer: tuple[int, ...]
     budget: int | None
     images: tuple[ImageReport, ...]
@@ -70,6 +88,15 @@ class RowReport:
 
 @dataclass(frozen=True)
 class EncoderReport:
+    """The work of the image encoder under a vision method.
+
+    Attributes:
+        tiles_in: The tiles that the stock model would encode.
+        tiles_encoded: The tiles that were encoded.
+        patches_in: The patches that each layer of the stock encoder would run.
+        patches_layer_average: The patches that a layer ran, averaged over layers.
+    """
+
     tiles_in: int
     tiles_encoded: int
     patches_in: int
@@ -84,7 +111,15 @@ class EncoderReport:
 
 @dataclass(frozen=True)
 class DraftReport:
-    passes: int  # of the decoder, after the prompt's
+    """How well the drafted tokens of one `generate` call were guessed.
+
+    Attributes:
+        passes: The decoder passes after that of the prompt.
+        accepted_tokens: The drafted tokens that the model agreed with.
+        rejected_tokens: The drafted tokens that were discarded.
+    """
+
+    passes: int
     accepted_tokens: int
     rejected_tokens: int
 
@@ -94,7 +129,32 @@ class DraftReport:
 
 @dataclass(frozen=True, repr=False)
 class Report:
-    """Counts from one request, summed over its rows. docs/reference.md defines each field."""
+    """What one request removed and saved. Print it for a summary.
+
+    The figures are counted from the tensors and summed over the rows of the batch, with beams counted once.
+
+    Attributes:
+        plan: The methods and their options, with `auto` replaced by what it chose.
+        image_tokens_in: The image tokens of this turn before pruning.
+        image_tokens_out: The image tokens that the vision and token methods left.
+        image_tokens_layer_average: The image tokens that a decoder layer ran, averaged over layers. This is
+            how papers usually state a budget.
+        tokens_per_layer: The tokens that each decoder layer ran in prefill, including text.
+        flops: The decoder's multiply-adds in prefill. A layer counts as 4nd² + n²d + 3ndf for n tokens, width
+            d and MLP width f, or less with grouped keys. Only the experts that a token is routed to count.
+        stock_flops: The same figure for the stock model.
+        flop_ratio: `stock_flops` divided by `flops`.
+        rows: A report for each row.
+        cache_entries: The entries in each layer after the last call, or 0 for a layer with no keys of its
+            own.
+        cache_bytes: The cache's memory, including scores, positions, reserved slots and recurrent states. It
+            leaves out a record of the conversation on the host, of up to 48 bytes a token.
+        stock_cache_bytes: The memory that the stock model's cache would take.
+        reason: Why nothing was removed. It is `None` if something was, and under `exact`.
+        notes: Anything else that you should know about this request.
+        encoder: The encoder's work, or `None` if the plan has no vision method.
+        drafts: The counts of drafted tokens, or `None` if the call did not draft.
+    """
 
     plan: str
     image_tokens_in: int
@@ -117,6 +177,11 @@ class Report:
         return self.stock_flops / self.flops if self.flops else 1.0
 
     def to_dict(self) -> dict[str, Any]:
+        """Convert the report for JSON.
+
+        Returns:
+            The attributes as plain dicts, lists and numbers, with the format's `version`.
+        """
         plain = {
             name: list(value) if isinstance(value, tuple) else value for name, value in vars(self).items()
         }

@@ -22,28 +22,47 @@ View = Callable[[Any, int, int, bool], Box]
 
 
 class Kind:
-    """Not an enum: under torch.compile, a tensor compared with one is simply False."""
+    """What a token is. It is not an enum, because under torch.compile a tensor never equals an enum."""
 
     TEXT, IMAGE, ANSWER = range(3)
 
 
 @dataclass(frozen=True)
 class Tile:
-    """A run of image tokens: a grid, row by row, with any tokens around it that show nothing."""
+    """A run of image tokens that form a grid, row by row, as `Family.pictures` describes it.
+
+    Its tokens have the config's `image_token_id` or `video_token_id`. The *mosaic* is the grid of tiles into
+    which an image is split.
+
+    Args:
+        rows: The rows of tokens in the grid.
+        columns: The columns of tokens in the grid.
+        before: The tokens before the grid that show no pixels, such as a class token. It is -1 if the model
+            discards the first patch.
+        row_end: The newline tokens after each row.
+        after: The tokens after the grid that show no pixels.
+        place: The tile's row and column in the mosaic.
+        mosaic: The rows and columns of tiles in the mosaic. The default is an image of one tile.
+        thumbnail: Whether this is the small copy of a whole image that accompanies its mosaic.
+        area: The left, top, right and bottom of what the mosaic covers, as fractions of `Family.view`.
+        source: For a grid that is cropped from the middle of several encoded tiles, as in LLaVA-NeXT: the
+            rows and columns of those tiles, and then the rows and columns of patches in the crop. `None`
+            means that the tile is encoded by itself.
+        start: The position of its first token. Leave it unset, as vlmprune fills it in.
+    """
 
     rows: int
     columns: int
     _: KW_ONLY
-    before: int = 0  # such as a class token; -1 where the first patch is lost
-    row_end: int = 0  # newline tokens after each row
+    before: int = 0
+    row_end: int = 0
     after: int = 0
-    place: tuple[int, int] = (0, 0)  # row and column in the mosaic of tiles
+    place: tuple[int, int] = (0, 0)
     mosaic: tuple[int, int] = (1, 1)
     thumbnail: bool = False
-    area: Box = (0.0, 0.0, 1.0, 1.0)  # what the whole mosaic covers, as fractions of the family's view
-    # If it is cut from the middle of several encoded tiles: those, down and across, and the patches cut.
+    area: Box = (0.0, 0.0, 1.0, 1.0)
     source: tuple[int, int, int, int] | None = None
-    start: int = 0  # set when the tile is found in a prompt
+    start: int = 0
 
     @property
     def tokens(self) -> int:
@@ -51,7 +70,7 @@ class Tile:
 
     @property
     def squares(self) -> int:
-        """The encoder's inputs that it comes from."""
+        """The number of the encoder's square inputs that it comes from."""
         return 1 if self.source is None else self.source[0] * self.source[1]
 
     def _grid(self) -> tuple[Tensor, Tensor]:

@@ -1,17 +1,20 @@
 """TRL's trainer, which replaces the model's forward, under a plan."""
 
+import shutil
+
 import pytest
 import torch
 from datasets import Dataset
 from peft import LoraConfig, PeftModel
 from PIL import Image
-from support.plugins import programs
+from support.pages import run_page
 from support.processors import tiny_processor
 from support.tiny import kept_positions, tiny_model
 from trl import SFTConfig, SFTTrainer
 
 from vlmprune import last_report, prune
 from vlmprune.api import plan_of
+from vlmprune.io.images import SAMPLE_IMAGE
 
 pytestmark = pytest.mark.filterwarnings("error::vlmprune.VLMPruneWarning")
 SETTINGS = {"use_cpu": True, "bf16": False, "per_device_train_batch_size": 1, "save_strategy": "no"}
@@ -57,10 +60,10 @@ def test_the_answer_does_not_choose_the_tokens(with_lora):
 
 
 def test_the_program_in_the_docs():
-    exec(programs("docs/training.md")[0], names := {})
-    model = names["fine_tune"](
-        tiny_model(), processor(), rows("w5 w6", "w7"), max_steps=2, learning_rate=0.01, **SETTINGS
-    )
+    tiny_model().save_pretrained("tiny")
+    processor().save_pretrained("tiny")
+    shutil.copy(SAMPLE_IMAGE, "photo.jpg")
+    model = run_page("docs/guides/train.md", [("HuggingFaceTB/SmolVLM-256M-Instruct", "tiny")])["model"]
     assert last_report(model).image_tokens_out == 4
     loaded = prune(PeftModel.from_pretrained(tiny_model(), "my-adapter"), config="my-adapter")
     assert plan_of(loaded) == plan_of(model)

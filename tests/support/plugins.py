@@ -1,12 +1,7 @@
-"""The example methods of the docs."""
+"""The example methods of the docs, by name."""
 
-import re
+from support.pages import blocks
 
-from support.paths import ROOT
-
-
-def programs(page):
-    return re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
-
-
-EXAMPLES = dict(zip(["fold", "salient", "keynorm"], programs("docs/custom-methods.md"), strict=True))
+EXAMPLES = {
+    title.removesuffix(".py"): text for _, title, text in blocks("docs/guides/write-a-method.md") if title
+}

@@ -26,7 +26,17 @@ STRONG_ATTENTION = 0.01
 
 @dataclass(frozen=True)
 class Inspection:
-    """docs/demo.md defines each figure. Tuples are by layer."""
+    """Where the stock model looks in one prompt, as `inspect` measures it.
+
+    Attributes:
+        image_share: For each layer, the share of the last prompt token's attention that goes to images,
+            averaged over heads. It is `None` for a recurrent layer. A good `k` is where this falls off.
+        image_token_share: The share of the prompt's tokens that are image tokens, for comparison.
+        hit_rate: For each layer, the share that SnapKV kept of the prompt entries that the answer needs. An
+            entry is needed if a token of the stock answer gives it at least 1% of a KV head's attention. It
+            is `None` for a layer with no such entries.
+        budget: SnapKV's budget, as a number of entries.
+    """
 
     image_share: tuple[float | None, ...]
     image_token_share: float
@@ -36,13 +46,27 @@ class Inspection:
     _images: tuple[ImageReport, ...] = field(repr=False)
 
     def to_dict(self) -> dict[str, Any]:
+        """Convert the figures for JSON.
+
+        Returns:
+            The attributes, with the format's `version`.
+        """
         figures = {name: value for name, value in vars(self).items() if not name.startswith("_")}
         return {"version": INSPECTION_VERSION, **figures}
 
     def attention_map(
         self, pictures: Image.Image | Sequence[Image.Image], processor: Any, layer: int
     ) -> Image.Image:
-        """The images, coloured by what the prompt's last token gave each place in this layer."""
+        """Colour the images by the attention that the prompt's last token gave each place.
+
+        Args:
+            pictures: The prompt's image or images, as they were given to the processor.
+            processor: The model's processor.
+            layer: The decoder layer whose attention is shown.
+
+        Returns:
+            The coloured images, side by side.
+        """
         if whole_number("layer", layer) >= len(self.image_share):
             raise OptionError(f"layer must be from 0 to {len(self.image_share) - 1}, not {layer}")
         if layer not in self._attention:
@@ -51,11 +75,21 @@ class Inspection:
         return heat_map(pictures, self._images, processor, self._attention[layer])
 
     def plot_image_share(self) -> Figure:
+        """Plot `image_share` by layer. It needs the `plot` extra.
+
+        Returns:
+            A matplotlib figure.
+        """
         from vlmprune.apps.viz.plots import image_share_plot
 
         return image_share_plot(self.image_share, self.image_token_share)
 
     def plot_hit_rate(self) -> Figure:
+        """Plot `hit_rate` by layer. It needs the `plot` extra.
+
+        Returns:
+            A matplotlib figure.
+        """
         from vlmprune.apps.viz.plots import hit_rate_plot
 
         return hit_rate_plot(self.hit_rate, self.budget)
@@ -66,7 +100,25 @@ def nearest_with_attention(found: Inspection, layer: int) -> int:
 
 
 def inspect(model: Any, *, budget: Amount = 0.2, max_new_tokens: int = 32, **inputs: Any) -> Inspection:
-    """`inputs` is the processor's output for one prompt. It is run twice; the model keeps its plan."""
+    """Measure where the stock model looks in one prompt, and how much of that a cache method keeps.
+
+    The prompt is run twice. If the model has a plan, that plan is not used, and is restored afterwards.
+
+    Args:
+        model: A model of a supported family.
+        budget: The SnapKV budget at which to measure the hit rate. Give a count, or a fraction of the prompt.
+        max_new_tokens: The most tokens of the answer whose attention is measured.
+        **inputs: The processor's output for one prompt, including its `input_ids`.
+
+    Returns:
+        The figures, with methods that plot them.
+
+    Example:
+        ```python
+        found = inspect(model, **inputs)
+        found.attention_map(image, processor, layer=2).save("map.png")
+        ```
+    """
     ids = inputs.get("input_ids")
     if ids is None or len(ids) != 1:
         raise InputError("inspect takes the processor's output for one prompt, with its input_ids")

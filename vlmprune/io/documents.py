@@ -45,9 +45,16 @@ class Document(Protocol):
 def open_pages(
     path: FilePath, pages: str | int | None = None, dpi: int | None = None
 ) -> Iterator[Image.Image]:
-    """The pages of a PDF, TIFF or HEIC, one at a time, or the one image of another file.
+    """Read the pages of a PDF, TIFF or HEIC file as images, one at a time.
 
-    `pages` is a range such as "1-3,7,10-", and `dpi` is a PDF's resolution.
+    Args:
+        path: The file. Any other image file gives its one image.
+        pages: A page number, or ranges such as `"1-3,7,10-"`, counted from 1. `None` reads every page.
+        dpi: The resolution at which a PDF is drawn, from 10 to 1200. `None` means 200, or less for a very
+            large page.
+
+    Yields:
+        Each page as an RGB image.
     """
     dpi = resolution(dpi)
     with open_document(path) as document:
@@ -56,7 +63,14 @@ def open_pages(
 
 
 def open_picture(path: FilePath) -> Image.Image:
-    """The image in 8-bit sRGB: upright, and on white where transparent. Of several pages, the first."""
+    """Read an image as a viewer shows it: upright, in 8-bit sRGB, and on white where it is transparent.
+
+    Args:
+        path: The file. If it has several pages, the first is read, with a warning.
+
+    Returns:
+        The RGB image.
+    """
     with open_document(path) as document:
         if len(document) > 1:
             message = (
@@ -72,11 +86,6 @@ def text_layer(document: Document, number: int) -> str | None:
         text: str = document.text(number) if hasattr(document, "text") else ""
         return text[:MAX_TEXT] if text.strip() else None
     return None
-
-
-def page_count(path: FilePath) -> int:
-    with open_document(path) as document:
-        return len(document)
 
 
 def is_document(path: FilePath) -> bool:

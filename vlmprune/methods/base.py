@@ -4,7 +4,7 @@ import hashlib
 import inspect
 import linecache
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, fields, replace
 from types import CodeType
 from typing import Any, ClassVar, Self
 
@@ -12,33 +12,38 @@ import torch
 from torch import Tensor
 
 from vlmprune.errors import OptionError, suggestion
+from vlmprune.methods.docstrings import entries, with_arguments
 from vlmprune.plan.options import abridged, switch
-
-
-def option(default: Any, description: str) -> Any:
-    """A dataclass field that `vlmprune methods` and `--help` can describe."""
-    return field(default=default, metadata={"help": description})
 
 
 @dataclass(frozen=True, kw_only=True)
 class Method:
+    """What all methods share. The `Args:` section of a subclass's docstring describes its options."""
+
     stage: ClassVar[str]
     name: ClassVar[str]
     sized_by: ClassVar[str]  # the option that says how much stays
     revision: ClassVar[int] = 1  # raise it when the method's results change, so that stored ones are remade
     reads_question: ClassVar[bool | None] = None  # whether what stays depends on the text; None if unknown
-    needs: ClassVar[Collection[str]] = ()  # what it reads beyond the basics
-    offered: ClassVar[tuple[str, ...]] = ()  # what its stage lets it need
+    needs: ClassVar[Collection[str]] = ()  # the optional inputs that it reads
+    offered: ClassVar[tuple[str, ...]] = ()  # the names that `needs` may hold
     is_builtin: ClassVar[bool] = True
     caveat: ClassVar[str | None] = None  # a note for its reports; `auto` sets it on what it chooses
-    source_digests: ClassVar[tuple[str, ...]] = ()  # of the user's code that it is made of
+    source_digests: ClassVar[tuple[str, ...]] = ()  # digests of the user's code that defines it
 
     def __init_subclass__(cls) -> None:
         if "name" not in vars(cls):
             cls.name = cls.__name__.lower()
         cls.is_builtin = cls.__module__.startswith("vlmprune.")
-        if not cls.is_builtin:  # now, as the file may be edited while this code still runs
+        if not cls.is_builtin:  # done now, because the file may be edited while this process runs
             cls.source_digests = (*cls.source_digests, _source_digest(cls))
+        elif cls.__doc__:  # an option is described once, and subclasses inherit that description
+            cls.__doc__ = with_arguments(cls.__doc__, cls.option_help())
+
+    @classmethod
+    def option_help(cls) -> dict[str, str]:
+        """The description of each option, from the docstrings of the class and its bases."""
+        return {name: text for x in reversed(cls.__mro__) for name, text in entries(x.__doc__).items()}
 
     @classmethod
     def summary(cls) -> str:
@@ -57,7 +62,7 @@ class Method:
     def checked(
         self, function: str, result: object, shape: Sequence[int], device: torch.device, or_cpu: bool = False
     ) -> Tensor:
-        """What one of its functions returned, if that is a tensor of the right shape in the right place."""
+        """Return the result of one of the method's functions, after checking its type, shape and device."""
         source = f"{type(self).__name__}.{function} must return a tensor"
         if not isinstance(result, Tensor) or result.shape != tuple(shape):
             found = f"shape {list(result.shape)}" if isinstance(result, Tensor) else type(result).__name__
@@ -80,7 +85,7 @@ class Method:
         return {item.name: getattr(self, item.name) for item in fields(self) if item.init}
 
     def changed_options(self) -> dict[str, Any]:
-        """Those that are not at their defaults."""
+        """The options that are not at their defaults."""
         defaults = type(self)().options()
         return {name: value for name, value in self.options().items() if value != defaults[name]}
 
@@ -100,7 +105,7 @@ class Method:
 
 
 def _source_digest(method: type[Method]) -> str:
-    """Of its whole file, as helpers and constants count too. A class typed at a prompt has only its code."""
+    """A digest of the class's whole file, helpers included, or of its bytecode if it has no file."""
     path = getattr(inspect.getmodule(method), "__file__", None) or ""
     linecache.checkcache(path)
     source = linecache.getlines(path) or [x for value in vars(method).values() for x in _described(value)]

@@ -1,4 +1,4 @@
-"""Choosing image tokens. It needs no model, so any host can call it."""
+"""Choosing image tokens. It needs no model, so both the engine and the vLLM plug-in can call it."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from copy import copy
@@ -49,7 +49,7 @@ def select_rows(method: TokenMethod, rows: Sequence[tuple[ImageTokens, Cut, bool
 
 
 def merge_rows(method: TokenMethod, rows: Sequence[tuple[ImageTokens, Tensor]]) -> list[Tensor]:
-    """What each prompt's survivors carry on, given their indices. Checking a user's waits for the device."""
+    """The new states of each prompt's kept tokens. Checking a user's method waits for the device."""
     merged = []
     for tokens, kept in rows:
         like = tokens.states.source

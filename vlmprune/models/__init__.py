@@ -43,7 +43,17 @@ FamilyClass = TypeVar("FamilyClass", bound=type[Family])
 
 
 def register_family(family: FamilyClass) -> FamilyClass:
-    """Let `prune` work on the model classes that a `Family` subclass names. Also a class decorator."""
+    """Register a model family of your own, so that `prune` accepts the model classes that it names.
+
+    To use it from the commands, name the class in the entry-point group `vlmprune.families` of your package.
+    Then test it with `vlmprune check MODEL`.
+
+    Args:
+        family: A subclass of `Family` that sets `model_classes` and defines `pictures`.
+
+    Returns:
+        The same class, so that this works as a decorator.
+    """
     if not isinstance(family, type) or not issubclass(family, Family) or isabstract(family):
         raise OptionError(f"a family is a subclass of Family that has a `pictures` method, not {family!r}")
     names = vars(family).get("model_classes")
@@ -62,13 +72,13 @@ def family_for(class_names: Sequence[str]) -> type[Family]:
         if name in FAMILIES:
             return FAMILIES[name]
     raise UnsupportedError(
-        f"{class_names[0]} is not supported. Add it with vlmprune.register_family (see docs/models.md), "
+        f"{class_names[0]} is not supported. Add it with vlmprune.register_family (see vlmprune.Family), "
         f"or use one of {', '.join(_available())}"
     )
 
 
 def _available() -> list[str]:
-    """The model classes, less those of our own families that the installed transformers lacks."""
+    """The model classes, without the built-in ones that the installed transformers lacks."""
     import transformers
 
     present = {*dir(transformers), *LlavaOriginal.model_classes}

@@ -27,16 +27,47 @@ def modality_of(image: ImageSpan) -> str:
 
 
 class Family(ABC):
-    """A subclass names its `model_classes` and writes `pictures`. docs/models.md has the public part."""
+    """The base class of model families, which say where a model's parts are and how images become tokens.
+
+    A subclass sets `model_classes` and defines `pictures`. It may also define `videos` and `view`, and set
+    the attributes below. All other members are private. vlmprune creates the instance, and gives it the
+    model's config as `self.config`.
+
+    The decoder is checked by its structure. Its attention must go through transformers' `AttentionInterface`,
+    and its rotary embeddings must come from the decoder. One that does not fit is refused, with the reason.
+
+    Attributes:
+        model_classes: The names of the model classes. Their subclasses belong to the family too.
+        image_inputs: The arguments of `forward` that have one entry for each image, with the pixels first.
+        video_inputs: The same for videos. It is empty if the model has no video tokens.
+        decoder_path: The decoder's path within the model.
+        tower_path: The image encoder's path, for plans that change or read the encoder.
+        projector_path: The projector's path, for the same plans.
+        decoders: The `model_type`s of the decoders to accept. If it is empty, any that fits is accepted.
+
+    Example:
+        ```python
+        from vlmprune import Family, Tile, register_family
+
+
+        @register_family
+        class VipLlava(Family):
+            model_classes = ("VipLlavaForConditionalGeneration",)
+
+            def pictures(self, inputs):
+                vision = self.config.vision_config
+                side = vision.image_size // vision.patch_size
+                return [[Tile(side, side)] for _ in inputs["pixel_values"]]
+        ```
+    """
 
     name: ClassVar[str]
     model_classes: ClassVar[tuple[str, ...]]
     decoder_path: ClassVar[str] = "model.language_model"
     tower_path: ClassVar[str] = "model.vision_tower"
     projector_path: ClassVar[str] = "model.multi_modal_projector"
-    after_projector: ClassVar[tuple[str, ...]] = ()  # the modules that follow it, if it is only the first
-    decoders: ClassVar[tuple[str, ...]] = ()  # if given, the only `model_type`s that it takes
-    # Inputs with one entry for each of `pictures` or `videos`, the pixels first.
+    after_projector: ClassVar[tuple[str, ...]] = ()  # the projector's other modules, if it has several
+    decoders: ClassVar[tuple[str, ...]] = ()
     image_inputs: ClassVar[tuple[str, ...]] = ("pixel_values",)
     video_inputs: ClassVar[tuple[str, ...]] = ()
 
@@ -48,16 +79,15 @@ class Family(ABC):
     spatial_positions: ClassVar[bool] = False  # whether a position has three axes (M-RoPE)
     takes_whole_conversation: ClassVar[bool] = False  # whether a later turn must bring the seen images again
     chat_template: ClassVar[str | None] = None  # for checkpoints that ship without one
-    page_prompt: ClassVar[str | None] = None  # a page reader's, from its model card
+    page_prompt: ClassVar[str | None] = None  # a page reader's prompt, from its model card
     is_measured: ClassVar[bool] = False  # whether `auto` is `ink`, and was measured on all its checkpoints
     names_tiles: ClassVar[bool] = False  # whether markers give each tile's place in the prompt
     pads_with_empty_tiles: ClassVar[bool] = False  # whether `pictures` only counts the non-zero tiles
-    misorders_repeated_images: ClassVar[bool] = False  # whether its class repeats each in place for beams
+    misorders_repeated_images: ClassVar[bool] = False  # whether stock beam search reorders the images
     overflows_float16: ClassVar[bool] = False
     two_way_layers: ClassVar[str] = "all"  # or "sliding": those in which `images_are_bidirectional` holds
-    images_overrule_window: ClassVar[bool] = (
-        False  # whether such an image is seen whole from within, however long
-    )
+    # Whether the tokens of such an image all see one another, even beyond the sliding window.
+    images_overrule_window: ClassVar[bool] = False
 
     def __init_subclass__(cls) -> None:
         if "name" not in vars(cls):
@@ -111,6 +141,12 @@ class Family(ABC):
             ) from None
 
     @property
+    def vocabulary_size(self) -> int:
+        """The number of tokens that the model can both read and write."""
+        embedded: int = self.model.get_input_embeddings().weight.shape[0]
+        return min(embedded, int(self.config.get_text_config().vocab_size))
+
+    @property
     def closing_token_id(self) -> int | None:
         """The marker that follows an image, if there is one."""
         return None
@@ -139,10 +175,24 @@ class Family(ABC):
 
     @abstractmethod
     def pictures(self, inputs: Inputs) -> Iterable[Sequence[Tile]]:
-        """The tiles of each image in a call's arguments, in the order of their tokens."""
+        """Describe the tokens of each image in a call.
+
+        Args:
+            inputs: The keyword arguments of the call.
+
+        Returns:
+            For each image, its tiles in the order of their tokens.
+        """
 
     def videos(self, inputs: Inputs) -> Iterable[Sequence[Tile]]:
-        """Each video in a call's arguments, as a tile for each frame."""
+        """Describe the tokens of each video in a call. By default there are none.
+
+        Args:
+            inputs: The keyword arguments of the call.
+
+        Returns:
+            For each video, one tile for each frame.
+        """
         return ()
 
     def input_names(self, modality: str, inputs: Inputs) -> tuple[str, ...]:
@@ -152,14 +202,14 @@ class Family(ABC):
         return inputs.get(self.input_names(modality, inputs)[0])
 
     def features(self, modality: str, inputs: Inputs) -> Any:
-        """Those that were encoded ahead, and come in place of pixels."""
+        """The features that were encoded in advance and passed instead of pixels, if any."""
         encoded = inputs.get("mm_encoder_outputs")
         if not isinstance(encoded, Mapping):
             encoded = {IMAGE: inputs.get("image_hidden_states") if encoded is None else encoded}
         return encoded.get(modality)
 
     def modalities(self, inputs: Inputs) -> list[str]:
-        """Those that come with pixels or features. Without them, an image id is a token like any other."""
+        """The modalities that the call has pixels or features for. Otherwise an image id is just text."""
         return [
             x
             for x in self.token_ids
@@ -274,7 +324,17 @@ class Family(ABC):
 
     @staticmethod
     def view(processor: Any, width: int, height: int, is_frame: bool) -> Box:
-        """The box that tiles are measured against, in pixels. Padding takes it past the edges."""
+        """Give the part of an image that the model sees after cropping or padding. By default it is all.
+
+        Args:
+            processor: The model's processor.
+            width: The image's width in pixels.
+            height: The image's height in pixels.
+            is_frame: Whether it is a frame of a video.
+
+        Returns:
+            Left, top, right and bottom, in pixels. Padding takes the box past the image's edges.
+        """
         return 0, 0, width, height
 
     def image_view(self) -> View:

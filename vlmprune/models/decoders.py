@@ -20,7 +20,7 @@ BEYOND_THE_KEYS = {
 
 
 def check_decoder(decoder: Any) -> None:
-    """Refuse one that the engine cannot follow, and name the missing piece."""
+    """Refuse a decoder that the engine cannot prune, and name the reason."""
     if cause := next(_faults(decoder), None):
         raise UnsupportedError(f"{type(decoder).__name__} cannot be pruned: {cause}")
 
@@ -84,7 +84,7 @@ def _forwards(module: nn.Module) -> list[CodeType]:
 
 
 def _reads(code: CodeType, variable: str | None) -> int:
-    """In how many places. Newer Pythons join two loads, or a store and a load, in one instruction."""
+    """How often the code reads the variable. Newer Pythons join two loads, or a store and a load."""
     count = 0
     for step in get_instructions(code):
         if "LOAD_FAST" in step.opname or step.opname == "LOAD_DEREF":

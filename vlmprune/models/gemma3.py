@@ -12,6 +12,18 @@ from vlmprune.spans import Tile
 
 
 class Gemma3(Family):
+    """Gemma 3.
+
+    Each image becomes one tile, whose tokens attend to one another in both directions. Pan-and-scan crops
+    count as separate images. A prefill chunk is extended to the end of an image that it would split.
+
+    As in any decoder with a sliding window, a sliding layer stores at most its window, whatever the budget.
+    The window is measured in original positions, and entries that have left it are evicted first. If a window
+    or an image needs a mask that FlashAttention cannot take, that call uses SDPA.
+
+    `auto` chooses `novel`. A video must be passed as images of its frames.
+    """
+
     model_classes = ("Gemma3ForConditionalGeneration",)
     decoders = ("gemma3_text",)
     projector_path = "model.multi_modal_projector.mm_soft_emb_norm"
@@ -39,5 +51,5 @@ class Gemma3(Family):
         return inputs.get("token_type_ids") is not None
 
     def for_base_model(self, inputs: dict[str, Any]) -> dict[str, Any]:
-        # A dict passes for masks already built, which spares it two of the whole conversation's size.
+        # The model takes a dict as ready-made masks, so it does not build two for the whole conversation.
         return {**inputs, "attention_mask": {}}

@@ -1,6 +1,6 @@
 """Gemma 4: one grid of any shape an image, within a budget of tokens. Its patches come padded, with places.
 
-Audio tokens are no image's, so they are kept as text is.
+Audio tokens belong to no image, so they are kept, as text is.
 """
 
 import math
@@ -24,6 +24,24 @@ FRAME_COUNTS = "num_frames_per_video"
 
 
 class Gemma4(Family):
+    """Gemma 4.
+
+    It has a variable-resolution encoder. `--longest-edge N` chooses the largest of the processor's token
+    budgets, from 70 to 1,120, that fits in N² pixels. Audio tokens are always kept, and sliding windows work
+    as in Gemma 3. Its values are normalised, so `mixkv` ignores their lengths.
+
+    In some sizes, the last layers share the keys of earlier layers, which has these effects:
+
+    - They have no cache budget of their own, and their attention does not add to a cache method's scores.
+    - They do not see a token that a cut has dropped, even if the earlier layer holds it.
+    - The stock model already runs them on the last token alone, so a cut saves time only in the layers before
+      them, and methods with several cuts place them all there. A report's FLOPs count the shared layers in
+      full, for the stock model too.
+    - `positions="compact"` is refused if the cut lies between a layer and the keys that it shares.
+
+    `auto` chooses `novel`. Videos are supported, with video tokens.
+    """
+
     model_classes: ClassVar[tuple[str, ...]] = ("Gemma4ForConditionalGeneration",)
     projector_path = "model.embed_vision"
     image_inputs = ("pixel_values", "image_position_ids")
@@ -45,7 +63,7 @@ class Gemma4(Family):
 
     @property
     def _places_per_token(self) -> int:
-        """Along one side."""
+        """The patches along one side of a token."""
         return self.config.vision_config.pooling_kernel_size
 
     def _grids(self, places: Tensor) -> list[Tile]:
@@ -84,7 +102,7 @@ class Gemma4(Family):
         return is_asked and inputs.get("mm_token_type_ids") is not None
 
     def for_base_model(self, inputs: dict[str, Any]) -> dict[str, Any]:
-        # A dict passes for masks already built, which spares it two of the whole conversation's size.
+        # The model takes a dict as ready-made masks, so it does not build two for the whole conversation.
         return {**inputs, "attention_mask": {}}
 
     @classmethod
@@ -110,7 +128,14 @@ class Gemma4(Family):
 
 
 class Gemma4Unified(Gemma4):
-    """It has no encoder: each token is one large patch, projected."""
+    """Gemma 4 without an encoder, in which each token is one large patch.
+
+    It refuses vision methods, and token methods that read the encoder. While decoding, the stock model gives
+    SDPA a mask that hides nothing and a pruned model gives none, so even `keep=1.0` rounds differently.
+    Otherwise it is treated as Gemma 4 is.
+
+    `auto` chooses `divprune`. Videos are supported, with video tokens.
+    """
 
     name = "gemma4_unified"
     model_classes = ("Gemma4UnifiedForConditionalGeneration",)
@@ -123,5 +148,5 @@ class Gemma4Unified(Gemma4):
 
 
 def _edge(images: Any, budget: int) -> int:
-    """Of the square that holds so many tokens, in pixels."""
+    """The side, in pixels, of the square that holds this many tokens."""
     return math.ceil(images.patch_size * images.pooling_kernel_size * math.sqrt(budget))

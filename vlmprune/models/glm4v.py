@@ -15,6 +15,15 @@ from vlmprune.spans import ImageSpan
 
 
 class Glm4v(QwenVL):
+    """GLM-4V, both dense and with a mixture of experts.
+
+    Image sizes and positions work as in Qwen2-VL. A call takes images or videos, but not both. With beam
+    search and several images in one prompt, transformers 5.27 puts the features in the wrong order; under a
+    plan, the order is correct.
+
+    `auto` chooses `novel`. Videos are supported, with image tokens for the frames.
+    """
+
     name = "glm4v"
     model_classes: ClassVar[tuple[str, ...]] = (
         "Glm4vForConditionalGeneration",
@@ -57,6 +66,13 @@ class Glm4v(QwenVL):
 
 
 class GlmOcr(Glm4v):
+    """GLM-OCR.
+
+    This page reader is treated as GLM-4V is.
+
+    `auto` chooses `ink`. Videos are supported, with image tokens for the frames.
+    """
+
     name = "glm_ocr"
     model_classes = ("GlmOcrForConditionalGeneration",)
     page_prompt = "Text Recognition:"

@@ -21,6 +21,14 @@ from vlmprune.spans import ImageSpan, Tile
 
 
 class GraniteDocling(Family):
+    """Granite Docling models with deepstack features, which have a model class of their own.
+
+    An image becomes a grid of tiles and a thumbnail. `fine_route="auto"` is refused, because it adds image
+    tokens inside the model. The projector takes only whole tiles, so `ImageTokens.project` is refused too.
+
+    `auto` chooses `ink`. A video must be passed as images of its frames.
+    """
+
     name = "granite_docling"
     model_classes = ("GraniteDoclingForConditionalGeneration",)
     decoder_path = "model.text_model"

@@ -39,6 +39,21 @@ def is_smolvlm_256m(config: Any) -> bool:
 
 
 class Idefics3(Family):
+    """SmolVLM, SmolVLM2 and Idefics3, including granite-docling-258M and SmolDocling.
+
+    An image becomes a grid of tiles and a thumbnail. This is the only family on which `ink` accepts
+    `resolution="auto"`. On SmolVLM2, a video frame is always one tile, whatever `--longest-edge` says.
+
+    granite-docling-258M ships with `use_cache` off, so pass `use_cache=True` to `generate`. The commands do
+    that for you.
+
+    `auto` has been measured only on SmolVLM-256M-Instruct and granite-docling-258M. On the former, an
+    `effort` below 0.5 also lowers the resolution. The `"middle"` schedule of cache methods was fitted to
+    SmolVLM.
+
+    `auto` chooses `ink`. A video must be passed as images of its frames.
+    """
+
     model_classes = ("Idefics3ForConditionalGeneration", "SmolVLMForConditionalGeneration")
     decoder_path = "model.text_model"
     tower_path, projector_path = "model.vision_model", "model.connector.modality_projection"
@@ -59,7 +74,7 @@ class Idefics3(Family):
 
     @classmethod
     def auto_retiles(cls, config: Any) -> bool:
-        """The page readers of this class place their blocks by the prompt's tiles, which must stay."""
+        """Not on this class's page readers, which give positions relative to the prompt's tiles."""
         return is_smolvlm_256m(config)
 
     @classmethod

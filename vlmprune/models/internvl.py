@@ -12,6 +12,15 @@ from vlmprune.spans import ImageSpan, Tile
 
 
 class InternVL(Family):
+    """InternVL, in the checkpoints whose names end in `-hf`.
+
+    An image becomes a grid of tiles and a thumbnail. A request does not say how the tiles were arranged, so
+    the arrangement is found by matching them to the thumbnail. For a blank image, the squarest one is
+    assumed.
+
+    `auto` chooses `novel`. A video must be passed as images of its frames.
+    """
+
     model_classes = ("InternVLForConditionalGeneration",)
     tiled = True
 

@@ -84,7 +84,7 @@ def recurrent_states(cache: Any) -> list[Tensor]:
 
 
 def describe_layers(decoder: Any) -> tuple[LayerSpec, ...]:
-    """Of a decoder that `check_decoder` takes. A hand-written decoding loop asks at every token."""
+    """Describe a decoder that `check_decoder` accepts. It is cached, as a custom loop asks at each token."""
     config, depth = decoder.config, len(decoder.layers)
     window, kinds = getattr(config, "sliding_window", None), getattr(config, "layer_types", None)
     key = window, tuple(kinds or [SLIDING] * depth)[:depth]

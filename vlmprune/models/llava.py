@@ -12,6 +12,17 @@ CLASS_TOKENS = {"clip_vision_model": 1, "siglip_vision_model": 0}
 
 
 class Llava(Family):
+    """LLaVA-1.5 and LLaVA-Interleave.
+
+    Each image is cropped, padded or stretched to one square tile, and the encoder must be CLIP or SigLIP. Any
+    decoder with a suitable structure works. Phi, Phi-3, Gemma, Granite, Cohere, Cohere 2, SmolLM3, OLMo 2 and
+    Mixtral are also tested. Gemma 2 is refused, because its attention logits are soft-capped.
+
+    The files `configs/*-llava.yaml` run methods as their authors do on LLaVA-1.5.
+
+    `auto` chooses `novel`. A video must be passed as images of its frames.
+    """
+
     model_classes: ClassVar[tuple[str, ...]] = ("LlavaForConditionalGeneration",)
     view = staticmethod(cropped_view)
 

@@ -13,6 +13,15 @@ from vlmprune.spans import Box, Tile
 
 
 class LlavaNext(Llava):
+    """LLaVA-NeXT, with a Vicuna or Mistral decoder.
+
+    An image becomes a thumbnail and a grid of tiles. The newline token after each row has the image token's
+    id, so it counts towards `keep` and can be dropped. The files `configs/*-llava-next.yaml` run methods as
+    their authors do on this model.
+
+    `auto` chooses `novel`. A video must be passed as images of its frames.
+    """
+
     name = "llava_next"
     tiled = True
     model_classes: ClassVar[tuple[str, ...]] = ("LlavaNextForConditionalGeneration",)
@@ -35,6 +44,13 @@ class LlavaNext(Llava):
 
 
 class LlavaNextVideo(LlavaNext):
+    """LLaVA-NeXT-Video.
+
+    Images are treated as in LLaVA-NeXT. Each frame is cropped to one tile and pooled.
+
+    `auto` chooses `novel`. Videos are supported, with video tokens.
+    """
+
     name = "llava_next_video"
     model_classes = ("LlavaNextVideoForConditionalGeneration",)
     video_inputs = ("pixel_values_videos",)

@@ -16,6 +16,15 @@ from vlmprune.spans import Tile
 
 
 class LlavaOnevision(LlavaNext):
+    """LLaVA-OneVision.
+
+    A single image is treated as in LLaVA-NeXT, so its newline tokens count towards `keep` and can be dropped.
+    If a prompt has several images, each becomes one padded tile. `pixelprune` does not change video frames or
+    the largest images, because their tokens are resampled.
+
+    `auto` chooses `novel`. Videos are supported, with video tokens.
+    """
+
     name = "llava_onevision"
     model_classes = ("LlavaOnevisionForConditionalGeneration",)
     image_inputs = ("pixel_values", "image_sizes", "batch_num_images")

@@ -8,6 +8,14 @@ from vlmprune.models.qwen_vl import QwenVL
 
 
 class LlavaOnevision15(QwenVL):
+    """LLaVA-OneVision-1.5.
+
+    It has a variable-resolution encoder, and its image sizes are set as Qwen2-VL's are. Unlike Qwen2-VL, it
+    has ordinary positions, so it accepts `positions="compact"`.
+
+    `auto` chooses `novel`. Videos are supported, with video tokens.
+    """
+
     name = "llava_onevision1_5"
     model_classes = ("LlavaOnevision15ForConditionalGeneration",)
     spatial_positions = False

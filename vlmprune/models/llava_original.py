@@ -19,6 +19,27 @@ PLACEHOLDER, IGNORED_LABEL = -200, -100
 
 
 class LlavaOriginal(Family):
+    """Models of the original `llava` package.
+
+    The commands load its checkpoints without the package, as in `--model liuhaotian/llava-v1.5-7b`, with
+    their own padding or tiling and their Vicuna or Mistral prompt. LoRA-only checkpoints and the 34B model
+    with a ChatML prompt are refused.
+
+    `prune` also works on models that the package has loaded. Its Llama class is tested against the
+    transformers equivalent, and its Mistral class is untested. The package pins a transformers release that
+    is too old, so install it with `pip install --no-deps llava-torch`. It has these limits:
+
+    - A batch of unequal rows needs an attention mask, and `model.config.tokenizer_padding_side = "left"`.
+    - Methods that change or read the encoder refuse a batch in which a row has only the package's dummy
+      image.
+    - A later turn needs the whole conversation with all its images. The package pads it again, so the rows of
+      a batch must grow by equal amounts.
+    - On transformers 5.24 and later, its `generate` works only while a plan is attached. Pass `pruning=False`
+      for the stock answer.
+
+    `auto` chooses `novel`. A video must be passed as images of its frames.
+    """
+
     name = "llava_original"
     model_classes = ("LlavaLlamaForCausalLM", "LlavaMistralForCausalLM")
     decoder_path, projector_path = "model", "model.mm_projector"

@@ -19,6 +19,14 @@ from vlmprune.spans import ImageSpan, Tile
 
 
 class Mistral3(Family):
+    """Mistral 3.
+
+    It has a variable-resolution encoder. The tokens that end each row and each image are always kept, as text
+    is.
+
+    `auto` chooses `novel`. A video must be passed as images of its frames.
+    """
+
     model_classes: ClassVar[tuple[str, ...]] = ("Mistral3ForConditionalGeneration",)
     projector_path = "model.multi_modal_projector.linear_1"
     after_projector: ClassVar[tuple[str, ...]] = (
@@ -80,7 +88,12 @@ class Mistral3(Family):
 
 
 class LightOnOcr(Mistral3):
-    """Its rows follow one another with nothing between."""
+    """LightOnOCR.
+
+    This page reader has Mistral 3's encoder, with no tokens between the rows of an image.
+
+    `auto` chooses `ink`. A video must be passed as images of its frames.
+    """
 
     name = "lighton_ocr"
     model_classes = ("LightOnOcrForConditionalGeneration",)

@@ -9,6 +9,13 @@ from vlmprune.models.towers import Tower
 
 
 class PaddleOcrVL(QwenVL):
+    """PaddleOCR-VL.
+
+    This page reader has a variable-resolution encoder. Image sizes and positions work as in Qwen2-VL.
+
+    `auto` chooses `ink`. A video must be passed as images of its frames.
+    """
+
     name = "paddleocr_vl"
     model_classes = ("PaddleOCRVLForConditionalGeneration",)
     video_inputs = ()

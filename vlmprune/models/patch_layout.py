@@ -1,4 +1,4 @@
-"""Where the patches of each token lie in a packed encoder, which takes whole images of any size."""
+"""Where each token's patches lie in a variable-resolution encoder, which takes each image whole."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass

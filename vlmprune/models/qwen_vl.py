@@ -17,6 +17,21 @@ from vlmprune.spans import Tile
 
 
 class QwenVL(Family):
+    """Qwen2-VL and Qwen2.5-VL.
+
+    They have a variable-resolution encoder. `--longest-edge N` limits the area of an image or frame to N²
+    pixels, and `--max-pixels` and `--min-pixels` set the area directly.
+
+    Positions have three axes (M-RoPE), so `positions="compact"` is refused. Under a plan, the position offset
+    is stored with the cache and not on the model, so other requests cannot disturb a conversation. If a call
+    has `inputs_embeds` and no `input_ids`, image tokens are numbered as text, as in the stock model.
+
+    MMTok's authors use `text_temperature=0.01` for Qwen.
+
+    `auto` chooses `novel`. Videos are supported, with video tokens. Two frames count as one image in a
+    report.
+    """
+
     name = "qwen_vl"
     model_classes: ClassVar[tuple[str, ...]] = (
         "Qwen2VLForConditionalGeneration",
@@ -146,7 +161,12 @@ class QwenVL(Family):
 
 
 class Qwen3VL(QwenVL):
-    """With the encoder on which PixelPrune was published."""
+    """Qwen3-VL.
+
+    What is said of Qwen2-VL applies here too. PixelPrune was published for this encoder.
+
+    `auto` chooses `pixelprune+novel`. Videos are supported, with video tokens.
+    """
 
     name = "qwen_vl"
     model_classes: ClassVar[tuple[str, ...]] = ("Qwen3VLForConditionalGeneration",)

@@ -10,6 +10,13 @@ from vlmprune.spans import Tile
 
 
 class VideoLlava(Llava):
+    """Video-LLaVA.
+
+    Images and frames have separate encoders. Each frame keeps its class token, which counts towards `keep`.
+
+    `auto` chooses `novel`. Videos are supported, with video tokens.
+    """
+
     name = "video_llava"
     model_classes = ("VideoLlavaForConditionalGeneration",)
     video_inputs = ("pixel_values_videos",)

@@ -10,13 +10,13 @@ from vlmprune.models.layers import LayerSpec, depth_of_keys
 
 
 class PlacedCut(NamedTuple):
-    layer: int  # tokens go before it
+    layer: int  # tokens are dropped before this layer
     reads: int | None  # the layer whose attention the method gets
     asked: int  # where it would be if every layer had attention
 
 
 def place_cuts(method: TokenMethod | None, layers: Sequence[LayerSpec]) -> tuple[PlacedCut, ...]:
-    """A cut reads the nearest layer that has attention, and moves only if that one comes after it."""
+    """Place each cut. It reads the nearest layer that has attention, and moves if that layer is later."""
     placed: list[PlacedCut] = []
     for asked in () if method is None else _checked_cuts(method, depth_of_keys(layers)):
         assert method is not None
@@ -36,7 +36,7 @@ def place_cuts(method: TokenMethod | None, layers: Sequence[LayerSpec]) -> tuple
 
 
 def sized_for(method: TokenMethod, average: int, total: int, layers: Sequence[LayerSpec]) -> TokenMethod:
-    """With the `keep` that gives the layers nearest this `average` of a prompt's `total` image tokens."""
+    """The method with the `keep` at which a layer gets about `average` of `total` image tokens."""
     if method.per is not None:
         raise OptionError(f"tokens is for a whole prompt, and per={method.per} is not: give keep instead")
     depth, cuts = len(layers), [cut.layer for cut in place_cuts(method, layers)]

@@ -86,6 +86,6 @@ def parse_value(text: str) -> int | float | str:
 
 
 def abridged(value: object) -> str:
-    """An option's value within a name. A measured one is a long row of numbers."""
+    """An option's value, shortened for a plan's name, because a calibrated one is a long list of numbers."""
     words = str(value).split()
     return str(value) if len(words) <= 8 else " ".join([*words[:3], "..."])

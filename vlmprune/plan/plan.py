@@ -49,7 +49,7 @@ class Plan:
 
     @property
     def bound(self) -> CacheMethod | None:
-        """The cache method, if it evicts: its budget may be everything."""
+        """The cache method, if it is one that evicts and its budget is not 1.0."""
         return self.cache if isinstance(self.cache, CacheMethod) and not self.cache.unbounded else None
 
     @property
@@ -58,7 +58,7 @@ class Plan:
 
     @property
     def compressor(self) -> Method | None:
-        """What changes the cache once a prompt has run."""
+        """The method that evicts from or quantises the cache, if there is one."""
         return self.bound or self.quantiser
 
     @property
@@ -77,7 +77,7 @@ class Plan:
         return EncoderPlan(self.vision, records, keys) if self.vision is not None or records else None
 
     def cuts(self, layers: int) -> tuple[int, ...]:
-        """The decoder's layers before which tokens go. Those that were not encoded go before the first."""
+        """The layers before which tokens are dropped. Unencoded tokens are dropped before layer 0."""
         own = () if self.tokens is None else self.tokens.cuts(layers)
         return tuple(sorted({*own, *([0] if self.vision else [])}))
 
@@ -137,11 +137,11 @@ class Plan:
         return [x.caveat for x in self.methods if x.caveat and not (is_measured and x.caveat == UNMEASURED)]
 
     def unnamed_methods(self) -> list[str]:
-        """The classes, of a user's own, that a config has no name for."""
+        """The classes of the methods that are not registered, which a config therefore cannot name."""
         return [type(x).__name__ for x in self.methods if known_methods().get(x.name) is not type(x)]
 
     def to_config(self) -> dict[str, Any]:
-        """With every option written out, so that a later change of a default does not change the plan."""
+        """The plan as a config. Every option is written out, so that a new default cannot change it."""
         options = {
             name if len(self.methods) == 1 else f"{method.name}.{name}": value
             for method in self.methods
@@ -155,7 +155,7 @@ class Plan:
 
 
 def make_plan(method: MethodSpec | None, config: ConfigPath | None, options: Mapping[str, Any]) -> Plan:
-    """The plan that `method` or `config` names, with `options` laid over it."""
+    """The plan that `method` or `config` names, with `options` overriding its own."""
     if config is not None and method is not None:
         raise OptionError("give a method or a config, not both: the config names its own method")
     if config is not None:

@@ -1,6 +1,6 @@
-"""Other people's methods: registering them, and loading the files and packages that do.
+"""Registering users' own methods, and loading the files and packages that define them.
 
-Only the user's own call, flag or installed package brings code in. A method's name never does.
+Code is loaded only by the user's own call, flag or installed package, and never because of a method's name.
 """
 
 import hashlib
@@ -30,9 +30,18 @@ Registered = TypeVar("Registered", bound=type[Method])
 
 
 def register_method(method: Registered) -> Registered:
-    """Make a `TokenMethod` or `CacheMethod` known by its name, which is the class's in lower case.
+    """Register a method of your own, so that plans, configs and commands can name it.
 
-    Its annotated attributes become options. A later class of the same name replaces it.
+    Its name is the class's name in lower case, and its annotated attributes become options.
+    `vlmprune methods` shows the first line of its docstring, and the descriptions under `Args:`. A later
+    class with the same name replaces it. An installed package can instead name the class, or a module that
+    registers it, in the entry-point group `vlmprune.methods`.
+
+    Args:
+        method: A subclass of `TokenMethod` or `CacheMethod`.
+
+    Returns:
+        The same class, so that this works as a decorator.
     """
     if not isinstance(method, type) or not issubclass(method, TokenMethod | CacheMethod):
         raise OptionError(f"register_method takes a subclass of TokenMethod or CacheMethod, not {method!r}")
@@ -56,7 +65,7 @@ def register_method(method: Registered) -> Registered:
 
 
 def _add_options(method: type[Method]) -> None:
-    """As the dataclass decorator would. A plain `k = 2` then sets that option's default too."""
+    """Make the class a dataclass, in which a plain `k = 2` also sets an inherited option's default."""
     if "__dataclass_fields__" not in vars(method):
         settings = {name for name in dir(TokenMethod) if name not in TokenMethod.__dataclass_fields__}
         settings |= set(method.__dataclass_fields__) - {x.name for x in fields(method)}  # its class variables
@@ -67,7 +76,7 @@ def _add_options(method: type[Method]) -> None:
 
 
 def known_methods() -> dict[str, type[Method]]:
-    """Ours, those of installed packages, and any that were registered."""
+    """The built-in methods, those of installed packages, and any that were registered."""
     with _LOADING:
         _load_installed()
         return dict(METHODS)  # a copy, which a later registration cannot change while it is being read
@@ -80,7 +89,7 @@ def _entry_points() -> list[EntryPoint]:
 
 def _load_installed() -> None:
     waiting = _entry_points()
-    while waiting:  # each is taken first, as its own code may build a plan
+    while waiting:  # each is removed before it loads, because its own code may build a plan
         point = waiting.pop(0)
         try:
             if isinstance(loaded := point.load(), type):

@@ -1,6 +1,7 @@
 """The list of families, and adding one."""
 
 import re
+from textwrap import dedent
 
 import pytest
 import transformers
@@ -13,29 +14,32 @@ import vlmprune
 from vlmprune import Family, VLMPruneError, VLMPruneWarning, last_report, prune, register_family
 from vlmprune.apps.cli import main
 from vlmprune.io.chat import Turn, chat_inputs
-from vlmprune.models import FAMILIES
+from vlmprune.models import BUILT_IN, FAMILIES
+from vlmprune.plan.plan import make_plan
 
-PAGE = (ROOT / "docs" / "models.md").read_text()
+
+def described(family):
+    return " ".join(family.__doc__.split())
 
 
-def test_the_support_table_is_what_the_suite_runs():
-    rows = [
-        [cell.strip() for cell in line.split("|")]
-        for line in PAGE.splitlines()
-        if re.match(r"\|.*`\w+For\w+`", line)
-    ]
-    listed = {name: row for row in rows for name in re.findall(r"`(\w+For\w+)`", row[2])}
-    assert set(listed) == set(FAMILIES)
+def test_the_families_say_what_the_suite_runs():
     tested = {f"{ZOO[x][0]}ForConditionalGeneration": x for x in VARIANTS}
-    assert set(listed) - set(tested) == {"LlavaLlamaForCausalLM", "LlavaMistralForCausalLM"}
+    assert set(FAMILIES) - set(tested) == {"LlavaLlamaForCausalLM", "LlavaMistralForCausalLM"}
     for name, variant in tested.items():
-        assert (listed[name][3] == "video tokens") == has_video_tokens(variant)
-        assert (listed[name][3] == "image tokens") == has_frames_with_image_ids(variant)
-    run_for_real = re.findall(
-        r'"(HuggingFaceTB/[^"]+)"', (ROOT / "tests" / "frontends" / "test_real_weights.py").read_text()
-    )
-    assert {name for row in rows for name in re.findall(r"real: `([^`]+)`", row[4])} == set(run_for_real)
-    assert all(row[4].startswith(("real: `", "random")) for row in rows)
+        text = described(FAMILIES[name])
+        assert ("supported, with video tokens" in text) == has_video_tokens(variant)
+        assert ("supported, with image tokens" in text) == has_frames_with_image_ids(variant)
+
+
+@pytest.mark.parametrize("family", BUILT_IN, ids=lambda x: x.__name__)
+def test_a_family_says_what_auto_chooses(family):
+    assert f"`auto` chooses `{make_plan('auto', None, {}).fitted(family, 8).name}`" in described(family)
+
+
+def test_the_page_names_the_checkpoints_that_run_with_real_weights():
+    page, tests = ROOT / "docs/reference/models.md", ROOT / "tests/frontends/test_real_weights.py"
+    listed, run = (set(re.findall(r"HuggingFaceTB/[\w-]+", x.read_text())) for x in (page, tests))
+    assert listed == run
 
 
 def test_the_family_in_the_docs_prunes_a_model_that_was_refused(monkeypatch):
@@ -50,7 +54,7 @@ def test_the_family_in_the_docs_prunes_a_model_that_was_refused(monkeypatch):
     model = transformers.VipLlavaForConditionalGeneration(config).eval()
     with pytest.raises(VLMPruneError, match="register_family"):
         prune(model, "grid")
-    exec(re.search(r"```python\n(from vlmprune import Family.*?)```", PAGE, re.DOTALL)[1], {})
+    exec(dedent(re.search(r"```python\n(.*?)```", Family.__doc__, re.DOTALL)[1]), {})
     prune(model, "grid", keep=4).generate(**batch(prompt("llava", 2, "image", "image", 2)), max_new_tokens=2)
     assert [image.kept_indices for image in last_report(model).rows[0].images] == [(0, 10)] * 2
 

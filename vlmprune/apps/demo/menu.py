@@ -1,7 +1,6 @@
 """The plans that the page offers, with a line on each."""
 
 from collections.abc import Sequence
-from dataclasses import fields
 from typing import Any
 
 from vlmprune.apps.demo.form import share_of
@@ -36,10 +35,8 @@ class Menu:
     def sizing(self, name: str) -> str:
         """What a budget means to this plan."""
         options = [
-            f"{method.name}'s {x.name} ({x.metadata.get('help', 'its size').partition(':')[0]})"
-            for method in self._plan(name).methods
-            for x in fields(method)
-            if x.name == method.sized_by
+            f"{x.name}'s {x.sized_by} ({_as_clause(x.option_help()[x.sized_by])})"
+            for x in self._plan(name).methods
         ]
         first = "The plan runs as saved, and then at each ticked budget. " if name == SAVED else ""
         return f"{first}A budget sets {' and '.join(options)}."
@@ -85,6 +82,12 @@ class Menu:
             return _arguments(make_plan(methods, None, sizes))
         layer = {"k": k} if any(x.name == "fastv" for x in methods) else {}
         return {"method": name, **layer, **{x.sized_by: x.size_for(share) for x in methods}}
+
+
+def _as_clause(description: str) -> str:
+    """The first sentence of an option's description, to stand in brackets."""
+    sentence = description.partition(". ")[0].removesuffix(".")
+    return sentence[:1].lower() + sentence[1:]
 
 
 def _arguments(plan: Plan) -> dict[str, Any]:

@@ -22,9 +22,22 @@ def evaluate_model(
     frames: int = DEFAULT_FRAMES,
     include_path: str | None = None,
 ) -> dict[str, Any] | None:
-    """lmms-eval's results for the model under its current plan, or none. The model is left as it is.
+    """Evaluate a loaded model with lmms-eval, under its current plan if it has one.
 
-    `tasks` are as `vlmprune eval` takes them. With several processes, all but the first get None.
+    It needs the `eval` extra. The model is left as it was.
+
+    Args:
+        model: A pruned or stock model.
+        processor: The model's processor.
+        tasks: One task or a list, as `vlmprune eval` takes them: the name of an lmms-eval task, the path of a
+            question file, or in a list also a dict of a task's settings.
+        limit: The most items to take from each task. `None` takes them all.
+        batch_size: The items to answer at a time.
+        frames: The frames to take from each video.
+        include_path: A folder with further lmms-eval task definitions. `None` adds none.
+
+    Returns:
+        lmms-eval's results. With several processes, all but the first get `None`.
     """
     require_lmms_eval()
     with warnings.catch_warnings():  # tasks, and the libraries that they import, add filters of their own

@@ -20,10 +20,24 @@ MAX_SHEET_HEIGHT = 1024
 
 
 def overlay(pictures: Images, report: Report, processor: Any, row: int = 0) -> Image.Image:
-    """One row's images, side by side, lit where their tokens were kept.
+    """Draw which parts of a request's images were kept.
 
-    What was dropped or cropped away is dark, and what only a thumbnail token still covers is half lit.
-    Where the encoder merged patches, the light is the share of its work that they got.
+    Areas that were dropped or cropped away are dark, and areas that only a thumbnail token still covers are
+    half lit. Where the encoder merged patches, the brightness is the share of its work that they got.
+
+    Args:
+        pictures: The row's image or images, as they were given to the processor.
+        report: The request's report.
+        processor: The model's processor.
+        row: Which row of the batch to draw.
+
+    Returns:
+        The shaded images, side by side.
+
+    Example:
+        ```python
+        overlay(image, last_report(model), processor).save("kept.png")
+        ```
     """
     if not 0 <= row < len(report.rows):
         raise InputError(f"there is no row {row} in a report of {len(report.rows)} rows")

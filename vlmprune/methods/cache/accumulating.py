@@ -6,16 +6,21 @@ from typing import Any
 from torch import Tensor
 
 from vlmprune.errors import OptionError
-from vlmprune.methods.base import option
 from vlmprune.methods.cache.base import CacheMethod
 from vlmprune.plan.options import Amount, amount
 
 
 @dataclass(frozen=True, kw_only=True)
 class AccumulatingMethod(CacheMethod):
+    """The base class of methods that keep the newest entries, and score the others by summed attention.
+
+    Args:
+        recent: The newest entries, which are always kept. Give a count, or a fraction of the budget.
+    """
+
     needs = ("attention",)
 
-    recent: Amount = option(0.5, "newest entries that always stay: a count, or a fraction of the budget")
+    recent: Amount = 0.5
 
     def __post_init__(self) -> None:
         self._normalise(recent=amount("recent", self.recent, allow_zero=True))

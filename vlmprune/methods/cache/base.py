@@ -14,32 +14,39 @@ from torch import Tensor
 
 from vlmprune.devices import upload
 from vlmprune.errors import OptionError
-from vlmprune.methods.base import Method, option
+from vlmprune.methods.base import Method
 from vlmprune.plan.options import Amount, amount, choice
 from vlmprune.spans import Kind
 
 BUDGET_FLOOR = 32
 ALL_QUERIES = sys.maxsize
-SCHEDULE_HELP = "how layers share the total: flat, pyramid (most to the first) or middle"
-# Where answers were measured to read the image, as shares of the depth.
+# The centre and width of the layers where answers were measured to attend to the image, as shares of depth.
 MIDDLE, MIDDLE_WIDTH = 0.62, 0.13
 LEAST_IN_A_LAYER = 16
 
 
 @dataclass
 class Entries:
-    """Cache entries, in any slot order. Tensors are [batch, kv_heads, slots].
+    """The entries of a cache layer, in any order, as `CacheMethod.score` gets them.
 
-    Axis 1 is always one layer's KV heads. Where layers are scored together, each is a row of its own.
+    Tensors are `[batch, kv_heads, slots]` unless stated otherwise. While decoding, several layers may be
+    scored together as extra rows of the batch, so a method must never mix rows.
+
+    Attributes:
+        keys: `[batch, kv_heads, slots, head_dim]`, after RoPE and in the model's dtype. While decoding,
+            reading them copies the cache.
+        values: The values, in the same form as `keys`.
+        positions: Each entry's position among its row's tokens, counting dropped ones, or -1 for padding.
+        is_image: Whether the entry holds an image token.
+        attention: All the attention that the entry has received, averaged over the query heads of its KV
+            head. Needs `"attention"`.
     """
 
     index: Tensor  # counts the tokens that reached this layer, from 0; -1 for padding
     kinds: Tensor
     scores: Tensor | None
     tokens_seen: Tensor  # [batch, 1, 1]: how many tokens have reached this layer
-    budgets: (
-        Sequence[int] | Tensor
-    )  # by row; as [batch, 1, 1] where a decoding loop's are not all one constant
+    budgets: Sequence[int] | Tensor  # by row; a [batch, 1, 1] tensor while decoding, unless all are equal
     shared: dict[str, Tensor]  # the method's own, carried from layer to layer within one forward
     in_order: bool = False  # whether the slots are known to be sorted by `index`
     most_seen: int | None = None  # in prefill, the largest of `tokens_seen`, without a wait for the device
@@ -53,7 +60,6 @@ class Entries:
 
     @property
     def keys(self) -> Tensor:
-        """[batch, kv_heads, slots, head_dim] as they are stored: after RoPE, in the model's dtype."""
         return self._read("keys")
 
     @property
@@ -62,7 +68,6 @@ class Entries:
 
     @property
     def positions(self) -> Tensor:
-        """Each entry's place among its row's tokens, dropped ones included; -1 for padding."""
         return self._read("positions")
 
     @property
@@ -71,7 +76,6 @@ class Entries:
 
     @property
     def attention(self) -> Tensor:
-        """What each entry has received, as `rescore` left it."""
         if self.scores is None:
             raise OptionError(
                 "entries.attention was read, and is not there: add 'attention' to the method's needs"
@@ -85,7 +89,15 @@ class Entries:
         return self._known[name]
 
     def newest(self, count_for: Callable[[Any], Any]) -> Tensor:
-        """Marks the newest `count_for(budget)` entries of each row. It must take a tensor too."""
+        """Mark the newest entries of each row.
+
+        Args:
+            count_for: Gives their number from the row's budget, as in `lambda budget: budget // 4`. It must
+                accept both an int and a tensor.
+
+        Returns:
+            A boolean mask of shape `[batch, kv_heads, slots]`.
+        """
         if isinstance(self.budgets, Tensor):
             return self.index >= (self.tokens_seen - count_for(self.budgets)).clamp_(min=0)
         counts = tuple(map(count_for, self.budgets))
@@ -105,16 +117,42 @@ def at_most(count: Any, limit: int) -> Any:
 
 @dataclass(frozen=True, kw_only=True)
 class CacheMethod(Method, ABC):
-    """Holds every layer's cache to `budget` entries per KV head. A subclass supplies `score`."""
+    """The base class of cache methods that evict entries, to hold each layer's KV cache to a budget.
+
+    The budget counts text, image and generated tokens together, but not padding. A fraction refers to the
+    row's first prompt. It is rounded down, and raised to at least 32 entries; if a later turn is much longer
+    than that prompt, a warning names a count to use instead. A count is met exactly, and `1.0` sets no bound.
+
+    A call attends to the stored entries and to its own tokens, and each layer then evicts, so the budget
+    holds after every call. With grouped-query attention, the query heads' scores are averaged, and each KV
+    head makes one choice. A cache that may grow reserves about 6% more slots at a time, and reports count
+    those.
+
+    The `"pyramid"` schedule ([arXiv:2406.02069](https://arxiv.org/abs/2406.02069)) falls from 1.5 times the
+    budget in the first layer to 0.5 times in the last. The `"middle"` schedule gives most to the layers
+    around 62% of the depth, where the model that we measured reads the image. Under both, `budget` is the
+    mean over layers.
+
+    To write a method, subclass this class, define `score`, and decorate it with `register_method`. Options
+    and `revision` work as they do for a `TokenMethod`.
+
+    Args:
+        budget: The entries that each layer and KV head may hold, including text. Give a count, or a fraction
+            or percentage of the first prompt.
+        decode: `"bounded"` also evicts while decoding. `"grow"` compresses only the prompts.
+        schedule: How the layers share the total. `"flat"` gives each the same, `"pyramid"` gives most to the
+            first layers, and `"middle"` to those just past the middle.
+
+    Attributes:
+        needs: Set it to `{"attention"}` if the method reads `Entries.attention`.
+    """
 
     stage, sized_by = "cache", "budget"
     offered = ("attention", "keys", "values")
 
-    budget: Amount = option(
-        0.2, "entries per layer and KV head, text included: a count, or a fraction of the first prompt"
-    )
-    decode: str = option("bounded", "bounded, or grow to compress prompts only")
-    schedule: str = option("flat", SCHEDULE_HELP)
+    budget: Amount = 0.2
+    decode: str = "bounded"
+    schedule: str = "flat"
 
     def __post_init__(self) -> None:
         self._normalise(
@@ -127,7 +165,14 @@ class CacheMethod(Method, ABC):
 
     @abstractmethod
     def score(self, entries: Entries) -> Tensor:
-        """[batch, kv_heads, slots]. The lowest are evicted; of equals, the later."""
+        """Score a layer's entries, after a prompt and at each decoding step once the cache is full.
+
+        Args:
+            entries: The entries, in any order. Padding is ignored, whatever its score.
+
+        Returns:
+            `[batch, kv_heads, slots]` scores. The lowest are evicted, and the later entry loses a tie.
+        """
 
     @property
     def scored(self) -> bool:
@@ -135,15 +180,31 @@ class CacheMethod(Method, ABC):
         return "attention" in self.needs
 
     def observation_window(self, budget: int, is_prompt: bool) -> int:
-        """How many of a forward's last queries make up the attention mass that `rescore` gets."""
+        """Override this to count the attention of only the last queries of a call.
+
+        Args:
+            budget: The row's budget, as a number of entries.
+            is_prompt: Whether the call runs a prompt, as opposed to a decoding step.
+
+        Returns:
+            How many of the last queries make up the `mass` that `rescore` gets. The default is all.
+        """
         return ALL_QUERIES
 
     def query_weights(self, from_end: Tensor) -> Tensor | float:
-        """How much each of those queries counts; the last is 1 from the end."""
+        """The weight of each query in the observation window. `from_end` is 1 for the last query."""
         return 1.0
 
     def rescore(self, entries: Entries, mass: Tensor) -> Tensor:
-        """The entries' new `attention`, given the mass that they have just received."""
+        """Override this to accumulate attention in another way than by summing it.
+
+        Args:
+            entries: The layer's entries.
+            mass: `[batch, kv_heads, slots]`, the attention that they received in this call.
+
+        Returns:
+            The new value of `entries.attention`.
+        """
         return entries.attention + mass
 
     @property
@@ -208,7 +269,7 @@ class CacheMethod(Method, ABC):
         return tuple(budget + int(Fraction(swing * (layers - 1 - 2 * i), layers - 1)) for i in range(layers))
 
     def _shared_out(self, budget: int, weights: Sequence[float]) -> tuple[int, ...]:
-        """Each layer gets a little, and the rest of the total goes by these `weights`."""
+        """Give each layer a minimum, and divide the rest of the total in proportion to `weights`."""
         least = min(budget, max(budget // 4, LEAST_IN_A_LAYER, self.fixed_parts()[0] + 1))
         sums = [0, *accumulate(weights)]
         # Rounding the running total keeps the whole exact.

@@ -1,4 +1,4 @@
-"""Small whole numbers, several to a byte. torch's own packed kernels take no 3 bits, and few devices."""
+"""Packing small integers into bytes. torch's own kernels lack 3 bits, and run on few devices."""
 
 import torch
 from torch import Tensor

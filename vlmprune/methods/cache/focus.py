@@ -1,4 +1,4 @@
-"""A cache for the place in the image that the question points to."""
+"""Our own cache method, which keeps the part of the image that the question points to."""
 
 from dataclasses import dataclass
 
@@ -8,31 +8,43 @@ from torch.nn.utils.rnn import pad_sequence
 
 from vlmprune.devices import upload
 from vlmprune.errors import OptionError
-from vlmprune.methods.base import option
-from vlmprune.methods.cache.base import SCHEDULE_HELP, CacheMethod, Entries, at_most
+from vlmprune.methods.cache.base import CacheMethod, Entries, at_most
 from vlmprune.methods.cache.pooling import pooled
 from vlmprune.methods.cache.snapkv import leaving_space_for_the_answer
 from vlmprune.methods.cache.weights import Weights, parse_weights, weights_text
 
 OBSERVATION_WINDOW, RECENT = 32, 4
-NEIGHBOURS = 0.45  # the share of a score that is the mean of three entries in a row
-SHARED, FADING = 0.9, 0.8  # the share that comes from all heads and earlier layers, and its fall a layer
+NEIGHBOURS = 0.45  # the share of a score that comes from the mean of three neighbouring entries
+# The share of a score that comes from all heads and earlier layers, and its decay with each layer.
+SHARED, FADING = 0.9, 0.8
 
 
 @dataclass(frozen=True, kw_only=True)
 class Focus(CacheMethod):
-    """As SnapKV, but heads and layers agree on where to look, and middle layers get most of the budget."""
+    """Evict as SnapKV does, but share image scores across heads and layers, and favour middle layers.
+
+    The prompt's last 32 tokens score the entries, and the very last counts for as much as all 32. Image
+    scores are shared across heads and with earlier layers, because the heads that read the answer from the
+    image do not attend to it until the answer is being written. Only the 4 newest entries are reserved. This
+    method is our own.
+
+    It is meant for short answers: in a long transcription, the model invents the text that was evicted. Its
+    default schedule was fitted to one small model. For your own, `vlmprune tune --method focus --calibrate`
+    measures `layer_shares` and `head_weights`.
+
+    Args:
+        layer_shares: Each layer's share of the total budget, as numbers separated by spaces. `None` follows
+            `schedule`.
+        head_weights: The weight of each KV head in the shared scores, with a semicolon between layers. `None`
+            weights them equally.
+    """
 
     reads_question, needs = True, ("attention",)
 
-    schedule: str = option("middle", SCHEDULE_HELP)
+    schedule: str = "middle"
 
-    layer_shares: str | None = option(
-        None, "in place of the schedule: each layer's share, as tune measures it"
-    )
-    head_weights: str | None = option(
-        None, "by layer: how much each KV head's vote counts, as tune measures it"
-    )
+    layer_shares: str | None = None
+    head_weights: str | None = None
 
     def __post_init__(self) -> None:
         for name in ("layer_shares", "head_weights"):

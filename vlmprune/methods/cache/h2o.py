@@ -5,20 +5,29 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from vlmprune.methods.base import option
 from vlmprune.methods.cache.accumulating import AccumulatingMethod
 from vlmprune.methods.cache.base import Entries
-from vlmprune.methods.cache.pooling import KERNEL_HELP, POOLING_HELP, pooled, pooling_options
+from vlmprune.methods.cache.pooling import pooled, pooling_options
 
 
 @dataclass(frozen=True, kw_only=True)
 class H2O(AccumulatingMethod):
-    """Keep the newest entries and those that have received the most attention (arXiv:2306.14048)."""
+    """Keep the newest entries, and those that have received the most attention.
+
+    Paper: [H2O, arXiv:2306.14048](https://arxiv.org/abs/2306.14048).
+
+    Attention is summed over all queries, of both the prompt and the answer. It follows the paper, and has not
+    been compared with the authors' code.
+
+    Args:
+        pooling: Smooths the scores of neighbouring positions, by `"avg"` or `"max"`, or not with `"none"`.
+        kernel: The width of that pooling, which must be odd.
+    """
 
     reads_question = True
 
-    pooling: str = option("none", POOLING_HELP)
-    kernel: int = option(5, KERNEL_HELP)
+    pooling: str = "none"
+    kernel: int = 5
 
     def __post_init__(self) -> None:
         self._normalise(**pooling_options(self.pooling, self.kernel))

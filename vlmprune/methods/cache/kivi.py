@@ -12,13 +12,12 @@ import torch
 from torch import Tensor
 
 from vlmprune.errors import OptionError, warn
-from vlmprune.methods.base import option
 from vlmprune.methods.cache.bits import WIDTHS, pack_bits, unpack_bits
 from vlmprune.methods.cache.quantising import BLOCK, Blocks, Quantiser
 from vlmprune.plan.options import amount
 
-CHANNELS = 32  # of a value, that share a range
-ONE_CHANNEL_IN = 4  # of a key's, is read to rank the blocks
+CHANNELS = 32  # channels of a value that share one scale and zero point
+ONE_CHANNEL_IN = 4  # one key channel in this many is read to rank the blocks
 
 
 def _ranking_channels(width: int) -> int:
@@ -39,11 +38,39 @@ def _cpu_kernel() -> ModuleType | None:
 
 @dataclass(frozen=True, kw_only=True)
 class KIVI(Quantiser):
-    """Forget nothing: hold image entries in a few bits, and text and answers whole (arXiv:2402.02750)."""
+    """Evict nothing, and store the image entries of the cache in a few bits.
+
+    Paper: [KIVI, arXiv:2402.02750](https://arxiv.org/abs/2402.02750).
+
+    Image entries are quantised in blocks of 32. Text, answers, the image entries that do not fill a block,
+    and layers with a sliding window stay at full precision. A prompt attends to its own entries before they
+    are quantised. It works after any vision or token method, and with batches, beams and later turns. It
+    follows the paper, and has not been compared with the authors' code.
+
+    Keys have a scale and a zero point for each channel of a block, and values have them for every 32 channels
+    of an entry. These add one bit to each number, so 4 bits take 5/16 of the bytes of bfloat16.
+
+    By default it saves memory but no time. With `read=0.1`, each KV head reads only a tenth of the blocks,
+    chosen again at every step. Blocks are ranked from the quarter of the key channels that affect the queries
+    most, as in [SparQ](https://arxiv.org/abs/2312.04985). When gradients are on, every block is read.
+
+    On a CPU, the `numba` extra adds a kernel that attends to the quantised blocks directly. It takes some
+    seconds to compile, once in each process. At `read=1.0` it is used only by `generate` under SDPA.
+    Elsewhere, each step dequantises the blocks in plain torch, one layer at a time, which launches more
+    kernels than the stock model does. It has not been timed on a GPU.
+
+    Args:
+        bits: The bits for each number in an image's keys and values. It may be 2, 3, 4 or 8.
+
+    Example:
+        ```python
+        prune(model, "kivi", bits=4, read=0.1)
+        ```
+    """
 
     sized_by = "bits"
 
-    bits: int = option(4, "for each number of an image's keys and values: 2, 3, 4 or 8")
+    bits: int = 4
 
     def __post_init__(self) -> None:
         if not isinstance(self.bits, Integral) or self.bits not in WIDTHS:
@@ -52,13 +79,13 @@ class KIVI(Quantiser):
         super().__post_init__()
 
     def size_for(self, budget: Any) -> Any:
-        """The bits that are nearest to a share of 16, with the one that the ranges add."""
+        """The bit width that is nearest to this share of 16 bits, counting one bit for the scales."""
         if isinstance(wanted := amount("budget", budget), int):
             return wanted
         return min(WIDTHS, key=lambda bits: abs(bits + 1 - 16 * wanted))
 
     def pack(self, keys: Tensor, values: Tensor) -> Blocks:
-        """A key's outliers keep to their channels, so each channel of a block has a range of its own."""
+        """Outliers in keys occur in a few channels, so each key channel of a block has its own scale."""
         width = values.shape[4]
         key_codes, key_ranges = self._rounded(keys, dim=3)
         groups = values.unflatten(4, (-1, width if width % CHANNELS else CHANNELS))
@@ -67,7 +94,7 @@ class KIVI(Quantiser):
         return [codes, *key_ranges, *value_ranges]
 
     def _rounded(self, numbers: Tensor, dim: int) -> tuple[Tensor, list[Tensor]]:
-        """Their codes, and each range's least value and step, in 16 bits."""
+        """The quantised codes, and each group's zero point and scale in 16 bits."""
         half = torch.bfloat16 if numbers.dtype == torch.bfloat16 else torch.float16
         levels, most = 2**self.bits - 1, torch.finfo(half).max
         numbers = numbers.float().clamp(-most, most)
@@ -97,9 +124,10 @@ class KIVI(Quantiser):
         return kernel.attend(blocks, queries, keys, values, visible, scale, **sizes)
 
     def highest_logits(self, blocks: Blocks, queries: Tensor, present: Tensor | None) -> Tensor:
-        """From the channels that sway them most, as in SparQ (arXiv:2312.04985); the rest count as mid-range.
+        """Estimate them from the channels that affect them most, as SparQ does (arXiv:2312.04985).
 
-        The ranges alone, which Quest (arXiv:2406.10774) reads, lose a transcription's place.
+        The other channels count as the middle of their range. Ranking by the ranges alone, as Quest does
+        (arXiv:2406.10774), makes a model lose its place in a transcription.
         """
         low, step = (x[:, :, :, 0].float() for x in blocks[1:3])
         queries, squares = queries.float(), step.square()

@@ -19,7 +19,7 @@ from vlmprune.methods.cache.bits import WIDTHS
 from vlmprune.methods.cache.quantising import BLOCK, Blocks
 
 Array = NDArray[Any]
-PRODUCTS_TO_A_THREAD = 2**22  # fewer do not repay its start
+PRODUCTS_TO_A_THREAD = 2**22  # with fewer, starting a thread costs more than it saves
 LANES = 32  # loops are padded to a multiple of this, as a remainder is not vectorised
 LOWEST = np.finfo(np.float32).min
 # Numba has no 16-bit floats, so each is looked up by its bits.
@@ -42,7 +42,7 @@ def attend(
     read: float,
     channels: int,
 ) -> Tensor:
-    """As `Quantiser.attend_fused`. So many `channels` rank the blocks."""
+    """As `Quantiser.attend_fused`. `channels` is how many key channels rank the blocks."""
     rows, heads, count, width = queries.shape
     packed, whole = blocks[0].shape[2] * BLOCK, keys.shape[2]
     codes, *ranges = blocks
@@ -80,7 +80,7 @@ def _share_out(work: Callable[[int, int], None], heads: int, products: int) -> N
 
 @cache
 def _code_reader(bits: int) -> Any:
-    """It undoes `pack_bits`, for one number."""
+    """A compiled function that undoes `pack_bits` for one number."""
     low, high = WIDTHS[bits][0], bits - WIDTHS[bits][0]
     rows, high_rows, mask = BLOCK * low // 8, BLOCK * high // 8, 2**low - 1
 
@@ -102,7 +102,7 @@ def _highest_first(numbers: Array) -> Array:
 
 @_compiled
 def _swaying(queries: Array, steps: Array, present: Array, count: int) -> Array:
-    """The channels that sway the logits most."""
+    """The channels that affect the logits most."""
     sway = np.zeros(steps.shape[1], np.float32)
     for block in range(len(steps)):
         if present[block]:
@@ -172,7 +172,7 @@ def _ranker(bits: int, read: int) -> Any:
 
 @cache
 def _chooser(bits: int, channels: int) -> Any:
-    """It leaves in `chosen` the `read` share of each head's blocks. A query's logits count from its best."""
+    """A compiled function that leaves only the best `read` share of each head's blocks in `chosen`."""
     highest_logits = _ranker(bits, channels)
 
     @_compiled
@@ -202,7 +202,7 @@ def _absorb(
     """Add one block's keys and values to a running softmax. `sums` holds each query's peak and total."""
     width = queries.shape[1]
     for query in range(len(queries)):
-        for entry in range(0, BLOCK, 4):  # which share each load of the query
+        for entry in range(0, BLOCK, 4):  # four entries share each load of the query
             first = second = third = fourth = np.float32(0)
             for c in range(width):
                 first += queries[query, c] * tile[0, entry, c]
@@ -243,7 +243,7 @@ def _attender(bits: int) -> Any:
             arrays
         )
         count, width, groups = codes.shape[1], keys.shape[2], np.uint64(value_low.shape[3])
-        size = np.uint64(width) // groups  # an unsigned index needs no check for a minus
+        size = np.uint64(width) // groups  # an unsigned index skips the check for a negative one
         tile, weights = np.zeros((2, BLOCK, width), np.float32), np.empty(BLOCK, np.float32)
         low, stride = np.empty(width, np.float32), np.empty(width, np.float32)
         for head in range(start, end):

@@ -14,7 +14,17 @@ TINY = 1e-12
 
 @dataclass(frozen=True, kw_only=True)
 class MixKV(SnapKV):
-    """As SnapKV, but a head whose keys are much alike prefers the unusual ones (arXiv:2510.20707)."""
+    """Evict as SnapKV does, but favour unusual keys in heads whose keys are much alike.
+
+    Paper: [MixKV, arXiv:2510.20707](https://arxiv.org/abs/2510.20707).
+
+    An entry's importance is its SnapKV score plus the length of its value. That is mixed with how unusual its
+    key is, and the more redundant the head's keys are, the more this counts. The length is left out on a
+    model that normalises its values.
+
+    The authors' code compresses only the prompt, as `decode="grow"` does. In its SnapKV variant it reads each
+    head's redundancy from a table that was made for one model, whereas this computes it, as the paper does.
+    """
 
     def rescore(self, entries: Entries, mass: Tensor) -> Tensor:
         # Prefill on a GPU is bound by launches, so the three scores are stacked and treated together.

@@ -8,9 +8,6 @@ from vlmprune.errors import OptionError
 from vlmprune.methods.cache.base import Entries
 from vlmprune.plan.options import choice, whole_number
 
-POOLING_HELP = "smooth the scores along positions: avg, max or none"
-KERNEL_HELP = "the width of that pooling; odd"
-
 
 def pooling_options(pooling: object, kernel: object) -> dict[str, object]:
     width = whole_number("kernel", kernel, least=1)
@@ -20,7 +17,7 @@ def pooling_options(pooling: object, kernel: object) -> dict[str, object]:
 
 
 def pooled(scores: Tensor, entries: Entries, exempt: Tensor, pooling: str, kernel: int) -> Tensor:
-    """Pool over the entries in position order. The exempt keep their score and lend none of it."""
+    """Pool the scores in position order. Exempt entries keep their score, and add nothing to others."""
     if pooling == "none":
         return scores
     pool = functional.avg_pool1d if pooling == "avg" else functional.max_pool1d

@@ -7,19 +7,26 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from vlmprune.methods.base import Method, option
+from vlmprune.methods.base import Method
 from vlmprune.plan.options import share
 
-BLOCK = 32  # entries that are packed, and read, together
+BLOCK = 32  # entries that are quantised and read together
 Blocks = Sequence[Tensor]
 """The method's own tensors, each [batch, kv_heads, blocks, ...]."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Quantiser(Method, ABC):
+    """The base class of cache methods that evict nothing, and store image entries in fewer bits.
+
+    Args:
+        read: The share of the quantised blocks that each decoding step reads, starting with those that it is
+            likely to attend to most. At 1.0 it reads them all.
+    """
+
     stage, reads_question = "cache", False
 
-    read: float | str = option(1.0, "the share of packed blocks that a decoding step reads, the likeliest")
+    read: float | str = 1.0
 
     def __post_init__(self) -> None:
         self._normalise(read=share("read", self.read))
@@ -34,9 +41,9 @@ class Quantiser(Method, ABC):
 
     @abstractmethod
     def highest_logits(self, blocks: Blocks, queries: Tensor, present: Tensor | None) -> Tensor:
-        """[batch, kv_heads, queries, blocks]: about each query's greatest product with a block's keys.
+        """[batch, kv_heads, queries, blocks]: an estimate of each query's highest logit in each block.
 
-        `present` is [batch, blocks], if some are padding.
+        `present` is [batch, blocks], and is given if some blocks are padding.
         """
 
     def attend_fused(
@@ -50,7 +57,7 @@ class Quantiser(Method, ABC):
     ) -> Tensor | None:
         """A step's attention to the `read` share of the blocks and to these whole entries, in one kernel.
 
-        It is shaped as `queries`, or None where no kernel serves. `visible` is [batch, slots].
+        It is shaped as `queries`, or None if there is no kernel. `visible` is [batch, slots].
         """
         return None
 

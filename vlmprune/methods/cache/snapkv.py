@@ -8,24 +8,33 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vlmprune.methods.base import option
 from vlmprune.methods.cache.base import CacheMethod, Entries, at_most
-from vlmprune.methods.cache.pooling import KERNEL_HELP, POOLING_HELP, pooled, pooling_options
+from vlmprune.methods.cache.pooling import pooled, pooling_options
 from vlmprune.plan.options import whole_number
 from vlmprune.spans import Kind
 
 
 @dataclass(frozen=True, kw_only=True)
 class SnapKV(CacheMethod):
-    """Keep the end of the prompt and the entries that it attends to (arXiv:2404.14469)."""
+    """Keep the end of the prompt, and the entries that it attends to.
+
+    Paper: [SnapKV, arXiv:2404.14469](https://arxiv.org/abs/2404.14469).
+
+    The answer may then take up to half of the budget, after which its oldest entries are evicted. The
+    authors' code compresses only the prompt, as `decode="grow"` does.
+
+    Args:
+        window: The number of tokens at the end of the prompt that score the others and are always kept. At
+            most half of the budget is used for them.
+        pooling: Smooths the scores of neighbouring positions, by `"avg"` or `"max"`, or not with `"none"`.
+        kernel: The width of that pooling, which must be odd.
+    """
 
     reads_question, needs = True, ("attention",)
 
-    window: int = option(
-        32, "the prompt's last tokens, which score the rest and stay; at most half the budget"
-    )
-    pooling: str = option("avg", POOLING_HELP)
-    kernel: int = option(5, KERNEL_HELP)
+    window: int = 32
+    pooling: str = "avg"
+    kernel: int = 5
 
     def __post_init__(self) -> None:
         self._normalise(
@@ -47,10 +56,10 @@ class SnapKV(CacheMethod):
 
 
 def leaving_space_for_the_answer(entries: Entries, recent: Callable[[Any], Any]) -> Tensor:
-    """Priorities, for a method that scores prompts only.
+    """The entries' scores, for a method that measures attention only in prompts.
 
-    Under a bound the answer, which no prompt has scored yet, may take up to half the budget. Past that it
-    slides, so the best of the prompt is never flushed.
+    The answer's entries have no score yet, and may take up to half of the budget. Beyond that its oldest
+    entries are evicted, so that a long answer never pushes out the best of the prompt.
     """
     if not entries.may_hold_answers:
         return entries.attention.masked_fill(entries.newest(recent), math.inf)

@@ -10,7 +10,7 @@ Weights = tuple[tuple[float, ...], ...]
 
 @lru_cache(maxsize=64)
 def parse_weights(name: str, text: str) -> Weights:
-    """Spaces part the numbers, and semicolons the rows."""
+    """Spaces separate the numbers, and semicolons separate the rows."""
     try:
         rows = tuple(tuple(map(float, row.split())) for row in text.split(";"))
     except ValueError:

@@ -5,19 +5,29 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from vlmprune.methods.base import option
 from vlmprune.methods.cache.base import CacheMethod, Entries
 from vlmprune.plan.options import choice, whole_number
 
 
 @dataclass(frozen=True, kw_only=True)
 class Window(CacheMethod):
-    """Keep the first tokens and the newest: a baseline, as the image goes first (arXiv:2309.17453)."""
+    """Keep only the first tokens and the newest ones, as a baseline that loses the image first.
+
+    Paper: [StreamingLLM, arXiv:2309.17453](https://arxiv.org/abs/2309.17453).
+
+    It is also called `sink`. It follows the paper, and has not been compared with the authors' code.
+
+    Args:
+        sinks: The number of tokens at the start that are always kept.
+        positions: `"original"` leaves entries their positions. `"compact"` numbers them by their place in the
+            cache, so that a stream can be longer than the model's context. Keys are then stored unrotated, so
+            rounding errors cannot build up.
+    """
 
     reads_question = False
 
-    sinks: int = option(4, "first tokens that always stay")
-    positions: str = option("original", "original, or compact to use each entry's place in the cache")
+    sinks: int = 4
+    positions: str = "original"
 
     def __post_init__(self) -> None:
         self._normalise(

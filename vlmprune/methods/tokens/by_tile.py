@@ -1,4 +1,4 @@
-"""Laying out a prompt's image tokens by tile, for methods that choose within each and do all together."""
+"""Arranging a prompt's image tokens by tile, for methods that choose within all tiles at once."""
 
 import torch
 from torch import Tensor
@@ -9,7 +9,7 @@ from vlmprune.methods.tokens.inputs import ImageTokens
 
 
 class ByTile:
-    """Tiles share the survivors in proportion to their sizes. Newlines are in none."""
+    """Tiles share the kept tokens in proportion to their sizes. Newline tokens belong to no tile."""
 
     def __init__(self, tokens: ImageTokens, most: int | None = None) -> None:
         """A tile of more than `most` tokens is cut into equal runs, each of which counts as a tile."""

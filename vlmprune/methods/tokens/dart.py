@@ -6,21 +6,33 @@ import torch
 from torch import Tensor
 
 from vlmprune.errors import OptionError
-from vlmprune.methods.base import option
-from vlmprune.methods.tokens.base import K_HELP, ImageTokens, TokenMethod
+from vlmprune.methods.tokens.base import ImageTokens, TokenMethod
 from vlmprune.methods.tokens.greedy import cosines
 from vlmprune.plan.options import whole_number
 
 
 @dataclass(frozen=True, kw_only=True)
 class DART(TokenMethod):
-    """Keep a few pivot tokens, and those that duplicate them least (arXiv:2502.11494)."""
+    """Keep a few pivot tokens, and the tokens that duplicate them least.
+
+    Paper: [DART, arXiv:2502.11494](https://arxiv.org/abs/2502.11494).
+
+    The pivots are the image tokens and the question's tokens whose keys are largest in layer `k - 1`, so `k`
+    must be 1 or more. Each pivot in turn selects the image tokens that are least like it.
+
+    The authors' code keeps four more tokens than it is asked to, and its pivots take turns in the order of a
+    hash set. Here `keep` is met exactly, and the image pivots go first, in order of the size of their keys.
+
+    Args:
+        image_pivots: The number of image tokens that are pivots. These are always kept.
+        text_pivots: The number of the question's tokens that are pivots.
+    """
 
     reads_question, needs = True, ("keys",)
 
-    k: int = option(2, K_HELP)
-    image_pivots: int = option(4, "the image tokens with the largest keys, which stay")
-    text_pivots: int = option(4, "the question's tokens with the largest keys")
+    k: int = 2
+    image_pivots: int = 4
+    text_pivots: int = 4
 
     def __post_init__(self) -> None:
         self._normalise(

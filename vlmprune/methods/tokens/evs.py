@@ -14,7 +14,15 @@ ABOVE_ANY_CHANGE = 4.0  # a change is at most 2, and a grid score at least -1
 
 @dataclass(frozen=True, kw_only=True)
 class EVS(TokenMethod):
-    """For video: keep the first frame, and the tokens that changed most since the frame before."""
+    """For video, keep the first frame, and the tokens that have changed most since the previous frame.
+
+    Paper: Efficient Video Sampling.
+
+    Change is the cosine distance from the token at the same place in the previous frame. Consecutive images
+    with the same layout count as frames. If the first frames alone exceed `keep`, they are thinned evenly.
+    With no frames to compare, it warns and keeps an even grid. It ignores the question. It follows the paper,
+    and has not been compared with the authors' code.
+    """
 
     reads_question = reads_attention = False
 

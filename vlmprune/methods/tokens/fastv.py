@@ -6,22 +6,40 @@ from typing import Any, Self
 from torch import Tensor
 
 from vlmprune.errors import OptionError
-from vlmprune.methods.base import option
-from vlmprune.methods.tokens.base import K_HELP, KEEP_HELP, ImageTokens, TokenMethod, ignoring_hidden
+from vlmprune.methods.tokens.base import ImageTokens, TokenMethod, ignoring_hidden
 from vlmprune.methods.tokens.random import Random
 from vlmprune.plan.options import Amount, choice, fraction_below_one
 
 
 @dataclass(frozen=True, kw_only=True)
 class FastV(TokenMethod):
-    """Keep the image tokens that the prompt attends to most in layer k-1 (arXiv:2403.06764)."""
+    """Keep the image tokens that the prompt attends to most in the layer before the cut.
+
+    Paper: [FastV, arXiv:2403.06764](https://arxiv.org/abs/2403.06764).
+
+    Attention is read in layer `k - 1`, and averaged over heads. At `k=0` no layer has run yet, so the choice
+    is random, as in the paper. The authors' code reads the last token's attention, although the paper
+    describes all queries; `query` offers both.
+
+    Args:
+        keep: The image tokens to keep in each row. Give a fraction, a percentage or a count. It is 0.5 if
+            neither this nor `r` is given.
+        r: The fraction to drop, which is how the paper states it. Give it instead of `keep`.
+        query: Whose attention counts. `"last"` is the prompt's last token, `"all"` is every token, and
+            `"text"` is the text after the last image.
+
+    Example:
+        ```python
+        prune(model, "fastv", k=2, r=0.75)
+        ```
+    """
 
     reads_question = True
 
-    k: int = option(3, K_HELP)
-    keep: Amount | None = option(None, KEEP_HELP)
-    r: float | str | None = option(None, "the fraction dropped, as the paper states it; instead of keep")
-    query: str = option("last", "whose attention counts: last (token), all, or text (after the last image)")
+    k: int = 3
+    keep: Amount | None = None
+    r: float | str | None = None
+    query: str = "last"
 
     def __post_init__(self) -> None:
         if self.r is not None and self.keep is not None:

@@ -5,8 +5,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from vlmprune.methods.base import option
-from vlmprune.methods.tokens.base import KEEP_HELP, Cut, ImageTokens
+from vlmprune.methods.tokens.base import Cut, ImageTokens
 from vlmprune.methods.tokens.progressive import ProgressiveMethod
 from vlmprune.plan.options import Amount, amount
 
@@ -15,11 +14,22 @@ STRIDE, PUBLISHED_SHARE = 3, 0.3
 
 @dataclass(frozen=True, kw_only=True)
 class Feather(ProgressiveMethod):
-    """Two cuts by attention without RoPE, the first of which also keeps an even grid (arXiv:2412.13180)."""
+    """Drop tokens at two depths by attention without RoPE, and keep an even grid at the first.
+
+    Paper: [FEATHER, arXiv:2412.13180](https://arxiv.org/abs/2412.13180).
+
+    After a quarter of the layers it keeps the best 30% of the tokens, together with those on a grid of every
+    third row and column. After half of the layers it keeps 9% of what is left. It follows the paper, and has
+    not been compared with the authors' code.
+
+    Args:
+        keep: The image tokens that the second cut leaves in each row. Give a fraction, a percentage or a
+            count, and both cuts are scaled to match. `None` uses the paper's shares.
+    """
 
     quarters, rotates, spared_share = 2, False, 1 / STRIDE**2
 
-    keep: Amount | None = option(None, KEEP_HELP)
+    keep: Amount | None = None
 
     def _checked_keep(self) -> Amount | None:
         return None if self.keep is None else amount("keep", self.keep)

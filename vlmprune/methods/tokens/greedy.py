@@ -14,7 +14,6 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from vlmprune.errors import InputError
-from vlmprune.methods.base import option
 from vlmprune.methods.tokens.base import ImageTokens, TokenMethod
 from vlmprune.methods.tokens.groups import Groups, grouped
 from vlmprune.methods.tokens.loops import batched, fused, host, launcher
@@ -22,7 +21,7 @@ from vlmprune.methods.tokens.loops.problems import Problems, joined
 from vlmprune.plan.options import whole_number
 
 MOST_TOKENS = 32_768  # all pairs of these take 4 GiB
-MOST_PAIRS = 2**26  # in the groups that share one run of a loop on a device, unless one alone has more
+MOST_PAIRS = 2**26  # token pairs in one run of a loop on a device, unless a single group has more
 
 
 def cosines(left: Tensor, right: Tensor | None = None) -> Tensor:
@@ -40,14 +39,14 @@ def likenesses(tokens: ImageTokens, groups: Groups) -> Tensor:
 
 
 def weighed(vectors: Tensor, weights: Tensor, groups: Groups) -> Tensor:
-    """The cosines of these groups' `vectors`, times the weights of both, which are the whole row's."""
+    """The cosine of each pair of `vectors` in these groups, times both tokens' `weights` ([N])."""
     own = groups.of(weights)
     return groups.cleared(cosines(vectors).mul_(own[:, None]).mul_(own[:, :, None]))
 
 
 @dataclass(frozen=True)
 class Comparison:
-    """What a method makes of one row."""
+    """How a method compares the tokens of one row."""
 
     pairs: Callable[[Groups], Tensor]  # a new matrix for its loop, as `Problems.matrix`
     worth: Tensor | None = None  # [N]: scales the gains of a cover
@@ -65,12 +64,12 @@ class _Row:
     checks: list[Tensor] = field(default_factory=list)  # not finite, if a token was not
 
     def scores(self) -> Tensor:
-        """They rank the choices as one loop over all groups would make them."""
+        """Scores that rank the choices in the order in which one loop over all groups would make them."""
         picks, gains, checks = (
             x[0] if len(x) == 1 else torch.cat(x) for x in (self.picks, self.gains, self.checks)
         )
         if len(picks) > 1:
-            # A group's gains only fall, but for rounding. Among equal gains, the groups take turns.
+            # A group's gains never rise, except by rounding. Among equal gains, the groups take turns.
             gains, order = gains.sort(descending=True).values.T.flatten().sort(descending=True, stable=True)
             picks = picks.T.flatten()[order]
         ranks = torch.arange(gains.numel(), 0, -1, dtype=gains.dtype, device=gains.device)
@@ -84,14 +83,29 @@ _Part = tuple[_Row, Groups, Problems]
 
 @dataclass(frozen=True, kw_only=True)
 class GreedyMethod(TokenMethod):
-    """Chooses one token at a time, by how tokens compare in pairs. A subclass supplies `compare`."""
+    """The base class of methods that choose one token at a time, by comparing all pairs of tokens.
+
+    A subclass defines `compare`, and names its `loop`.
+
+    With `group`, a row is split in prompt order into the fewest equal runs, regardless of where its images
+    end. Each choice goes to the group that offers the greatest gain, so a detailed group keeps more than a
+    blank one, and `keep` is met exactly. A row that fits in one group gets the method's ordinary result.
+
+    The loops run as Triton kernels on CUDA devices of compute capability 8.0 or more, and in NumPy on a CPU.
+    Other GPUs use NumPy on the host without `group`, and plain torch with it. The choices differ only where
+    gains tie to within rounding. The kernels are compiled on first use. They are tested under Triton's
+    interpreter and compiled for sm_80 and sm_90, but have not been run on a GPU.
+
+    Args:
+        group: Compare tokens only within runs of at most this many, so that time and memory grow linearly.
+            Content that repeats between runs is then kept in each. `None` compares all pairs, of at most
+            32,768 tokens.
+    """
 
     loop: ClassVar[Literal["spread", "cover", "volume"]]
     reads_attention = False
 
-    group: int | None = option(
-        None, "compare tokens only within runs of at most this many, such as a frame's, in linear memory"
-    )
+    group: int | None = None
 
     def __post_init__(self) -> None:
         if self.group is not None:

@@ -12,7 +12,7 @@ BITS = 16  # enough for any row or column; spare ones change no order
 
 @dataclass(frozen=True, kw_only=True)
 class Grid(TokenMethod):
-    """Keep tokens evenly spaced over each image: a control that looks at nothing."""
+    """Keep evenly spaced tokens in each image, as a control that ignores both image and question."""
 
     reads_question = reads_attention = False
 

@@ -1,4 +1,4 @@
-"""What a token method is given. docs/custom-methods.md has the same fields, for users."""
+"""The inputs of a token method."""
 
 from collections.abc import Callable, Mapping
 from copy import copy
@@ -14,7 +14,7 @@ from vlmprune.methods.tokens.lazy import States
 
 
 class Layout(NamedTuple):
-    """Each is [N] on the CPU, so that a method can lay out its work with no wait for the device."""
+    """Where the tokens lie. Each field is [N] and on the CPU, so reading it never waits for the device."""
 
     image: Tensor
     tile: Tensor  # which of the encoder's inputs each comes from, counted over all the images
@@ -24,61 +24,108 @@ class Layout(NamedTuple):
 
 
 def _needing(need: str | None) -> Any:
-    """A field that the host makes when it is first read, if the method has declared this need."""
+    """A field that is computed when it is first read, provided that the method has declared this need."""
     reader: cached_property[Any] = cached_property(lambda self: self._read(reader.attrname, need))
     return reader
 
 
 @dataclass(frozen=True)
 class ImageTokens:
-    """The N image tokens of one prompt, in order, as they arrive at layer k. All on one device."""
+    """The N image tokens of one prompt, in order, as `TokenMethod.score` gets them at layer `k`.
+
+    Tensors are on one device, and each is computed only if it is read. Floating-point ones are float32 unless
+    stated otherwise. The *question* is the T text tokens after the last image, or all the text if none
+    follows it. Some fields exist only if the method lists a name in its `needs`.
+
+    Attributes:
+        hidden: `[N, width]`, the hidden states that enter layer `k`.
+        attention: `[N]`, the attention from the prompt's last token in layer `k - 1`, or in the nearest layer
+            that has attention, averaged over heads. It is `None` at `k=0`.
+        image: `[N]`, the number of each token's image, from 0.
+        thumbnail: `[N]`, whether the token belongs to the thumbnail of a tiled image.
+        cells: `[N, 2]`, the row and column in the image's grid of tokens. A thumbnail has its own grid.
+        boxes: `[N, 4]`, left, top, right and bottom, as fractions of what the encoder saw after any cropping
+            or padding. The box of a newline or a class token is empty.
+        previous: `[N]`, the index of the token at the same place in the previous frame, or -1.
+        count: How many tokens will be kept.
+        question: `[T, width]`, the input embeddings of the question.
+        question_hidden: `[T, width]`, the question's hidden states as they enter layer `k`.
+        cut: Which of the method's cuts this is, from 0.
+        shared: A dict in which `score` can leave values for `merge_dropped`.
+        layout: Has `image`, `tile`, `thumbnail`, `previous` and `shows` (false for a newline or a class
+            token). Each is `[N]` and on the CPU, so reading it does not wait for the device.
+        states: `hidden` without a copy. Its `blocks()` yields the rows in parts of a bounded size.
+        image_embeddings: In the same form, the input embeddings of all the image tokens, including those that
+            an earlier cut dropped.
+        encoder_attention: `[N]`, the attention received in the last encoder layer that the model uses, from
+            the class token or else from all patches. Needs `"encoder"`.
+        encoder_features: `[N, any]`, the features as the projector receives them. Needs `"encoder"`.
+        encoder_keys: `[N, head_dim]`, the keys of that encoder layer, averaged over heads and over the
+            token's patches. Needs `"encoder_keys"`.
+        class_features: `[tiles, any]`, the class tokens that the decoder does not get, as input for
+            `project`, or `None` if there are none. Needs `"class_tokens"`.
+        keys: `[N, kv_heads, head_dim]`, the keys of decoder layer `k - 1`, after RoPE and in the model's
+            dtype. Needs `"keys"`.
+        question_keys: `[T, kv_heads, head_dim]`, the same for the question. Needs `"keys"`.
+        rope: `[N, head_dim]`, a vector of ones, rotated as that layer rotates each token. Needs `"keys"`.
+        question_rope: `[T, head_dim]`, the same for the question. Needs `"keys"`.
+    """
 
     hidden: Tensor
-    """[N, width] in float32."""
     attention: Tensor | None
-    """[N]: what the prompt's last token gave each in layer k-1 (or the nearest with attention), averaged over
-    heads. None when k is 0."""
     image: Tensor
-    """[N]: which of the prompt's images each belongs to, from 0."""
     thumbnail: Tensor
-    """[N]: true for the tokens of a tiled image's small overview."""
     cells: Tensor
-    """[N, 2]: row and column in the image's grid of tokens. A thumbnail has a grid of its own."""
     boxes: Tensor
-    """[N, 4]: left, top, right and bottom, as fractions of the encoder's view of the image."""
     previous: Tensor
-    """[N]: the token at the same place in the frame before, or -1 if there is none."""
     count: int
-    """How many will survive, for a method that chooses one at a time."""
     question: Tensor
-    """[T, width] in float32: the input embeddings of the text after the last image, or else of all text."""
     cut: int = 0
-    """Which of the method's cuts this is, from 0."""
     shared: dict[str, Any] = field(default_factory=dict)
-    """The method's own, carried from `score` to `merge_dropped`."""
     _readers: Mapping[str, Callable[..., Any]] = field(default_factory=dict, repr=False)
 
-    question_hidden = _needing(None)  # [T, width], as they enter layer k
-    image_embeddings = _needing(None)  # `States` of all the image tokens, dropped or not, as they were input
-    encoder_attention = _needing("encoder")  # [N]: from the class token, or else from all patches
-    encoder_features = _needing("encoder")  # [N, any width], as the projector receives them
-    encoder_keys = _needing("encoder_keys")  # [N, head_dim], averaged over heads
-    class_features = _needing("class_tokens")  # [tiles, any width], or None if `project` takes none
-    keys = _needing("keys")  # [N, kv_heads, head_dim] in layer k-1, after RoPE, in the model's dtype
-    question_keys = _needing("keys")  # [T, kv_heads, head_dim]
-    rope = _needing("keys")  # [N, head_dim]: a key of ones, turned as that layer turns each token's
-    question_rope = _needing("keys")  # [T, head_dim]
+    question_hidden = _needing(None)
+    image_embeddings = _needing(None)
+    encoder_attention = _needing("encoder")
+    encoder_features = _needing("encoder")
+    encoder_keys = _needing("encoder_keys")
+    class_features = _needing("class_tokens")
+    keys = _needing("keys")
+    question_keys = _needing("keys")
+    rope = _needing("keys")
+    question_rope = _needing("keys")
 
     def question_attention(self, queries: slice = slice(None)) -> Tensor:
-        """[heads, queries, N]: what these of the question's tokens gave each in layer k-1."""
+        """Compute the question's attention to the image tokens in layer `k - 1`. Needs `"keys"`.
+
+        Args:
+            queries: Which of the question's tokens to use. The default is all of them.
+
+        Returns:
+            `[heads, queries, N]` attention weights.
+        """
         return self._read("question_attention", "keys", queries)
 
     def project(self, features: Tensor) -> Tensor:
-        """[M, width]: the tokens that the model's projector makes of these `encoder_features`."""
+        """Run the model's projector. Needs `"encoder"`.
+
+        Args:
+            features: `[M, any]`, in the form of `encoder_features`.
+
+        Returns:
+            `[M, width]` image tokens.
+        """
         return self._read("project", "encoder", features)
 
     def final_norm(self, hidden: Tensor) -> Tensor:
-        """These [M, width] states, through the norm that follows the decoder's last layer."""
+        """Apply the norm that follows the decoder's last layer.
+
+        Args:
+            hidden: `[M, width]` hidden states.
+
+        Returns:
+            The normalised states, in the same shape.
+        """
         return self._read("final_norm", None, hidden)
 
     @cached_property
@@ -101,7 +148,7 @@ class ImageTokens:
         value: Tensor = self._readers[name](*arguments)
         return value
 
-    if not TYPE_CHECKING:  # or any misspelt field would pass for one
+    if not TYPE_CHECKING:  # otherwise a type checker would accept any misspelt field
 
         def __getattribute__(self, name: str) -> object:
             """A field that was given as `later` is made when it is first read."""

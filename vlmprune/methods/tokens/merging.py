@@ -1,4 +1,4 @@
-"""Averaging groups of tokens, and putting what is made in the places of survivors."""
+"""Averaging groups of tokens, and writing the results over kept tokens."""
 
 import torch
 from torch import Tensor

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from vlmprune.methods.base import option
 from vlmprune.methods.tokens.base import ImageTokens
 from vlmprune.methods.tokens.greedy import Comparison, GreedyMethod, cosines
 from vlmprune.methods.tokens.groups import Groups
@@ -16,12 +15,26 @@ IMAGE_TEMPERATURE, IMAGE_WEIGHT = 0.2, 0.5
 
 @dataclass(frozen=True, kw_only=True)
 class MMTok(GreedyMethod):
-    """Keep the tokens that best cover both the question's words and the image (arXiv:2508.18264)."""
+    """Keep the tokens that best cover both the words of the question and the image.
+
+    Paper: [MMTok, arXiv:2508.18264](https://arxiv.org/abs/2508.18264).
+
+    It greedily maximises the coverage of the question's embeddings and of the encoder's features. With
+    `group`, each group covers the question by itself.
+
+    The authors' code covers only the keywords of the question, whereas this covers all the text after the
+    image, including the chat template and stop words. Their code also renumbers positions, as
+    `positions="compact"` does.
+
+    Args:
+        text_temperature: The temperature of the softmax that spreads each word over the image tokens. A lower
+            value ties each word to fewer tokens.
+    """
 
     reads_question, loop = True, "cover"
     needs = ("encoder",)
 
-    text_temperature: float = option(0.02, "how widely a word spreads over tokens")
+    text_temperature: float = 0.02
 
     def __post_init__(self) -> None:
         self._normalise(text_temperature=share("text_temperature", self.text_temperature))

@@ -1,4 +1,4 @@
-"""Keeping what the other tokens do not already say."""
+"""Our own token method, which keeps the tokens that add most to those already kept."""
 
 from dataclasses import dataclass
 from typing import Self
@@ -7,28 +7,47 @@ import torch
 from torch import Tensor
 
 from vlmprune.errors import OptionError
-from vlmprune.methods.base import option
-from vlmprune.methods.tokens.base import KEEP_HELP, ImageTokens
+from vlmprune.methods.tokens.base import ImageTokens
 from vlmprune.methods.tokens.greedy import Comparison, GreedyMethod, weighed
 from vlmprune.methods.tokens.groups import Groups
 from vlmprune.methods.tokens.lazy import BLOCK_NUMBERS, States
 from vlmprune.plan.options import Amount, share
 
 RIDGE = 0.1  # keeps the DPP kernel full rank
-# Under keep="auto": what stays of a photograph and of an unseen image, and the print from which all does.
+# For keep="auto": the share kept of a photograph, the share kept when there are no pixels to look at, and
+# the share of printed text above which every token is kept.
 PHOTO_KEEP, UNSEEN_KEEP, ALL_AT = 0.25, 0.5, 0.5
 
 
 @dataclass(frozen=True, kw_only=True)
 class Novel(GreedyMethod):
-    """Keep the tokens that are farthest from the typical one, and that those kept explain least."""
+    """Keep the tokens that differ most from the typical token and from one another.
+
+    It subtracts the median token, and then greedily maximises the determinant of the kept tokens' Gram
+    matrix, with 10% added to the diagonal. The background is therefore dropped first. With `group`, the
+    median is still that of the whole row. It ignores the question. This method is our own.
+
+    With `keep="auto"`, each image gets its own count. A photograph keeps `photo_keep` of its tokens. An image
+    with printed text keeps more, and keeps all of them once half of it is text, so a full page saves nothing.
+    Text is measured on a copy that is 384 pixels square, as the share of 12-pixel cells that hold strokes on
+    a plain background. If the call has no pixels, or the model has no encoder, half of the tokens are kept
+    (or `photo_keep`, if that is more), and the report says so.
+
+    Args:
+        keep: The image tokens to keep in each row. Give a fraction, a percentage, a count, or `"auto"` to
+            keep more of an image that has more printed text.
+        photo_keep: With `keep="auto"`, the share to keep of an image that has no text. `None` means 0.25.
+
+    Example:
+        ```python
+        prune(model, "novel", keep="auto")
+        ```
+    """
 
     reads_question, loop = False, "volume"
 
-    keep: Amount | None = option(0.5, f"{KEEP_HELP}; or auto, for more the more print an image has")
-    photo_keep: float | str | None = option(
-        None, f"under keep=auto, the share that stays of an image with no print (default: {PHOTO_KEEP})"
-    )
+    keep: Amount | None = 0.5
+    photo_keep: float | str | None = None
 
     def __post_init__(self) -> None:
         if self.photo_keep is not None:

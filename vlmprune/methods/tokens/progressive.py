@@ -6,19 +6,24 @@ from typing import ClassVar
 from torch import Tensor
 
 from vlmprune.errors import OptionError
-from vlmprune.methods.base import option
 from vlmprune.methods.tokens.base import ImageTokens, TokenMethod, ignoring_hidden
 from vlmprune.plan.options import whole_number
 
 
 @dataclass(frozen=True, kw_only=True)
 class ProgressiveMethod(TokenMethod):
-    """Cuts by the last token's attention, after each of the first `quarters` quarters of the layers."""
+    """The base class of methods that drop tokens at several depths, by the last token's attention.
+
+    By default there is a cut after each of the first `quarters` quarters of the layers.
+
+    Args:
+        k: The layer before which the first cut is made. `None` means after a quarter of the layers.
+    """
 
     reads_question = True
     quarters: ClassVar[int]
 
-    k: int | None = option(None, "the first cut, if not after a quarter of the layers")  # type: ignore[assignment]
+    k: int | None = None  # type: ignore[assignment]
 
     def _checked_k(self) -> int | None:
         if self.k == 0 and not isinstance(self.k, bool):

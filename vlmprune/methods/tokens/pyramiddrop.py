@@ -2,16 +2,20 @@
 
 from dataclasses import dataclass
 
-from vlmprune.methods.base import option
-from vlmprune.methods.tokens.base import KEEP_HELP
 from vlmprune.methods.tokens.progressive import ProgressiveMethod
 from vlmprune.plan.options import Amount
 
 
 @dataclass(frozen=True, kw_only=True)
 class PyramidDrop(ProgressiveMethod):
-    """FastV's rule at three depths, each of which keeps the same share (arXiv:2410.17247)."""
+    """Drop tokens by FastV's rule at three depths, keeping the same share each time.
+
+    Paper: [PyramidDrop, arXiv:2410.17247](https://arxiv.org/abs/2410.17247).
+
+    The cuts come after a quarter, a half and three quarters of the layers, and `keep` is what the last one
+    leaves. The authors' code renumbers positions, as `positions="compact"` does.
+    """
 
     quarters = 3
 
-    keep: Amount | None = option(0.125, KEEP_HELP)
+    keep: Amount | None = 0.125

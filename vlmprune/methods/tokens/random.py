@@ -5,18 +5,21 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from vlmprune.methods.base import option
 from vlmprune.methods.tokens.base import ImageTokens, TokenMethod, ignoring_hidden
 from vlmprune.plan.options import whole_number
 
 
 @dataclass(frozen=True, kw_only=True)
 class Random(TokenMethod):
-    """Keep a seeded random choice of the image tokens: the control that a method has to beat."""
+    """Keep a random choice of the image tokens, as a control that other methods should beat.
+
+    Args:
+        seed: The same seed and number of tokens give the same choice, on every device.
+    """
 
     reads_question = reads_attention = False
 
-    seed: int = option(0, "the same seed and token count give the same choice")
+    seed: int = 0
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from functools import partial
 
-from vlmprune.methods.base import option
 from vlmprune.methods.tokens.base import ImageTokens
 from vlmprune.methods.tokens.greedy import Comparison, GreedyMethod, cosines, likenesses
 from vlmprune.plan.options import choice
@@ -11,14 +10,27 @@ from vlmprune.plan.options import choice
 
 @dataclass(frozen=True, kw_only=True)
 class SCOPE(GreedyMethod):
-    """Keep salient tokens that between them stand in for all the others (arXiv:2510.24214)."""
+    """Keep salient tokens that together represent all the others.
+
+    Paper: [SCOPE, arXiv:2510.24214](https://arxiv.org/abs/2510.24214).
+
+    It greedily maximises how well the kept tokens cover all tokens, and weights each token's gain by the
+    attention that it received in the encoder. It ignores the question.
+
+    By default, tokens are compared after the projector, over the whole prompt. The authors' code compares
+    them before the projector, renumbers positions, and gives each tile an equal quota. To do the same, set
+    `features="encoder"`, `positions="compact"` and `per="tile"`.
+
+    Args:
+        saliency: `"encoder"` weights tokens by their attention in the encoder, and `"none"` skips that work.
+        features: `"encoder"` compares tokens before the projector. `None` or `"decoder"` compares them after
+            it.
+    """
 
     reads_question, loop = False, "cover"
 
-    saliency: str = option(
-        "encoder", "encoder, to weigh tokens by the attention that they got there, or none"
-    )
-    features: str | None = option(None, "encoder, to compare tokens before the projector, as its authors do")
+    saliency: str = "encoder"
+    features: str | None = None
 
     def __post_init__(self) -> None:
         self._normalise(saliency=choice("saliency", self.saliency, "encoder", "none"))

@@ -5,8 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from vlmprune.methods.base import option
-from vlmprune.methods.tokens.base import KEEP_HELP, Cut, ImageTokens
+from vlmprune.methods.tokens.base import Cut, ImageTokens
 from vlmprune.methods.tokens.lazy import BLOCK_NUMBERS, States
 from vlmprune.methods.tokens.merging import group_means, survivors_with
 from vlmprune.methods.tokens.progressive import ProgressiveMethod
@@ -18,15 +17,37 @@ PAIRS_AT_A_TIME = BLOCK_NUMBERS // 32  # of a word and an image token, in each h
 
 @dataclass(frozen=True, kw_only=True)
 class SparseVLM(ProgressiveMethod):
-    """Three cuts by the attention of the relevant words, recycling some of the rest (arXiv:2410.04417)."""
+    """Drop tokens at three depths by the attention of the relevant words, and merge some of the rest.
+
+    Paper: [SparseVLM, arXiv:2410.04417](https://arxiv.org/abs/2410.04417).
+
+    In a decoder of 32 layers the cuts come before layers 3, 7 and 16, and other depths are scaled to match.
+    At each cut, the best 30% of the dropped tokens are clustered, and about every ten of them become one new
+    token. `keep` is what the last cut leaves, including the new tokens.
+
+    It differs from the authors' code in these ways:
+
+    - Their code has fixed counts, which average more tokens than their names "192", "128" and "64" say. The
+      files `configs/sparsevlm-*.yaml` have those counts.
+    - They append the new tokens after the kept ones. Here a new token takes the place of its cluster's
+      centre, and at most half of the kept tokens are new.
+    - They break ties with noise, and here the earlier token wins.
+
+    Args:
+        k: The layer before which the first cut is made. `None` means after 3/32 of the layers.
+        variant: `"v1"` is described above. `"v2"` makes no new tokens, corrects attention for RoPE, and reads
+            only 14 of every 32 heads.
+        first: The tokens that the first cut leaves. `None` makes each cut keep the same share.
+        second: The tokens that the second cut leaves. `None` makes each cut keep the same share.
+    """
 
     needs = ("keys",)
 
-    k: int | None = option(None, "the first cut, if not after 3/32 of the layers")
-    keep: Amount | None = option(0.2, KEEP_HELP)
-    variant: str = option("v1", "v1, or v2, which corrects for RoPE, reads fewer heads and recycles nothing")
-    first: Amount | None = option(None, "what the first cut leaves, if not an equal step towards keep")
-    second: Amount | None = option(None, "what the second cut leaves, likewise")
+    k: int | None = None
+    keep: Amount | None = 0.2
+    variant: str = "v1"
+    first: Amount | None = None
+    second: Amount | None = None
 
     def __post_init__(self) -> None:
         given = {x: amount(x, value) for x in ("first", "second") if (value := getattr(self, x)) is not None}
@@ -88,7 +109,7 @@ class SparseVLM(ProgressiveMethod):
 
 
 def _raters(tokens: ImageTokens) -> Tensor:
-    """[T]: the words that draw more than an equal share of the image, or all if none does."""
+    """[T]: marks the words that draw more than an equal share of the image, or all words if none does."""
     images, words = tokens.image_embeddings, tokens.question
     with torch.autocast(words.device.type, enabled=False):
         drawn = torch.stack([(x @ words.T).softmax(dim=1).sum(dim=0) for x in images.blocks()]).sum(dim=0)

@@ -17,7 +17,16 @@ TEMPERATURE = 0.01
 
 @dataclass(frozen=True, kw_only=True)
 class VidCom2(TokenMethod):
-    """For video: unusual frames keep more tokens, and each its most unusual (arXiv:2505.14454)."""
+    """For video, keep the most unusual tokens of each frame, and more of them in unusual frames.
+
+    Paper: [VidCom2, arXiv:2505.14454](https://arxiv.org/abs/2505.14454).
+
+    A token is unusual if it is far from both the mean of its frame and the mean of the video. It ignores the
+    question.
+
+    The authors' code rounds each frame's count, so its total drifts. Here `keep` is met exactly, and the
+    counts equal theirs whenever theirs add up to it.
+    """
 
     reads_question = reads_attention = False
 
@@ -43,7 +52,7 @@ class VidCom2(TokenMethod):
         quotas = sizes * (weights * tokens.count / len(tokens)).clamp(max=1)
         order = (to_video + to_frame).argsort(stable=True)
         order = order[frames[order].argsort(stable=True)]
-        # Ranked so, the frames' counts are their rounded quotas whenever those add up. Each keeps one first.
+        # This ranking gives every frame one token first, and then its rounded quota, if those add up.
         shares = torch.where(ranks > 0, -(ranks + 0.5) / quotas[frames], quotas[frames])
         return torch.empty_like(shares).scatter_(0, order, shares)
 

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from vlmprune.devices import upload
-from vlmprune.methods.base import option
 from vlmprune.methods.tokens.base import ImageTokens, TokenMethod
 from vlmprune.methods.tokens.by_tile import ByTile
 from vlmprune.methods.tokens.greedy import cosines
@@ -29,14 +28,31 @@ class _Choice(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class VisionZip(TokenMethod):
-    """Keep what the encoder attends to most, and merge the rest into a few tokens (arXiv:2412.04467)."""
+    """Keep the tokens that the encoder attends to most, and merge the rest into a few more.
+
+    Paper: [VisionZip, arXiv:2412.04467](https://arxiv.org/abs/2412.04467).
+
+    It works within each tile, and merges each dropped token into the *contextual* token with the most similar
+    key. With a CLIP encoder, tokens merge before the projector, and the class token is one of those kept. It
+    ignores the question. Any newline tokens within an image are the first to be dropped.
+
+    It differs from the authors' code in these ways:
+
+    - They keep an equal count in each tile, without cropping its padding. Here tiles share `keep` in
+      proportion to their size, unless `per="tile"`.
+    - The class token takes the place of a dropped token. With `positions="compact"`, the order is theirs.
+    - They have no code for SigLIP, so their one rule for an encoder without a class token is used for all
+      such encoders.
+
+    Args:
+        contextual: The share of the kept tokens that are merged ones. `None` follows the authors: 10 of every
+            64 with a class token, and otherwise 5% of the tile, but at most half of those kept.
+    """
 
     reads_question = reads_attention = False
     needs = ("encoder", "encoder_keys", "class_tokens")
 
-    contextual: float | str | None = option(
-        None, "the share of survivors that are merged tokens, if not the authors'"
-    )
+    contextual: float | str | None = None
 
     def __post_init__(self) -> None:
         if self.contextual is not None:

@@ -7,24 +7,36 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from vlmprune.devices import upload
-from vlmprune.methods.base import option
 from vlmprune.methods.tokens.base import ImageTokens, TokenMethod
 from vlmprune.methods.tokens.by_tile import ByTile
 from vlmprune.methods.tokens.greedy import cosines
 from vlmprune.plan.options import share
 
 REMOVED_AT_A_TIME = 8
-LARGEST_TILE = 1024  # the rounds grow with a tile, and its pairs with the square
+LARGEST_TILE = 1024  # the number of rounds grows with a tile's size, and its pairs with the square of that
 
 
 @dataclass(frozen=True, kw_only=True)
 class VisPruner(TokenMethod):
-    """Keep what the encoder attends to most, and thin the rest of its duplicates (arXiv:2412.01818)."""
+    """Keep the tokens that the encoder attends to most, and remove duplicates from the rest.
+
+    Paper: [VisPruner, arXiv:2412.01818](https://arxiv.org/abs/2412.01818).
+
+    It works within each tile. The tokens that were not chosen by attention are matched in pairs, and the
+    closest duplicates are removed eight at a time. It ignores the question. Any newline tokens within an
+    image are the first to be dropped.
+
+    The authors' code has a fixed count for each tile, and assumes an even number of tokens. Here tiles share
+    `keep` in proportion to their size, and a tile of over 1,024 tokens is split into equal runs.
+
+    Args:
+        important: The share of the kept tokens that is chosen by attention. At 1.0 this is FasterVLM.
+    """
 
     reads_question = reads_attention = False
     needs = ("encoder",)
 
-    important: float | str = option(0.5, "the share of survivors chosen by attention; 1.0 is FasterVLM")
+    important: float | str = 0.5
 
     def __post_init__(self) -> None:
         self._normalise(important=share("important", self.important, allow_zero=True))
@@ -47,9 +59,9 @@ class VisPruner(TokenMethod):
 
 
 def _thinned(lists: Tensor, likeness: Tensor, lengths: Tensor, wanted: Tensor) -> Tensor:
-    """Each tile's list, once it is as short as wanted. All tiles take each round together.
+    """Remove duplicates from each tile's list until it is as short as wanted, for all tiles together.
 
-    Lists are padded with the last number of `likeness`, which is like nothing. Their lengths are on the host.
+    Lists are padded with the last index of `likeness`, which resembles no token. `lengths` is on the host.
     """
     tiles = torch.arange(len(lists), device=lists.device)[:, None, None]
     padding = lists.new_full((len(lists), 1), likeness.shape[1] - 1)

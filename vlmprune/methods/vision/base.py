@@ -14,7 +14,7 @@ from torch import Tensor
 from vlmprune.devices import upload
 from vlmprune.methods.base import Method
 
-BLOCK_VALUES = 2**25  # of pixels, that an accelerator examines at a time
+BLOCK_VALUES = 2**25  # pixel values that an accelerator examines at a time
 
 
 @dataclass(frozen=True)
@@ -77,10 +77,32 @@ class Groups:
 
 @dataclass(frozen=True, kw_only=True)
 class VisionMethod(Method, ABC):
+    """The base class of vision methods, which reduce the work of the image encoder.
+
+    They work on the stock processor's output and ignore the question. They need the pixels, so they refuse
+    image features that were encoded in advance. Which of them a model takes depends on its encoder:
+
+    - A *tiled* encoder takes a batch of equal squares. It takes `ink`, `pixelprune` and `tome`, and also
+      `tiles` if the processor splits an image into tiles and a thumbnail.
+    - A *variable-resolution* encoder takes each image whole. It takes `ink` and `pixelprune`.
+
+    A *block* is the square of pixels that becomes one image token. A dropped block enters neither the
+    encoder's layers nor the decoder. The other blocks keep their positions in both, so the result is that of
+    the stock model with those patches masked and those tokens removed. Every image keeps at least one block,
+    and the prompt's last token is always kept. Video frames that share a token are judged together, but a
+    frame is never compared with an earlier one, as it is in `evs`.
+
+    A token that was merged from several patches counts in attention as all of them, and is copied back to
+    each of them before the projector.
+
+    On an accelerator, the choices are made on the device. The host reads from it at most three times, or four
+    with `resolution="auto"`, however many layers and images there are.
+    """
+
     stage, reads_question = "vision", False
     needs_tiles: ClassVar[bool] = False
     reads_keys: ClassVar[bool] = False
-    # Where `dropped` is asked: before a packed encoder, which takes no other method, and before a tiled one.
+    # Whether `dropped` is called before a variable-resolution encoder, and before a tiled one.
     drops_in_whole_images: ClassVar[bool] = False
     drops_in_tiles: ClassVar[bool] = False
 
@@ -94,7 +116,7 @@ class VisionMethod(Method, ABC):
 
     @property
     def retiles(self) -> bool:
-        """Whether `tiles_needed` is asked."""
+        """Whether `tiles_needed` is to be called."""
         return False
 
     def tiles_needed(self, tiles: Tensor) -> Tensor:
@@ -113,9 +135,9 @@ class VisionMethod(Method, ABC):
         return None
 
     def shortfall(self, share: float) -> str | None:
-        """A note, if leaving the encoder this share of its work is not what was asked for."""
+        """A note for the report, if the encoder did this share of its work and less was asked for."""
         return None
 
     @abstractmethod
     def why_idle(self) -> str:
-        """For a request in which it saved nothing."""
+        """The reason that a report gives when the method saved nothing."""

@@ -1,4 +1,4 @@
-"""What pixels say of an image. Contrasts are shares of the image's own range, so faint print counts.
+"""Finding blank areas and printed text. Contrast is relative to the image's range, so faint text counts.
 
 Pixels are [images, tiles, channels, height, width], and nothing here reads a value back from their device.
 """

@@ -16,7 +16,7 @@ def pooled(values: Tensor, weights: Tensor, groups: Tensor, count: int) -> tuple
 
 
 def numbered(targets: Tensor) -> Tensor:
-    """Groups, numbered in order, from the token that each joins. One that stays names itself."""
+    """Number the groups in order, given the token that each token joins. An unmerged one joins itself."""
     stays = targets == torch.arange(targets.shape[1], device=targets.device)
     return (stays.cumsum(dim=1) - 1).gather(1, targets)
 

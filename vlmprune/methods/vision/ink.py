@@ -1,4 +1,4 @@
-"""Spending the encoder by content."""
+"""Our own vision method, which saves the encoder's work on blank areas."""
 
 from dataclasses import dataclass
 
@@ -7,7 +7,6 @@ from torch import Tensor
 from torch.nn.functional import max_pool2d, pad
 
 from vlmprune.devices import upload
-from vlmprune.methods.base import option
 from vlmprune.methods.vision.base import Groups, Patches
 from vlmprune.methods.vision.content import unevenness, value_range
 from vlmprune.methods.vision.grouping import best_pairs, numbered, pooled
@@ -18,18 +17,53 @@ from vlmprune.methods.vision.tiles import Tiles
 from vlmprune.plan.options import choice, share
 
 BLANK = 0.05  # a standard deviation of normalised pixels; less in a faint image
-BESIDE_INK = 4.0  # the weight of a blank patch that touches a marked one, whose text it comes to carry
+BESIDE_INK = 4.0  # the weight of a blank patch beside a non-blank one, whose text the encoder stores in it
 ROUND = 0.2  # the share of tokens that merge at a time
 
 
 @dataclass(frozen=True, kw_only=True)
 class Ink(Tiles):
-    """Spend the encoder on what is marked: blank tiles and patches are skipped, merged or dropped."""
+    """Skip, merge or drop the blank parts of an image, so that the encoder works mostly on its content.
+
+    The saving depends on the image, and a full page of small text saves little. This method is our own.
+
+    **In a tiled encoder** it skips tiles as `tiles` does, and then merges blank patches before the first
+    layer. They are merged and not dropped, because an encoder can store the text that it has read in them.
+
+    **In a variable-resolution encoder** it drops each block (the pixels of one token) that is blank and has
+    only blank neighbours. Unlike `pixelprune`, this also works on scans, where no two blocks are equal.
+    `photo_tiles` has no effect there.
+
+    - Pixels are averaged in cells of 4 by 4. A block has content if four cells differ from its mean by 4% of
+      the image's range (or by more on grainy paper), or if one cell differs by 25%. Dust and shading count as
+      blank, **and so does a very faint grid line**.
+    - The margins around content count towards `blank`, and evenly spaced blocks make up the rest.
+    - A photograph loses only areas that are perfectly flat, such as a border. Faint text on very noisy paper
+      can be mistaken for a photograph.
+
+    **With `resolution="auto"`** it measures the printed text, and redraws the image on the fewest tiles that
+    leave small lines 5 pixels high and dense strokes 7 pixels apart. An image keeps its thumbnail and at
+    least two tiles. Photographs are not redrawn, and text that is turned on its side is not measured. The
+    smaller image takes the upper left tiles of the prompt, and the others are skipped, so this works only on
+    models whose prompts name each tile's place. Reports and overlays still show where each token came from.
+    **Do not use it if the answer gives positions**: granite-docling then places its boxes too high on the
+    page, and can omit a sentence.
+
+    Args:
+        blank: The share of blank patches that the encoder still works on. At 1.0, none is merged or dropped.
+        resolution: `"auto"` redraws an image on fewer tiles if its text is large enough. `None` keeps the
+            processor's resolution.
+
+    Example:
+        ```python
+        prune(model, "ink", blank=0.2, photo_tiles=0.25)
+        ```
+    """
 
     sized_by, needs_tiles, drops_in_whole_images = "blank", False, True
 
-    blank: float | str = option(0.35, "encoder tokens for each blank patch")
-    resolution: str | None = option(None, "auto draws an image on fewer tiles if its print is large enough")
+    blank: float | str = 0.35
+    resolution: str | None = None
 
     def __post_init__(self) -> None:
         self._normalise(blank=share("blank", self.blank))

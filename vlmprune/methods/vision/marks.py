@@ -1,6 +1,6 @@
-"""Which blocks of a whole image hold marks, as opposed to paper with its grain, dust and shading.
+"""Finding the blocks of an image that have content, as opposed to paper with grain, dust and shading.
 
-Contrasts are shares of the image's own range, and nothing here reads a value back from its device.
+Contrast is relative to the image's own range, and nothing here reads a value back from its device.
 """
 
 from math import gcd
@@ -12,18 +12,18 @@ from torch.nn.functional import avg_pool2d, pad
 from vlmprune.methods.vision.content import CONTRASTY, print_evidence
 
 CELL = 4  # pixels along a side that are averaged, so that grain fades
-# A mark is several cells that stand out from their block, or one that does so boldly. Dust is neither.
+# A block has content if several cells differ faintly from its mean, or one strongly. Dust does neither.
 FAINT, LEAST_CELLS, BOLD = 0.04, 4, 0.25
 ABOVE_GRAIN = 6  # on noisy paper a faint cell must also be this many times the typical step between cells
 FLAT = 0.002  # half a level in 255: a photograph loses only what varies less
-LEAST_RANGE = 0.01  # or the rounding in a plain image would stand out
+LEAST_RANGE = 0.01  # otherwise rounding errors in a plain image would count as content
 LEAST_ONE_SIDEDNESS = 0.65  # photographs are mostly below 0.6, and charts and pages above 0.75
 
 
 def marked_blocks(pixels: Tensor, size: int) -> Tensor:
     """[images, rows, columns] from [images, planes, height, width], for blocks of `size` by `size` pixels."""
     step = gcd(size, CELL)
-    # A block takes in the rim of the next, or an edge that runs between two would be in neither.
+    # Each block overlaps the next by one cell, so that an edge between two blocks is not missed.
     cells, side = pad(avg_pool2d(pixels.float(), step), (0, 1, 0, 1), mode="replicate"), size // step
     blocks = cells.unfold(2, side + 1, side).unfold(3, side + 1, side).flatten(4)
     widest = (
@@ -43,7 +43,7 @@ def marked_blocks(pixels: Tensor, size: int) -> Tensor:
 
 
 def _grain(cells: Tensor) -> Tensor:
-    """[images, 1, 1]. The lesser of the steps across and down is the paper's even where print is dense."""
+    """[images, 1, 1]: the paper's noise. The smaller of the steps across and down ignores most strokes."""
     own = cells[..., :-1:3, :-1:3]
     steps = (cells[..., :-1:3, 1::3] - own).abs().minimum((cells[..., 1::3, :-1:3] - own).abs())
     return steps.flatten(1).median(dim=1).values[:, None, None]

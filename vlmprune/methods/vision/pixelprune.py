@@ -7,7 +7,6 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from vlmprune.devices import upload
-from vlmprune.methods.base import option
 from vlmprune.methods.vision.base import VisionMethod
 from vlmprune.methods.vision.content import value_range
 from vlmprune.methods.vision.thinning import share_of, thinned
@@ -16,12 +15,30 @@ from vlmprune.plan.options import fraction_below_one, share
 
 @dataclass(frozen=True, kw_only=True)
 class PixelPrune(VisionMethod):
-    """Before the encoder, drop each token whose pixels repeat its neighbour's (arXiv:2604.00886)."""
+    """Before the encoder, drop each token whose pixels repeat those of its neighbour.
+
+    Paper: [PixelPrune, arXiv:2604.00886](https://arxiv.org/abs/2604.00886).
+
+    Each block (the pixels of one token) is predicted from the block to its left. The block above is used
+    instead in the first column, and wherever the upper left block equals the left one but not the one above.
+    A block that equals its prediction is dropped. It is meant for rendered pages and screenshots, and finds
+    almost nothing in a photograph or a noisy scan.
+
+    In a tiled encoder it works within each tile and thumbnail. It does not change tiles whose tokens are
+    resampled and therefore share patches.
+
+    Args:
+        tolerance: The largest error allowed in a pixel, as a share of the image's range of values. At 0,
+            blocks must be equal. Later blocks are compared with a dropped block's prediction, so errors
+            cannot add up.
+        repeats: The share of the repeating blocks to keep, evenly spaced. This option is our addition, and 0
+            is the published method.
+    """
 
     sized_by, drops_in_whole_images, drops_in_tiles = "repeats", True, True
 
-    tolerance: float | str = option(0.0, "the greatest error of a pixel, as a share of the image's range")
-    repeats: float | str = option(0.0, "the share of the repeating blocks to keep, evenly spaced")
+    tolerance: float | str = 0.0
+    repeats: float | str = 0.0
 
     def __post_init__(self) -> None:
         self._normalise(

@@ -1,4 +1,4 @@
-"""How much of an image is print, from one view of the whole of it."""
+"""Measuring how much of an image is printed text, from one downscaled copy of it."""
 
 from torch import Tensor
 
@@ -6,9 +6,9 @@ from vlmprune.devices import average_pool
 from vlmprune.methods.vision.content import brightness, fine_detail, holds_print
 
 SIDE = 384  # pixels. Every view is brought to this, so that one set of constants serves all families
-CELL, INK = 12, 0.1  # a cell holds print if its pixels span this share of the image's range
+CELL, INK = 12, 0.1  # a cell holds text if its pixels span this share of the image's range
 FULL_OF_PRINT = 0.12  # the least share of such cells in a page or a receipt
-FOR_PRINT = 'kivi, ink, or novel with keep="auto"'  # the plans that keep it
+FOR_PRINT = 'kivi, ink, or novel with keep="auto"'  # the plans that keep printed text
 
 
 def printed_share(pixels: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""How few tiles an image's print needs. Nothing here reads a value back from its device."""
+"""Finding the fewest tiles on which an image's text stays legible, with no read from the device."""
 
 import torch
 from torch import Tensor
@@ -9,10 +9,10 @@ from vlmprune.methods.vision.content import CONTRASTY, brightness, fine_detail, 
 STRIP = 64  # pixels of a row in which strokes are counted
 NEAR = 9  # rows above and below that give a row its contrast
 GRAIN = 0.03  # a step between pixels below this share of the contrast is no edge
-LINE_STROKES, LINE_ROWS = 2.5, 4  # the least of each in a line of print; fewer rows are a dotted rule
-DENSEST_ROWS = 24  # set the pitch, so that a stray pattern does not
+LINE_STROKES, LINE_ROWS = 2.5, 4  # the minimum of each in a line of text; fewer rows are a dotted rule
+DENSEST_ROWS = 24  # this many rows decide the pitch, so that one stray pattern cannot
 SMALL_PRINT = 0.2  # the quantile of the rows' line heights that must stay legible
-# A height lies between these multiples of the pitch: large print makes broken lines, and can outnumber small.
+# The height is clamped to these multiples of the pitch, because large text distorts its measurement.
 HEIGHT_TO_PITCH = 0.6, 1.5
 LEGIBLE = 5.0, 7.0  # the height and the pitch, in pixels, that must be left
 
@@ -39,7 +39,7 @@ def legible_mosaics(tiles: Tensor) -> Tensor:
 def print_size(pictures: Tensor) -> Tensor:
     """[images, 2] from [images, channels, height, width]: the height of small print, and its strokes' pitch.
 
-    Both are in pixels, and err low. Print that is too large to make lines gets the largest size that does.
+    Both are in pixels, and tend to be too low. Text that is too large to measure gets the largest size.
     """
     grey = brightness(pictures[:, None])[:, 0]
     strips = pad(grey, (0, -grey.shape[2] % STRIP), mode="replicate").unflatten(2, (-1, STRIP))

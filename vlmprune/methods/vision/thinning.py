@@ -1,4 +1,4 @@
-"""Sparing an even share of the blocks that could go. Masks are [..., rows, columns]."""
+"""Keeping an evenly spaced share of the blocks that could be dropped. Masks are [..., rows, columns]."""
 
 from torch import Tensor
 

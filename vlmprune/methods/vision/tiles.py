@@ -5,7 +5,6 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from vlmprune.methods.base import option
 from vlmprune.methods.vision.base import TileBatch, VisionMethod
 from vlmprune.methods.vision.content import brightness, fine_detail, holds_print, is_marked
 from vlmprune.plan.options import share
@@ -13,13 +12,25 @@ from vlmprune.plan.options import share
 
 @dataclass(frozen=True, kw_only=True)
 class Tiles(VisionMethod):
-    """Do not encode blank tiles, nor those of a photograph, for which the thumbnail will do."""
+    """Skip the tiles that are blank, and those of a photograph, whose thumbnail is usually enough.
+
+    The tokens of a skipped tile never reach the decoder. A tile is blank if nothing in it stands out by 7% of
+    the image's range of values. An image that holds printed text keeps every tile that is not blank.
+
+    Printed text is recognised from the pixels, as strokes on a plain background or a few very sharp ones. A
+    small amount of text in or beside a photograph can be missed, and the model then reads it from the
+    thumbnail alone. `photo_tiles=1.0` prevents that.
+
+    It needs a model whose processor makes tiles and a thumbnail. This method is our own.
+
+    Args:
+        photo_tiles: The share of a photograph's tiles to encode, starting with the most detailed. At 0, only
+            its thumbnail is encoded.
+    """
 
     sized_by, needs_tiles = "photo_tiles", True
 
-    photo_tiles: float | str = option(
-        0.0, "the share of a photograph's tiles to encode, the most detailed first"
-    )
+    photo_tiles: float | str = 0.0
 
     def __post_init__(self) -> None:
         self._normalise(photo_tiles=share("photo_tiles", self.photo_tiles, allow_zero=True))

@@ -7,7 +7,6 @@ from functools import lru_cache
 import torch
 from torch.nn.functional import normalize, pad
 
-from vlmprune.methods.base import option
 from vlmprune.methods.vision.base import Groups, Patches, VisionMethod
 from vlmprune.methods.vision.grouping import best_pairs, numbered
 from vlmprune.plan.options import share
@@ -17,11 +16,21 @@ CLASS_TOKEN_LEEWAY = 0.03
 
 @dataclass(frozen=True, kw_only=True)
 class ToMe(VisionMethod):
-    """Between the encoder's layers, merge the patches whose keys are most alike (arXiv:2210.09461)."""
+    """Between the encoder's layers, merge the patches whose keys are most alike.
+
+    Paper: [Token Merging, arXiv:2210.09461](https://arxiv.org/abs/2210.09461).
+
+    The same number of pairs is merged before each layer but the first. The decoder still gets every image
+    token. It needs a tiled encoder. It follows the paper, and has not been compared with the authors' code.
+
+    Args:
+        patches: The share of patches that the encoder's layers work on, on average. At most half can merge at
+            a time, and the report says so if that cannot reach this share.
+    """
 
     sized_by, reads_keys = "patches", True
 
-    patches: float | str = option(0.7, "the share of patches that the encoder's layers work on, on average")
+    patches: float | str = 0.7
 
     def __post_init__(self) -> None:
         self._normalise(patches=share("patches", self.patches))

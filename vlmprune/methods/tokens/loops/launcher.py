@@ -1,4 +1,4 @@
-"""Whether Triton serves a tensor, and the launch of a kernel. Triton is imported on no other path."""
+"""Deciding whether to use Triton, and launching its kernels. No other path imports Triton."""
 
 from functools import cache
 from importlib import import_module

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from vlmprune.devices import upload
 
-SPENT = 1e-6  # a variance, where the greatest is 1
+SPENT = 1e-6  # a remaining variance below this counts as zero; the greatest is 1
 FIRST = 3.0  # lifts the gain of a group's first choice above any cosine
 
 Choices = tuple[Tensor, Tensor]
