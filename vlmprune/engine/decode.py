@@ -57,8 +57,10 @@ class DecodeStep:
         compiles = request.compiled_step is not None and expects_more and allows_shortcuts(decoder, inputs)
         compiles = compiles and all(layer.can_compile for layer in layers)
         self.workspace = Workspace.borrow(decoder, self) if compiles else None
-        # Drafts change the rounding anyway. In 16 bits that can change a token, so other steps keep stock's.
-        rounds_freely = request.speculation is not None and inputs["inputs_embeds"].dtype == torch.float32
+        # Drafts and batching change the rounding anyway. In 16 bits that can change a token, so steps in 16
+        # bits keep stock's rounding where they can.
+        is_float32 = inputs["inputs_embeds"].dtype == torch.float32
+        rounds_freely = is_float32 and (request.speculation is not None or request.joint is not None)
         matches_stock = not (state.has_lost or rounds_freely or all(layer.is_full for layer in layers))
         attention = StepAttention.of(decoder.config._attn_implementation, matches_stock, compiles)
         decoding = Decoding(attention, self.workspace, expects_more and not request.reorders_rows)
@@ -90,11 +92,8 @@ class DecodeStep:
         """Write each row's new tokens after those that it has kept, and return the decoder's output."""
         if request.speculation is not None and not request.is_drafting:  # drafting has just been given up
             self.take_back([self.state.unflushed] * len(self.written))
-        embeds, firsts = inputs["inputs_embeds"], self.written
-        count, reach = embeds.shape[1], max(firsts) + embeds.shape[1]
-        self.written = [first + count for first in firsts]
-        for group in self.groups:
-            group.reserve(reach)
+        embeds = inputs["inputs_embeds"]
+        new = self.place(request.family.decoder, cache, embeds.shape[1], embeds.device)
         if self.offsets is not None and request.compiled_step is not None:
             output = run_compiled(
                 request.compiled_step, self._compiled, request.family.decoder, stock, inputs
@@ -103,15 +102,21 @@ class DecodeStep:
                 group.check()
             output[CACHE_KEYWORD], request.has_compiled = cache, True
             return output
+        cache.writer = self
+        return self._forward(stock, stock_inputs(inputs, cache, self), new)
+
+    def place(self, decoder: Any, cache: PrunedCache, count: int, device: torch.device) -> NewTokens:
+        """Make room for `count` more tokens in each row, and say where they go."""
+        firsts, reach = self.written, max(self.written) + count
+        self.written = [first + count for first in firsts]
+        for group in self.groups:
+            group.reserve(reach)
         if count > 1 and cache.recurrent_layers:
-            self.rewind = Rewind(cache.recurrent_layers, request.family.decoder, firsts[0], count)
+            self.rewind = Rewind(cache.recurrent_layers, decoder, firsts[0], count)
         first, offsets = firsts[0] if min(firsts) == max(firsts) else None, None
         if first is None or count > 1:
-            offsets = upload(torch.tensor(firsts)[:, None] + torch.arange(count), embeds.device)
-        cache.writer = self
-        return self._forward(
-            stock, stock_inputs(inputs, cache, self), NewTokens(count, first, offsets, reach)
-        )
+            offsets = upload(torch.tensor(firsts)[:, None] + torch.arange(count), device)
+        return NewTokens(count, first, offsets, reach)
 
     def _compiled(self, stock: Stock, inputs: Mapping[str, Any]) -> Tensor:
         assert self.offsets is not None
@@ -123,12 +128,18 @@ class DecodeStep:
         return hidden
 
     def _forward(self, stock: Stock, inputs: dict[str, Any], new: NewTokens) -> Any:
+        self.begin(new)
+        output = stock(**inputs)
+        self.end()
+        return output
+
+    def begin(self, new: NewTokens) -> None:
         for group in self.groups:
             group.begin_step(new)
-        output = stock(**inputs)
+
+    def end(self) -> None:
         for group in self.groups:
             group.end_step()
-        return output
 
     def take_back(self, kept: Sequence[int]) -> None:
         """Forget all but the first `kept` tokens that each row has gained.

@@ -21,6 +21,8 @@ def decoder_forward(
     request: Request, arguments: Mapping[str, Any], inputs: dict[str, Any], stock: Stock
 ) -> Any:
     """`arguments` are what the model was called with, and `inputs` what it passed to its `stock` decoder."""
+    if request.joint is not None:  # see joint.py
+        return request.joint.run(request, inputs, stock)
     cache = given_cache(inputs)
     if request.is_drafting:  # see speculative.py
         return decode(request, cache, inputs, stock, expects_more=True)

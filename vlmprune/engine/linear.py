@@ -39,12 +39,15 @@ class FastLinears:
     def prepare(self, tokens: int) -> bool:
         """Call this before a pass of so many tokens. It returns True if passes get faster from now on."""
         self._wide_passes += tokens > 1
-        is_due = self._wide_passes > PASSES_BEFORE_COPY and not self._is_copied
-        if is_due and 0 < sum(x.nbytes for x in self._weights.values()) <= MOST_COPIED_BYTES:
+        return self._wide_passes > PASSES_BEFORE_COPY and not self._is_copied and self.copy_weights()
+
+    def copy_weights(self) -> bool:
+        """Copy them into oneDNN's layout, unless they are too large. It returns whether they were copied."""
+        if 0 < sum(x.nbytes for x in self._weights.values()) <= MOST_COPIED_BYTES:
             reorder = torch.ops.mkldnn._reorder_linear_weight
             self._weights = {module: reorder(x, TYPICAL_ROWS) for module, x in self._weights.items()}
             self._is_copied = True
-        return is_due and self._is_copied
+        return self._is_copied
 
     @contextmanager
     def serving(self, tokens: int) -> Iterator[None]:

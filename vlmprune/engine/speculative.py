@@ -169,17 +169,28 @@ class Speculation:
             room = min(room, self.limit - len(row.answer) - kept)
         if ahead and (room < 1 or not self.ends.isdisjoint(ahead)):
             return Feed([], [])
-        most = max(
-            0, min(room, max(USUAL_WIDTH, 8 * (row.drafter.copied_tokens - 16)), until_flush - kept) - 1
-        )
-        forced = [] if self.forced is None else list(self.forced(number, row.answer))[:most]
-        tokens, chances = row.drafter.draft([*ahead, *forced], most - len(forced))
-        tokens, chances = forced + tokens, [1.0] * len(forced) + chances
-        # A tokenizer may know more tokens than the model has embeddings for.
-        count = next(
-            (i for i, x in enumerate(tokens) if x in self.ends or x >= self.vocabulary_size), len(tokens)
-        )
-        return Feed([(ahead or row.answer)[-1], *tokens[:count]], chances[:count])
+        forced = [] if self.forced is None else self.forced(number, row.answer)
+        room = min(room, until_flush - kept)
+        tokens, chances = drafts_after(row.drafter, ahead, forced, room, self.ends, self.vocabulary_size)
+        return Feed([(ahead or row.answer)[-1], *tokens], chances)
+
+
+def drafts_after(
+    drafter: Drafter,
+    ahead: Sequence[int],
+    forced: Sequence[int],
+    room: int,
+    ends: Collection[int | None],
+    vocabulary_size: int,
+) -> tuple[list[int], list[float]]:
+    """Drafts and their chances, for a pass with `room` for so many tokens, the known one included."""
+    most = max(0, min(room, max(USUAL_WIDTH, 8 * (drafter.copied_tokens - 16))) - 1)
+    forced = list(forced)[:most]
+    tokens, chances = drafter.draft([*ahead, *forced], most - len(forced))
+    tokens, chances = forced + tokens, [1.0] * len(forced) + chances
+    # A tokenizer may know more tokens than the model has embeddings for.
+    count = next((i for i, x in enumerate(tokens) if x in ends or x >= vocabulary_size), len(tokens))
+    return tokens[:count], chances[:count]
 
 
 def _with_tokens(inputs: Mapping[str, Any], ids: list[list[int]], leads: list[int]) -> dict[str, Any]:

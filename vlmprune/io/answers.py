@@ -50,27 +50,35 @@ class Decoder:
         added, template = tokenizer.added_tokens_decoder, str(processor.chat_template)
         known = {x.content for x in added.values()}
         pairs = (pair for pair in REASONING_MARKERS if pair[1] in known or pair[1] in template)
-        self._markers: tuple[str, ...] = next(pairs, ())
-        special = {i: x.content for i, x in added.items() if x.special and x.content not in self._markers}
+        self.markers: tuple[str, ...] = next(pairs, ())
+        special = {i: x.content for i, x in added.items() if x.special and x.content not in self.markers}
         roles = {str(x) for x in tokenizer.special_tokens_map.values() if not isinstance(x, list)}
         controls = {i for i, text in special.items() if text in roles or text in template} | set(self.ends)
         self.has_markup = any(text.startswith("</") for i, text in special.items() if i not in controls)
         self.keeps_tags = self.has_markup if keeps_tags is None else keeps_tags
-        self._hidden = controls if self.keeps_tags else controls | special.keys()
+        self.hidden = controls if self.keeps_tags else controls | special.keys()
 
     def text(self, tokens: Any) -> str:
         """Of the new tokens, as a list or a tensor. The chat's own control tokens are always left out."""
-        kept = [i for i in _as_list(tokens)[: self.length(tokens)] if i not in self._hidden]
-        return str(self.processor.decode(kept, skip_special_tokens=False)).strip()
+        return self.spelled(
+            [i for i in _as_list(tokens)[: self.length(tokens)] if i not in self.hidden]
+        ).strip()
+
+    def spelled(self, tokens: Sequence[int]) -> str:
+        """The text of all these tokens, special or not."""
+        return str(self.processor.decode(tokens, skip_special_tokens=False))
+
+    def opens_reasoning(self, prompt: Any) -> bool:
+        """Whether the chat template has opened the reasoning at the end of this prompt."""
+        return bool(self.markers) and self.spelled(prompt[-PROMPT_TAIL:]).rstrip().endswith(self.markers[0])
 
     def split(self, tokens: Any, prompt: Any) -> tuple[str, str]:
         """The reasoning and the answer. The reasoning may have been opened at the end of the `prompt`."""
         text = self.text(tokens)
-        if not self._markers:
+        if not self.markers:
             return "", text
-        opening, closing = self._markers
-        is_open = self.processor.decode(prompt[-PROMPT_TAIL:]).rstrip().endswith(opening)
-        if not is_open and not text.startswith(opening):
+        opening, closing = self.markers
+        if not self.opens_reasoning(prompt) and not text.startswith(opening):
             return "", text
         reasoning, _, answer = text.removeprefix(opening).partition(closing)
         return reasoning.strip(), answer.strip()

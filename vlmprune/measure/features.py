@@ -106,22 +106,23 @@ def replaying(model: Any, encoded: Sequence[tuple[Visual, Encoded]]) -> Iterator
     with ExitStack() as undo:
         for modality in {visual.modality for visual, _ in encoded}:
             name, own = f"get_{modality}_features", [x for x in encoded if x[0].modality == modality]
-            setattr(model.base_model, name, _replay(getattr(model.base_model, name), own))
+            setattr(model.base_model, name, replay(getattr(model.base_model, name), own))
             undo.callback(delattr, model.base_model, name)
         yield
 
 
-def _replay(encoder: Callable[..., Any], encoded: list[tuple[Visual, Encoded]]) -> Callable[..., Any]:
+def replay(encoder: Callable[..., Any], encoded: list[tuple[Visual, Encoded]]) -> Callable[..., Any]:
+    """A stand-in for the `encoder` that returns these features."""
     size = encoded[0][0].request_size
     # A model may read more fields of its own output class, which are then None.
     kinds = [x for x in get_args(signature(encoder).return_annotation) if isinstance(x, type)]
     kind = next((x for x in kinds if issubclass(x, BaseModelOutputWithPooling)), BaseModelOutputWithPooling)
 
     @wraps(encoder)  # generate reads its signature
-    def replay(*args: Any, **kwargs: Any) -> Any:
+    def replayed(*args: Any, **kwargs: Any) -> Any:
         pixels = max((x for x in (*args, *kwargs.values()) if isinstance(x, Tensor)), key=Tensor.numel)
-        # Beams, and a batch of one request, repeat the pixels.
-        repeated = [x for _, x in encoded * (pixels.numel() // size)]
+        # Beams, and a batch of one request, repeat the pixels. A cache that holds some images leaves fewer.
+        repeated = [x for _, x in encoded * max(1, pixels.numel() // size)]
         columns = zip(*(x.features for x in repeated), strict=True)
         first, *deepstack = map(_joined, columns)
         output = kind(pooler_output=first)
@@ -130,7 +131,7 @@ def _replay(encoder: Callable[..., Any], encoded: list[tuple[Visual, Encoded]]) 
             output.deepstack_features = deepstack
         return output
 
-    return replay
+    return replayed
 
 
 def _joined(parts: Sequence[Any]) -> Features:

@@ -5,8 +5,9 @@ the state and shifts the convolution. So where padding follows a token, rows run
 """
 
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,9 +17,16 @@ from vlmprune.engine.compat import RECURRENT_CACHE_KEYWORD
 from vlmprune.engine.kv.keyless import RecurrentLayer, stock_cache
 
 
-@contextmanager
-def without_padding(module: nn.Module, layer: RecurrentLayer, present: Tensor) -> Iterator[None]:
+def without_padding(
+    module: nn.Module, layer: RecurrentLayer, present: Tensor
+) -> AbstractContextManager[None]:
     """For one call of `module`, whose input is `present`, [batch, tokens] on the CPU."""
+    return replacing_call(module, partial(_by_length, module, layer, present))
+
+
+@contextmanager
+def replacing_call(module: nn.Module, run: Callable[[Tensor, dict[str, Any]], Tensor]) -> Iterator[None]:
+    """Within this, a call of the recurrent `module` gives what `run` makes of its arguments."""
     thread, outputs = threading.get_ident(), list[Tensor]()  # other requests run through the same module
 
     def on_input(module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -26,7 +34,7 @@ def without_padding(module: nn.Module, layer: RecurrentLayer, present: Tensor) -
             return None
         hidden = kwargs.pop("hidden_states") if not args else args[0]
         kwargs = {**kwargs, "attention_mask": None}
-        outputs.append(_by_length(module, layer, present, hidden, kwargs))
+        outputs.append(run(hidden, kwargs))
         # A hook cannot skip the call, so it gets one token and no cache.
         return (hidden[:1, :1],), {**kwargs, RECURRENT_CACHE_KEYWORD: None}
 

@@ -24,11 +24,9 @@ def prepare_drafts(
     owners = [x for x in inputs.get("logits_processor") or () if hasattr(x, "forced_tokens")]
     if request.prompt is None or (given is None and not owners and request.plan.exact is None):
         return
-    size = min(
-        family.model.get_input_embeddings().weight.shape[0], family.config.get_text_config().vocab_size
-    )
+    size = family.vocabulary_size
     predictions = read_predictions(given, len(request.prompt.ids), size, family.tokenizer is not None)
-    if (obstacle := _obstacle(request, state, setting)) is not None:
+    if (obstacle := draft_obstacle(request, state, setting)) is not None:
         if any(predictions):
             request.draft_note = (
                 f"the prediction was not used, and tokens were decoded one at a time: {obstacle}"
@@ -49,9 +47,8 @@ def prepare_drafts(
     )
 
 
-def _obstacle(request: Request, state: BatchState, setting: Callable[[str], Any]) -> str | None:
+def draft_obstacle(request: Request, state: BatchState, setting: Callable[[str], Any]) -> str | None:
     plan, decoder = request.plan, request.family.decoder
-    rope = getattr(getattr(decoder, "rotary_emb", None), "rope_type", None)
     obstacles = {
         'the plan evicts at each step, which decode="grow" avoids': plan.evicts_while_decoding,
         "the plan renumbers positions": plan.renumbers,
@@ -65,10 +62,15 @@ def _obstacle(request: Request, state: BatchState, setting: Callable[[str], Any]
         "the call asks for each step's attentions or hidden states": setting("output_attentions")
         or setting("output_hidden_states"),
         "the model is in training mode": decoder.training,
-        "the model rescales its rotary positions by the length of a pass": rope in ("dynamic", "longrope"),
-        "8-bit layers round the tokens of a pass together": rounds_tokens_together(decoder),
     }
-    return next((cause for cause, applies in obstacles.items() if applies), None)
+    return next((cause for cause, applies in obstacles.items() if applies), None) or mixes_tokens(decoder)
+
+
+def mixes_tokens(decoder: Any) -> str | None:
+    """Why a token's result depends on the other tokens in its pass, if it does."""
+    if getattr(getattr(decoder, "rotary_emb", None), "rope_type", None) in ("dynamic", "longrope"):
+        return "the model rescales its rotary positions by the length of a pass"
+    return "8-bit layers round the tokens of a pass together" if rounds_tokens_together(decoder) else None
 
 
 def with_drafts(request: Request, report: Report) -> Report:

@@ -221,7 +221,7 @@ class Hooks(Attachment):
         if request is None or arguments is None:
             return original(**inputs)
         output = decoder_forward(request, arguments, inputs, original)
-        if not request.is_drafting:
+        if not request.is_drafting and request.joint is None:
             history.record(request, arguments, inputs.get("inputs_embeds"), output.get(CACHE_KEYWORD))
         return output if inputs.get("return_dict", True) else output.to_tuple()
 

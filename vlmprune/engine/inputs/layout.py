@@ -117,9 +117,7 @@ def mrope_positions(
         own = family.rope_positions(ids, real.to(ids.device), inputs)
     else:
         own = number_tokens(real, [0] * len(real)).clamp_(min=0).expand(3, -1, -1)
-    rows = zip(state.lengths, state.rows, strict=True)
-    firsts = [length + (row.rope_deltas[-1][1] if row.rope_deltas else 0) for length, row in rows]
-    return own + torch.tensor(firsts or [0], device=own.device)[:, None]
+    return own + torch.tensor(state.next_positions or [0], device=own.device)[:, None]
 
 
 def real_tokens(mask: Any, state: BatchState, batch: int, width: int) -> Tensor:

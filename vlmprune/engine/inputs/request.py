@@ -66,6 +66,7 @@ class Request:
     compiled_step: Callable[..., Tensor] | None = None
     speculation: Any = None  # the `Speculation`, if the call drafts
     draft_note: str | None = None  # why its prediction cannot be used
+    joint: Any = None  # the `JointStep`, if its one forward decodes for several caches
     # Left by its forwards:
     encoder_outputs: dict[str, ByRow] = field(default_factory=dict)  # the current one's, by modality
     located: tuple[Tensor, Located] | None = None  # a direct one's ids, and the images among them

@@ -116,6 +116,12 @@ class BatchState:
         return [self.columns - len(row.padding) for row in self.rows]
 
     @property
+    def next_positions(self) -> list[int]:
+        """By row: the rotary position of the next token of text."""
+        rows = zip(self.lengths, self.rows, strict=True)
+        return [length + (row.rope_deltas[-1][1] if row.rope_deltas else 0) for length, row in rows]
+
+    @property
     def has_lost(self) -> bool:
         """Whether a plan has dropped or evicted anything."""
         return self.evicted_at > 0 or any(row.gone for row in self.rows)

@@ -3,8 +3,10 @@
 import base64
 import mimetypes
 import os
+import shutil
 import tempfile
 import time
+import weakref
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -19,7 +21,7 @@ from PIL import Image
 from vlmprune.errors import InputError, collecting_warnings, first_line, warn
 from vlmprune.io.limits import check_context, check_image_count, check_totals
 from vlmprune.io.video import Video
-from vlmprune.io.visuals import VisualFile, extents_of
+from vlmprune.io.visuals import VisualFile, extent_of, extents_of
 
 FETCH_SECONDS = 10  # that a host may stay silent
 ALL_FETCHES_SECONDS = 60
@@ -38,6 +40,27 @@ class Opened(NamedTuple):
     text: str  # the text layers of a PDF's pages, joined
 
 
+class Uploads:
+    """A request's files, in a temporary folder that is removed once they are decoded or dropped."""
+
+    def __init__(self) -> None:
+        self.files: dict[VisualFile, str] = {}  # with their titles
+        self.folder = tempfile.mkdtemp(prefix="vlmprune-serve-")
+        self.remove = weakref.finalize(self, shutil.rmtree, self.folder, ignore_errors=True)
+
+    def decode(self) -> list[Opened]:
+        opened = []
+        try:
+            for file, title in self.files.items():
+                with _naming(file.path, title):
+                    opened.append(Opened(file.decode(), file.text()))
+                # A video's frames may be larger than its header says.
+                check_totals([extent_of(x) for own in opened for x in own.visuals], ADVICE)
+        finally:
+            self.remove()
+        return opened
+
+
 @dataclass(frozen=True)
 class Media:
     most_bytes: int  # of all the attachments of one request
@@ -46,15 +69,14 @@ class Media:
     folder: Path | None = None
 
     def open(self, attachments: Sequence[Attachment], processor: Any, config: Any) -> list[Opened]:
-        """One for each attachment. Nothing is decoded unless their headers are all within the limits."""
-        if not attachments:
-            return []
-        check_image_count(
-            len(attachments), f"the messages hold {len(attachments):,} images or videos", ADVICE
-        )
-        room, deadline = self.most_bytes, time.monotonic() + ALL_FETCHES_SECONDS
-        with tempfile.TemporaryDirectory(prefix="vlmprune-serve-") as scratch:
-            files: list[VisualFile] = []
+        return self.receive(attachments, processor, config).decode()
+
+    def receive(self, attachments: Sequence[Attachment], processor: Any, config: Any) -> Uploads:
+        """Fetch the files and check their headers against the limits. Nothing is decoded yet."""
+        count = len(attachments)
+        check_image_count(count, f"the messages hold {count:,} images or videos", ADVICE)
+        uploads, room, deadline = Uploads(), self.most_bytes, time.monotonic() + ALL_FETCHES_SECONDS
+        try:
             for number, (url, title, is_video) in enumerate(attachments):
                 try:
                     content, suffix = self._content(url, title, room, deadline)
@@ -67,17 +89,16 @@ class Media:
                         f"with {title}, the request's files are larger than the limit of "
                         f"{self.most_bytes:,} bytes: {ADVICE}"
                     )
-                path = Path(scratch, f"upload{number}{'.mp4' if is_video else suffix}")
+                path = Path(uploads.folder, f"upload{number}{'.mp4' if is_video else suffix}")
                 path.write_bytes(content)
                 with _naming(str(path), title):
-                    files.append(VisualFile(str(path), self.frames, advice=ADVICE))
-                check_totals(extents_of(files), ADVICE)
-            check_context(processor, config, extents_of(files))
-            opened = []
-            for file, attachment in zip(files, attachments, strict=True):
-                with _naming(file.path, attachment.title):
-                    opened.append(Opened(file.decode(), file.text()))
-            return opened
+                    uploads.files[VisualFile(str(path), self.frames, advice=ADVICE)] = title
+                check_totals(extents_of([*uploads.files]), ADVICE)
+            check_context(processor, config, extents_of([*uploads.files]))
+        except BaseException:
+            uploads.remove()
+            raise
+        return uploads
 
     def _content(self, url: str, title: str, room: int, deadline: float) -> tuple[bytes, str]:
         """The file's bytes, of which reading stops once they exceed `room`, and a suffix for its name."""

@@ -1,7 +1,6 @@
 """`vlmprune serve`, through the openai client. Every server here is the test's own, on loopback."""
 
-import base64
-import io
+import json
 import random
 import socket
 import sys
@@ -17,35 +16,18 @@ import httpx
 import openai
 import psutil
 import pytest
-from PIL import Image
+from prometheus_client.parser import text_string_to_metric_families
 from support.processors import tiny_processor
+from support.scheduling import data_url, encoded, picture
 from support.server import serving
 from support.tiny import save_checkpoint, tiny_model
 from support.videos import write_video
 
 from vlmprune import last_report, prune
 from vlmprune.apps.cli import main
-from vlmprune.io.answers import Decoder
-from vlmprune.serving.local.auditor import Auditor
 
 pytestmark = [pytest.mark.xdist_group("serve"), pytest.mark.slow]
 PLAN = {"method": "sparsevlm+h2o", "keep": 4, "budget": 14}
-
-
-@cache
-def picture(number):
-    return Image.effect_mandelbrot((300, 200), (-2 + number / 9, -1, 1, 1 - number / 11), 9 + number).convert(
-        "RGB"
-    )
-
-
-def encoded(image, kind="PNG"):
-    image.save(file := io.BytesIO(), kind)
-    return file.getvalue()
-
-
-def data_url(content, kind="image/png"):
-    return f"data:{kind};base64,{base64.b64encode(content).decode()}"
 
 
 def asking(url, text="w1 w2", kind="image_url"):
@@ -113,20 +95,29 @@ def website():
 
 
 MALFORMED = [
-    ({"messages": []}, "one message or more"),
-    ({"messages": [{"content": "w1"}]}, "must have a role"),
-    ({"messages": [{"role": "user", "content": [{"type": "input_audio"}]}]}, "must have a type"),
-    ({"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": 3}]}]}, "image_url.url"),
+    ({"messages": []}, "messages: .*at least 1 item"),
+    ({"messages": [{"content": "w1"}]}, r"messages\[0\].role: Field required"),
+    ({"messages": [{"role": "user", "content": [{"type": "input_audio"}]}]}, "'input_audio'.*does not match"),
+    (
+        {"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": 3}]}]},
+        r"content\[0\].image_url: ",
+    ),
     ({"messages": asking("data:image/png;base64,@@")}, "not valid base64"),
     ({"messages": asking(data_url(encoded(picture(0))[:200]))}, r"messages\[0\].content\[0\]"),
     ({"messages": asking(data_url(b"text"), kind="video_url")}, r"messages\[0\].content\[0\]"),
     ({"messages": [{"role": "user", "content": "<image>"}]}, "remove <image>"),
     ({"messages": [{"role": "user", "content": "w1 " * 3000}]}, "the model's limit"),
     ({"model": "another"}, "pinned to"),
-    ({"max_tokens": 0}, "max_tokens must be"),
-    ({"temperature": "hot"}, "temperature must be"),
-    ({"n": 2}, "does not support n"),
-    ({"stop": [3]}, "stop must be"),
+    ({"max_tokens": 0}, "max_tokens: .*greater than or equal to 1"),
+    ({"temperature": "hot"}, "temperature: .*valid number"),
+    ({"n": 0}, "n: .*greater than or equal to 1"),
+    ({"tool_choice": "required"}, "does not support tools"),
+    ({"logit_bias": {"96": 1}}, "token ids from 0 to 95"),
+    ({"top_logprobs": 2}, "needs logprobs"),
+    ({"response_format": {"type": "json_schema"}}, "json_schema must be given"),
+    ({"extra_body": {"best_of": 2}}, "best_of: this server does not support"),
+    ({"extra_body": {"chat_template_kwargs": {"chat_template": "x"}}}, "reserved"),
+    ({"stop": [3]}, r"stop\[0\]: .*valid string"),
     ({"extra_body": {"generation_config": '{"pruning": {"config": "plan.yaml"}}'}}, "generation_config"),
 ]
 
@@ -271,23 +262,118 @@ def test_audits_wait_for_idle_time_and_change_no_answer(tmp_path):
     assert changed > 0 and expected(0)[0] not in (tmp_path / "log").read_text()
 
 
-def test_a_request_interrupts_an_audit_which_then_starts_again():
-    model, processor, started_audits = prune(tiny_model(), "exact"), tiny_processor(), []
-    inputs = processor(text="user <image> w1 assistant", images=picture(0), return_tensors="pt")
-    answer = model.generate(**inputs, max_new_tokens=5)[0, -5:].tolist()
-    auditor, request = Auditor(model, Decoder(processor, model.generation_config), 1.0), ExitStack()
+def metrics_of(server):
+    families = text_string_to_metric_families(httpx.get(f"{server.address}/metrics").text)
+    return {"".join([x.name, *x.labels.values()]): x.value for family in families for x in family.samples}
 
-    def on_encoder(*_):
-        started_audits.append(1)
-        if len(started_audits) == 1:
-            request.enter_context(auditor.serving())
 
-    model.model.vision_tower.register_forward_pre_hook(on_encoder)
-    auditor.offer("a", {**inputs, "max_new_tokens": 5}, answer)
-    while not started_audits:
-        time.sleep(0.01)
-    time.sleep(0.3)
-    assert auditor.summary()["audited"] == 0
-    request.close()
-    auditor._jobs.join()
-    assert (len(started_audits), auditor.tally.audited, auditor.tally.changed) == (2, 1, 0)
+def wait_until(condition):
+    for _ in range(600):
+        if condition():
+            return
+        time.sleep(0.05)
+    pytest.fail("it did not happen")
+
+
+def test_a_stream_is_the_whole_response_in_pieces_and_ends_with_done(server):
+    messages = asking(data_url(encoded(picture(2))))
+    settings = {"n": 3, "temperature": 1, "seed": 5, "logprobs": True, "top_logprobs": 2, "max_tokens": 30}
+    settings["stop"] = [" ".join(server.ask(messages, **settings).choices[1].message.content.split()[5:8])]
+    whole = server.ask(messages, **settings)
+    with server.client.chat.completions.stream(
+        model=server.name, messages=messages, stream_options={"include_usage": True}, **settings
+    ) as stream:
+        stream.until_done()
+        joined = stream.current_completion_snapshot
+    openai.types.chat.ChatCompletion.model_validate(whole.to_dict())
+    assert [x.finish_reason for x in whole.choices] == ["length", "stop", "length"]
+    assert len(whole.choices[1].message.content.split()) == 5
+    for one, other in zip(whole.choices, joined.choices, strict=True):
+        assert (one.message.content, one.finish_reason) == (other.message.content, other.finish_reason)
+        assert [x.token for x in one.logprobs.content] == [x.token for x in other.logprobs.content]
+    assert whole.usage.completion_tokens == joined.usage.completion_tokens == 68
+    body = {"messages": messages, "stream": True, "max_tokens": 3}
+    *events, last, _ = httpx.post(f"{server.address}/v1/chat/completions", json=body).text.split("\n\n")
+    chunks = [openai.types.chat.ChatCompletionChunk.model_validate_json(x[6:]) for x in events]
+    assert last == "data: [DONE]" and chunks[0].choices[0].delta.role == "assistant"
+    assert all(len(x.choices) == 1 and x.usage is None for x in chunks)
+
+
+@pytest.mark.parametrize(
+    ("body", "message", "field"),
+    [
+        (b"{", "must be a JSON object", None),
+        (b"[]", "must be a JSON object", None),
+        (b"[" * 5000, "must be a JSON object", None),
+        (b"[" + b"0," * 499_999 + b"]", "must be a JSON object", None),
+        (b"," * 500_001, "too long", None),
+        (b'{"messages": [{"role": "user", "content": "\\ud800"}]}', "must be a JSON object", None),
+        (b'{"messages": [{"role": "user", "content": "w1"}], "stream": "false"}', "boolean", "stream"),
+        (b'{"messages": [{"role": "user", "content": "w1"}], "top_p": NaN}', "top_p", "top_p"),
+    ],
+    ids=range(8),
+)
+def test_a_bad_body_gets_an_error_in_openais_shape(server, body, message, field):
+    response = httpx.post(f"{server.address}/v1/chat/completions", content=body)
+    error = openai.types.ErrorObject.model_validate(response.json()["error"])
+    assert response.status_code == 400 and message in error.message and error.param == field
+
+
+@pytest.mark.parametrize("streams", [False, True])
+def test_a_disconnect_stops_the_work(server, streams):
+    before = metrics_of(server)
+    body = {"messages": [{"role": "user", "content": "w1"}], "n": 8, "ignore_eos": True, "stream": streams}
+    content = json.dumps(body).encode()
+    with socket.create_connection(("127.0.0.1", int(server.address.rpartition(":")[2]))) as client:
+        client.sendall(
+            b"POST /v1/chat/completions HTTP/1.1\r\nHost: x\r\nContent-Length: %d\r\n\r\n" % len(content)
+        )
+        client.sendall(content)
+        wait_until(lambda: metrics_of(server)["vlmprune_running_requests"])
+    wait_until(lambda: not metrics_of(server)["vlmprune_running_requests"])
+    after = metrics_of(server)
+    assert after["vlmprune_completion_tokens_total"] == before["vlmprune_completion_tokens_total"]
+    assert after["vlmprune_requests_total499"] == before.get("vlmprune_requests_total499", 0) + 1
+
+
+def test_idle_connections_are_closed_and_block_nobody(server):
+    with ExitStack() as stack:
+        address = "127.0.0.1", int(server.address.rpartition(":")[2])
+        idle = [stack.enter_context(socket.create_connection(address, timeout=60)) for _ in range(300)]
+        idle[0].sendall(b"POST /v1/chat/completions HTTP/1.1\r\nHost:")
+        assert httpx.get(f"{server.address}/health").status_code == 200
+        assert server.ask(asking(data_url(encoded(picture(1))))).choices[0].message.content == expected(1)[0]
+        assert all(x.recv(1) == b"" for x in idle)
+
+
+def test_metrics_count_what_the_usage_says(server):
+    before, messages = metrics_of(server), asking(data_url(encoded(picture(8))))
+    usages = [server.ask(messages).usage for _ in range(2)]
+    gained = {name: value - before.get(name, 0) for name, value in metrics_of(server).items()}
+    assert [x.prompt_tokens_details.cached_tokens for x in usages] == [0, 16]
+    counts = {"cached_tokens_total": 16, "image_tokens_removed_total": 24, "completion_tokens_total": 24}
+    counts |= {"requests_total200": 2, "time_to_first_token_seconds_count": 2, "queue_length": 0}
+    assert {name: gained[f"vlmprune_{name}"] for name in counts} == counts
+
+
+def test_a_full_queue_is_refused_with_a_time_to_retry_and_sigterm_drains(tmp_path):
+    long = {
+        "messages": [{"role": "user", "content": "w1"}],
+        "max_tokens": 700,
+        "extra_body": {"ignore_eos": True},
+    }
+    with (
+        started(tmp_path, "--max-batch", "1", "--max-queue", "1") as server,
+        ThreadPoolExecutor(2) as clients,
+    ):
+        accepted = [clients.submit(server.ask, **long) for _ in range(2)]
+        wait_until(
+            lambda: (x := metrics_of(server))["vlmprune_queue_length"] and x["vlmprune_running_requests"]
+        )
+        with pytest.raises(openai.APIStatusError, match="queue is full") as raised:
+            server.ask(**long)
+        assert raised.value.status_code == 503 and int(raised.value.response.headers["retry-after"]) > 0
+        server.process.terminate()
+        assert [x.result().usage.completion_tokens for x in accepted] == [700, 700]
+        wait_until(lambda: server.process.status() == psutil.STATUS_ZOMBIE)
+    assert "Traceback" not in (tmp_path / "log").read_text()
