@@ -1,7 +1,6 @@
 """Conversations of text, images and video, and the model inputs that they make."""
 
 import inspect
-import math
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -203,16 +202,14 @@ def _visuals(processor: Any, chats: Sequence[Chat]) -> dict[str, Any]:
         # Encoders either take frames in pairs, or stack their videos, which must then be equally long.
         least = getattr(settings, "temporal_patch_size", None) or max(len(video.frames) for video in videos)
         videos = [video.lengthened(least) for video in videos]
-        stacked = (_stacked(video, getattr(settings, "most_frame_pixels", math.inf)) for video in videos)
+        stacked = (_stacked(video, settings) for video in videos)
         visuals["videos"] = [[next(stacked) for x in row if isinstance(x, Video)] for row in parts]
         visuals |= {"video_metadata": [video.metadata() for video in videos], "do_sample_frames": False}
     return visuals
 
 
-def _stacked(video: Video, most_pixels: float) -> np.ndarray:
-    width, height = video.frames[0].size
-    scale = min(1, math.sqrt(most_pixels / (width * height)))
-    size = max(1, round(width * scale)), max(1, round(height * scale))
+def _stacked(video: Video, video_processor: Any) -> np.ndarray:
+    size = limits.frame_size_for(video_processor, *video.frames[0].size)
     return np.stack([np.asarray(frame.resize(size)) for frame in video.frames])
 
 

@@ -167,13 +167,16 @@ def _size_in_square_pixels(image: Image.Image) -> tuple[int, int]:
 
 
 def _as_shown(image: Image.Image, name: str) -> Image.Image:
+    """It may return `image` itself, which must therefore be a copy of the file's."""
     profile = image.info.get("icc_profile")
     if image.mode == "F" or image.mode.startswith("I"):
         image = to_8_bits(image)
     alpha = image.convert("RGBA").getchannel("A") if image.has_transparency_data else None
     if image.mode not in ("L", "RGB", "CMYK"):
         image = image.convert("RGBA").convert("L" if image.mode in ("1", "LA") else "RGB")
-    shown = _to_srgb(image, profile, name) if profile else image.convert("RGB")
+    shown = _to_srgb(image, profile, name) if profile else image
+    if shown.mode != "RGB":  # converting to the same mode would copy every pixel
+        shown = shown.convert("RGB")
     if alpha is not None:
         shown = Image.composite(shown, Image.new("RGB", shown.size, "white"), alpha)
     shown.info = {}  # or a processor might turn it upright a second time
@@ -187,4 +190,4 @@ def _to_srgb(image: Image.Image, profile: bytes, name: str) -> Image.Image:
     except (OSError, ImageCms.PyCMSError):
         warn(f"{name} has an unusable colour profile, and is read without it")
         converted = None
-    return converted or image.convert("RGB")
+    return converted or image

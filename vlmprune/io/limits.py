@@ -2,7 +2,7 @@
 
 | What                                           | Limit                                               |
 |------------------------------------------------|-----------------------------------------------------|
-| Images, pages and videos                       | 64 (8 in the demo)                                  |
+| Images, pages and videos                       | 64                                                  |
 | Pixels of all images, pages and sampled frames | 320 million, which is six 50-megapixel photos       |
 | Pixels of the pages of documents among them    | 200 million, which is 51 A4 pages at 200 dpi        |
 | Sampled frames of all videos                   | 1,024, each scaled down to 2,048 pixels a side      |
@@ -15,15 +15,18 @@
 
 `run --each` makes one request of each page. The items of a benchmark are exempt from the totals of pixels and
 frames, and may be 8 times as long as the context, because the unpruned model would be given them too.
+The demo also allows only 8 images, 50 MB for each file, and 4,000 characters. The server also limits the
+bytes of all of a request's files together to `--max-request-mb`.
 """
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from vlmprune.errors import InputError
 
-MAX_IMAGES, MAX_DEMO_IMAGES = 64, 8
+MAX_IMAGES = 64
 MAX_TOTAL_PIXELS = 320_000_000
 MAX_TOTAL_PAGE_PIXELS = 200_000_000  # lower, because a document of a few kilobytes can ask for all of them
 MAX_PIXELS = 150_000_000
@@ -34,6 +37,7 @@ MAX_PAGES, MAX_FILE_BYTES = 10_000, 2_000_000_000
 MAX_PARTS = 10_000
 # Prose and code have 3 to 6 characters for each token. The floor leaves room for long runs of spaces.
 MAX_CHARACTERS_PER_TOKEN, LEAST_CHARACTER_LIMIT = 12, 500_000
+MAX_DEMO_IMAGES, MAX_DEMO_MEGABYTES, MAX_DEMO_CHARACTERS = 8, 50, 4000
 MAX_OVERRUN = 8  # times the context, for a benchmark item
 
 PIECE_CHARACTERS = 20_000  # a long text is first tokenised in pieces of this length
@@ -135,19 +139,54 @@ def overflow(tokens: str, context: int) -> str:
 
 
 def least_visual_tokens(processor: Any, extents: Sequence[Extent]) -> int:
-    """A lower bound on the tokens that the processor makes of these images and videos."""
-    takes_video = getattr(processor, "video_processor", None) is not None
-    return sum(
-        count * max(1, x.frames) * _image_tokens(processor, x.width, x.height)
-        for x, count in Counter(extents).items()
-        if not (x.frames and takes_video)
-    )
+    """A lower bound on the tokens that the processor makes of the images and videos of one conversation."""
+    videos = getattr(processor, "video_processor", None)
+    images = Counter[tuple[int, int]]()
+    tokens = 0
+    for width, height, frames, _ in extents:
+        if frames and videos is not None:
+            tokens += _video_tokens(processor, *frame_size_for(videos, width, height), frames)
+        else:
+            images[width, height] += max(1, frames)
+    if images.total() > 1 and hasattr(processor, "vision_aspect_ratio"):
+        # LLaVA-OneVision tiles an image only if it is alone, which its own count overlooks.
+        return tokens + images.total() * int(processor.num_image_tokens)
+    return tokens + sum(count * _image_tokens(processor, *size) for size, count in images.items())
+
+
+def frame_size_for(video_processor: Any, width: int, height: int) -> tuple[int, int]:
+    """The size at which frames are given to the processor, which `max_pixels` may have bounded."""
+    scale = min(1, math.sqrt(getattr(video_processor, "most_frame_pixels", math.inf) / (width * height)))
+    return max(1, round(width * scale)), max(1, round(height * scale))
 
 
 def _image_tokens(processor: Any, width: int, height: int) -> int:
-    """The fewer of both orientations, because an image may yet be turned upright."""
+    images = processor.image_processor
+    if getattr(images, "do_resize", True) is False:  # the counts assume that it resizes
+        return 0
+    if type(images).__name__.startswith("SiglipImage") and getattr(processor, "patch_size", None):
+        return int(images.size["height"] // processor.patch_size) ** 2  # LLaVA's count needs a crop size
+    return _counted(processor, "image", width, height)
+
+
+def _video_tokens(processor: Any, width: int, height: int, frames: int) -> int:
+    videos, name = processor.video_processor, type(processor).__name__
+    if name == "InternVLProcessor":  # this and the next count no videos
+        return frames * int(processor.image_seq_length)
+    if name == "LlavaNextVideoProcessor" and processor.patch_size:
+        return frames * int(videos.crop_size["height"] // processor.patch_size // 2) ** 2
+    if getattr(videos, "do_resize", True) is False or getattr(videos, "cap_pixels_per_frame", False):
+        return 0  # Qwen2-VL's count overlooks that cap
+    return _counted(processor, "video", width, height, frames)
+
+
+def _counted(processor: Any, kind: str, width: int, height: int, *frames: int) -> int:
+    """The processor's count for an image or a video, or 0 if it has none.
+
+    It is the lower count of both orientations, because the pixels may yet be turned upright.
+    """
+    sizes = {f"{kind}_sizes": [[*frames, height, width], [*frames, width, height]]}
     try:
-        counted = processor._get_num_multimodal_tokens(image_sizes=[[height, width], [width, height]])
-        return int(min(counted.num_image_tokens))
+        return int(min(getattr(processor._get_num_multimodal_tokens(**sizes), f"num_{kind}_tokens")))
     except Exception:  # The method is private, and some processors lack it or fail in it.
         return 0

@@ -10,7 +10,7 @@ from PIL import Image, TiffImagePlugin
 from support.documents import lock, write_pages
 
 from vlmprune import VLMPruneError, VLMPruneWarning, open_pages, open_picture
-from vlmprune.io.documents import page_count, page_ranges
+from vlmprune.io.documents import page_ranges
 from vlmprune.io.folders import list_files
 from vlmprune.io.visuals import open_visuals
 
@@ -96,7 +96,7 @@ def test_a_tiffs_thumbnail_is_no_page_and_a_fax_gets_square_pixels(tmp_path):
 
 def test_a_phones_jpeg_with_a_second_image_is_one_page_and_no_animation(tmp_path):
     path = four_pages(tmp_path / "a.mpo")
-    assert (page_count(path), greys([open_picture(path)])) == (1, [30])
+    assert (len(list(open_pages(path))), greys([open_picture(path)])) == (1, [30])
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,8 @@
 
 import argparse
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from functools import cached_property
 from typing import Any
 
 from PIL import Image
@@ -12,10 +13,10 @@ from vlmprune.apps.cli.output import quiet_libraries
 from vlmprune.errors import InputError, OptionError
 from vlmprune.io.documents import PAGED_SUFFIXES
 from vlmprune.io.images import SAMPLE_IMAGE
-from vlmprune.io.limits import check_image_count
+from vlmprune.io.limits import check_context, check_image_count
 from vlmprune.io.load_options import LoadOptions
 from vlmprune.io.video import DEFAULT_FRAMES, Video, is_video
-from vlmprune.io.visuals import open_request, split_pages, with_pages
+from vlmprune.io.visuals import VisualFile, extents_of, split_pages, with_pages, within_limits
 
 Visual = Image.Image | Video
 DEFAULT_EDGE, SMALL_EDGE = 1024, 512  # for SmolVLM-256M, whose own 2048 is slow on a CPU
@@ -30,7 +31,27 @@ def check_prompt(prompt: str | None) -> None:
         raise InputError("the prompt is not valid UTF-8")
 
 
-def visuals_from(arguments: argparse.Namespace) -> list[Visual]:
+class Visuals(Sequence[Visual]):
+    """A request's images and videos. They are decoded at first use, so that a model can refuse them first."""
+
+    def __init__(self, files: Sequence[VisualFile]) -> None:
+        self._files, self.extents = files, extents_of(files)
+
+    @cached_property
+    def _decoded(self) -> list[Visual]:
+        return [visual for file in self._files for visual in file.decode()]
+
+    def __len__(self) -> int:
+        return len(self.extents)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._decoded[index]
+
+    def __iter__(self) -> Iterator[Visual]:
+        return iter(self._decoded)  # the inherited method would take a decoder's IndexError for the end
+
+
+def visuals_from(arguments: argparse.Namespace) -> Visuals:
     """Of one request. With no files, the bundled photograph."""
     names: Sequence[str] = arguments.images or [str(SAMPLE_IMAGE)]
     check_image_count(len(names), f"{len(names)} images were given")
@@ -43,7 +64,8 @@ def visuals_from(arguments: argparse.Namespace) -> list[Visual]:
             raise InputError(f"{name} is a directory: run --each answers each file in one")
         path, own = split_pages(name)
         references.append(with_pages(path, own or arguments.pages))
-    return open_request(references, arguments.frames or DEFAULT_FRAMES, arguments.dpi)
+    frames = arguments.frames or DEFAULT_FRAMES
+    return Visuals(within_limits(VisualFile(x, frames, arguments.dpi) for x in references))
 
 
 def check_document_flags(arguments: argparse.Namespace, names: Sequence[str]) -> None:
@@ -58,7 +80,7 @@ class ChosenModel:
     def __init__(
         self,
         arguments: argparse.Namespace,
-        visuals: Sequence[Visual] = (),
+        visuals: Visuals | None = None,
         small: bool = False,
         joins_processes: bool = False,
     ) -> None:
@@ -74,12 +96,13 @@ class ChosenModel:
             join_processes(arguments.device) if joins_processes else (None, pick_device(arguments.device))
         )
         pick_dtype(arguments.dtype, self.device)  # a bad name should not wait for a download
-        self.longest_edge = arguments.longest_edge
+        self.longest_edge, extents = arguments.longest_edge, visuals.extents if visuals else []
         self.checkpoint = Checkpoint.open(self.name, self.longest_edge, self.options)
         if self.longest_edge is None and is_smolvlm_256m(self.checkpoint.config):
-            is_small = small or any(isinstance(x, Video) for x in visuals)
+            is_small = small or any(x.frames for x in extents)
             self.longest_edge = SMALL_EDGE if is_small else DEFAULT_EDGE
             self.checkpoint.family.set_longest_edge(self.checkpoint.processor, self.longest_edge)
+        check_context(self.checkpoint.processor, self.checkpoint.config, extents)
         self.dtype = self.checkpoint.dtype_for(arguments.dtype, self.device)
 
     def prompt(self, given: str | None) -> str:

@@ -42,7 +42,7 @@ def serve(studio: Studio, host: str, port: int | None) -> None:
             named = [{"name": Path(path).name, "path": path} for path in paths]
             examples[title] = uploads.read(named, [])[0], question
         pages, question = next(iter(examples.values()))
-        studio.warm_up([uploads.open(page) for page in pages], question)
+        studio.warm_up(uploads.open(pages, studio.checkpoint), question)
         page = build_page(Views(studio, uploads), examples).queue(max_size=64)
         try:
             page.launch(

@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from typing import Any
 
-from vlmprune.apps.demo.uploads import MAX_IMAGES, Page, from_json
+from vlmprune.apps.demo.uploads import Page, from_json
 from vlmprune.errors import InputError
+from vlmprune.io.limits import MAX_DEMO_CHARACTERS, MAX_DEMO_IMAGES
 
-MAX_QUESTION = 4000
 SHORTEST_ANSWER, LONGEST_ANSWER = 2, 1024
 PERCENTS = (75, 50, 25, 10, 5)
 
@@ -24,13 +24,13 @@ class Form:
         pages, question = from_json(images), question or ""
         if not pages:
             raise InputError("add an image, or pick an example")
-        if len(pages) > MAX_IMAGES:
-            raise InputError(f"there are {len(pages)} images, and the limit is {MAX_IMAGES}")
+        if len(pages) > MAX_DEMO_IMAGES:
+            raise InputError(f"there are {len(pages)} images, and the limit is {MAX_DEMO_IMAGES}")
         if not question.strip():
             raise InputError("the question is empty")
-        if len(question) > MAX_QUESTION:
+        if len(question) > MAX_DEMO_CHARACTERS:
             raise InputError(
-                f"the question has {len(question):,} characters, and the limit is {MAX_QUESTION:,}"
+                f"the question has {len(question):,} characters, and the limit is {MAX_DEMO_CHARACTERS:,}"
             )
         k = in_range("FastV's layer k, under Settings,", k, 0, layers - 1)
         length = in_range("the longest answer, under Settings,", length, SHORTEST_ANSWER, LONGEST_ANSWER)

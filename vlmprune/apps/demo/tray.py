@@ -10,7 +10,8 @@ import gradio as gr
 from vlmprune.apps.demo import markup
 from vlmprune.apps.demo.events import EVENT, LOST
 from vlmprune.apps.demo.jobs import explained
-from vlmprune.apps.demo.uploads import MAX_BYTES, MAX_IMAGES, Page, Uploads, from_json, to_json
+from vlmprune.apps.demo.uploads import MAX_BYTES, Page, Uploads, from_json, to_json
+from vlmprune.io.limits import MAX_DEMO_IMAGES
 
 BUTTONS = """
 <div class="vp-pick">
@@ -20,7 +21,7 @@ BUTTONS = """
 <p class="vp-note">Or drop or paste images or a PDF.</p>
 ${value}"""
 SEND = (
-    f"const MAX_BYTES = {MAX_BYTES}, MAX_FILES = {MAX_IMAGES};"
+    f"const MAX_BYTES = {MAX_BYTES}, MAX_FILES = {MAX_DEMO_IMAGES};"
     + """
 let adds = false, queue = Promise.resolve();
 

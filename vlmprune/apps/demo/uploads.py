@@ -4,7 +4,7 @@ import json
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +12,13 @@ from PIL import Image
 
 from vlmprune.apps.demo.markup import data_url
 from vlmprune.errors import InputError, collecting_warnings
-from vlmprune.io.documents import open_pages, page_count
+from vlmprune.io.documents import open_document, open_pages, page_numbers
+from vlmprune.io.limits import MAX_DEMO_IMAGES, MAX_DEMO_MEGABYTES, Extent, check_context, check_totals
+from vlmprune.io.loading import Checkpoint
 
-MAX_IMAGES, MAX_MEGABYTES = 8, 50
-MAX_BYTES = MAX_MEGABYTES * 2**20
+MAX_BYTES = MAX_DEMO_MEGABYTES * 2**20
 THUMBNAIL_EDGE = 480
+ADVICE = "choose fewer or smaller images"
 
 
 @dataclass(frozen=True)
@@ -26,7 +28,7 @@ class Page:
     path: str
     number: int
     title: str
-    thumbnail: str
+    thumbnail: str = ""
 
 
 def to_json(pages: Sequence[Page]) -> str:
@@ -47,14 +49,14 @@ class Uploads:
 
         A file has a `name`, and a `path` unless the browser could not send it.
         """
-        if len(kept) >= MAX_IMAGES:
-            raise InputError(f"the limit is {MAX_IMAGES} images, so remove one first")
+        if len(kept) >= MAX_DEMO_IMAGES:
+            raise InputError(f"the limit is {MAX_DEMO_IMAGES} images, so remove one first")
         pages, notes, faults, left_out = list(kept), list[str](), [], []
         for file in files:
-            name, room = file["name"], MAX_IMAGES - len(pages)
+            name, room = file["name"], MAX_DEMO_IMAGES - len(pages)
             if file.get("size", 0) > MAX_BYTES:
                 size = f"{file['size'] / 2**20:.1f} MB"
-                faults.append(f"{name} is too large at {size}: the limit is {MAX_MEGABYTES} MB")
+                faults.append(f"{name} is too large at {size}: the limit is {MAX_DEMO_MEGABYTES} MB")
             elif not room:
                 left_out.append(name)
             elif "path" not in file:
@@ -64,28 +66,62 @@ class Uploads:
                     pages += self._first_pages(file["path"], name, room, notes)
                 except InputError as error:
                     faults.append(str(error))
+        try:
+            check_totals(self._extents(pages), ADVICE)
+        except InputError as error:
+            faults.append(str(error))
+        else:
+            pages[len(kept) :] = self._with_thumbnails(pages[len(kept) :], notes, faults)
         if faults:
             raise InputError(f"the images are unchanged, because {'; and '.join(faults)}")
         if left_out:
-            notes.append(f"Left out, as the limit is {MAX_IMAGES} images: {', '.join(left_out)}")
+            notes.append(f"Left out, as the limit is {MAX_DEMO_IMAGES} images: {', '.join(left_out)}")
         return pages, notes
 
-    def open(self, page: Page) -> Image.Image:
-        with self._reading(page.path, page.title, notes=[]):  # its warnings were shown when it was chosen
+    def open(self, pages: Sequence[Page], checkpoint: Checkpoint) -> list[Image.Image]:
+        """The list comes back from the browser, so its limits are checked again before any is decoded."""
+        extents = self._extents(pages)
+        check_totals(extents, ADVICE)
+        check_context(checkpoint.processor, checkpoint.config, extents)
+        return [self._image(page, notes=[]) for page in pages]  # warnings were shown when they were chosen
+
+    def _extents(self, pages: Sequence[Page]) -> list[Extent]:
+        extents = []
+        for page in pages:
+            with self._reading(page.path, page.title, notes=[]), open_document(page.path) as document:
+                (number,) = page_numbers(document, page.number)
+                extents.append(Extent(*document.size(number), is_page=document.is_document))
+        return extents
+
+    def _image(self, page: Page, notes: list[str]) -> Image.Image:
+        with self._reading(page.path, page.title.removesuffix(f", page {page.number}"), notes):
             (image,) = open_pages(page.path, page.number)
         return image
 
+    def _with_thumbnails(self, pages: Sequence[Page], notes: list[str], faults: list[str]) -> list[Page]:
+        shown = []
+        for page in pages:
+            try:
+                image = self._image(page, notes)
+            except InputError as error:
+                faults.append(str(error))
+            else:
+                image.thumbnail((THUMBNAIL_EDGE, THUMBNAIL_EDGE))
+                shown.append(replace(page, thumbnail=data_url(image)))
+        return shown
+
     def _first_pages(self, path: str, name: str, most: int, notes: list[str]) -> list[Page]:
         pages = []
-        with self._reading(path, name, notes):
-            count = page_count(path)
-            for number, image in enumerate(open_pages(path, f"1-{most}"), 1):
-                image.thumbnail((THUMBNAIL_EDGE, THUMBNAIL_EDGE))
-                title = name if count == 1 else f"{name}, page {number}"
-                pages.append(Page(path, number, title, data_url(image)))
+        with self._reading(path, name, notes), open_document(path) as document:
+            count = len(document)
+            for number in range(1, min(count, most) + 1):
+                document.size(number)  # it refuses a page that is too large
+                pages.append(Page(path, number, name if count == 1 else f"{name}, page {number}"))
         if count > most:
             used = "the first is" if most == 1 else f"the first {most} are"
-            notes.append(f"{name} has {count} pages, and only {used} used: the limit is {MAX_IMAGES} images")
+            notes.append(
+                f"{name} has {count} pages, and only {used} used: the limit is {MAX_DEMO_IMAGES} images"
+            )
         return pages
 
     @contextmanager

@@ -80,7 +80,8 @@ class Views:
 
     def _run(self, form: Form, view: str, work: Callable[[Job, Asked], None]) -> Iterator[Job]:
         def whole(job: Job) -> None:
-            work(job, self.studio.ask([self.uploads.open(page) for page in form.pages], form.question, job))
+            images = self.uploads.open(form.pages, self.studio.checkpoint)
+            work(job, self.studio.ask(images, form.question, job))
 
         return self.jobs.run(form.visitor, view, whole)
 

@@ -13,7 +13,7 @@ from PIL import Image
 from vlmprune.errors import OptionError, UnsupportedError
 from vlmprune.io.chat import VICUNA_SYSTEM, Chat, Part, Turn
 from vlmprune.io.video import DEFAULT_FRAMES, Video
-from vlmprune.io.visuals import open_visuals
+from vlmprune.io.visuals import VisualFile
 from vlmprune.measure.responder import Responder
 
 MARKS = re.compile("<image>|<video>")
@@ -181,7 +181,8 @@ def _visuals(visual: Any, frames: int) -> Sequence[Part]:
     if isinstance(visual, Image.Image):
         return [visual if visual.mode == "RGB" else visual.convert("RGB")]
     if isinstance(visual, str | Video):
-        return open_visuals(visual, frames) if isinstance(visual, str) else [visual]
+        # A benchmark's item is answered however many pixels its files hold together.
+        return VisualFile(visual, frames).decode() if isinstance(visual, str) else [visual]
     raise UnsupportedError(
         f"only images and video files are supported, and this task gives a {type(visual).__name__}"
     )

@@ -13,7 +13,7 @@ from vlmprune.apps.tune.items import by_image
 from vlmprune.io.chat import Chat
 from vlmprune.io.loading import Checkpoint
 from vlmprune.io.loading.devices import describe_machine
-from vlmprune.io.visuals import open_visuals
+from vlmprune.io.visuals import open_request
 from vlmprune.measure.calibration import calibrated
 from vlmprune.measure.comparison import Comparison, Item
 from vlmprune.measure.keys import digest, model_fingerprint, plan_key
@@ -52,7 +52,7 @@ class RequestSettings:
     def chat(self, row: Row) -> Chat:
         default = METRICS[row.metric].instruction if self.by_labels else ""
         text = instructed(row.question, default if self.instruction is None else self.instruction)
-        visuals = [x for reference in row.images for x in open_visuals(reference, self.frames, self.dpi)]
+        visuals = open_request(row.images, self.frames, self.dpi)
         return (user_turn(text, visuals, self.frames),)
 
     def comparison(self, measurer: Measurer, rows: Sequence[Row], name: str) -> Comparison:

@@ -22,7 +22,7 @@ from vlmprune.apps.evaluate.tasks.rows import Row, read_rows
 from vlmprune.errors import OptionError
 from vlmprune.io.documents import resolution
 from vlmprune.io.video import is_video
-from vlmprune.io.visuals import open_visuals, split_pages
+from vlmprune.io.visuals import VisualFile, split_pages, within_limits
 from vlmprune.measure.agreement import AGREEMENT, LONG_ANSWER_TOKENS
 from vlmprune.measure.responder import UNLESS_MARKUP
 
@@ -91,7 +91,7 @@ def _from_files(entry: TaskEntry, limit: int | None, needs_answers: bool) -> Sou
     if entry.files and entry.prompt is not None:
         if needs_answers and entry.metric is None:
             raise OptionError(
-                f"task {entry.task} has no answers to score against: vlmprune eval can do without"
+                f"task {entry.task} has no answers to score against: use vlmprune eval, which needs none"
             )
         rows = page_rows(entry.files, entry.prompt, entry.pages, entry.metric)
     else:
@@ -100,11 +100,16 @@ def _from_files(entry: TaskEntry, limit: int | None, needs_answers: bool) -> Sou
         if len({bool(row.answers) for row in rows}) > 1:
             read(needs_answers=True)  # it names the first line without one
 
+    def files(names: Sequence[str]) -> list[VisualFile]:
+        return within_limits(VisualFile(name, 1, dpi) for name in names)
+
     def visuals(doc: Mapping[str, Any]) -> list[Any]:
         return [
-            x for name in doc["images"] for x in ([name] if is_video(name) else open_visuals(name, 1, dpi))
+            x for own in files(doc["images"]) for x in ([own.path] if is_video(own.path) else own.decode())
         ]
 
+    for row in rows[:limit] if not entry.files else ():  # now, rather than after the model has loaded
+        files(row.images)
     return rows, visuals
 
 

@@ -14,9 +14,9 @@ from vlmprune.apps.evaluate.tasks.columns import COLUMNS, column_name
 from vlmprune.apps.evaluate.tasks.metrics import DEFAULT_METRIC, METRICS
 from vlmprune.apps.evaluate.tasks.records import read_records
 from vlmprune.errors import InputError, OptionError, suggestion, warn
-from vlmprune.io.documents import is_document, page_ranges
+from vlmprune.io.documents import LEAST_DPI, is_document, page_ranges
 from vlmprune.io.video import is_video
-from vlmprune.io.visuals import open_visuals, split_pages, with_pages
+from vlmprune.io.visuals import VisualFile, split_pages, with_pages, within_limits
 
 LEAST_VQA_ANSWERS = 4  # it leaves one out, and needs three of the rest to agree
 YES_OR_NO = {"true": "yes", "y": "yes", "1": "yes", "false": "no", "n": "no", "0": "no"}
@@ -59,15 +59,18 @@ def read_rows(
             answers = _answers(given, own_metric, table.has_cells)
             if rows and METRICS[own_metric].aggregate is not METRICS[rows[0].metric].aggregate:
                 raise InputError("captions are scored as a set, so they need a file of their own")
-            for image in images if limit is None or len(rows) < limit else ():
-                if image not in opened:
-                    open_visuals(image, 1)
-                    opened.add(image)
+            if limit is None or len(rows) < limit:
+                # The resolution is chosen later, and the lowest is enough to find a fault in a page.
+                files = within_limits(VisualFile(image, 1, LEAST_DPI) for image in images)
+                for image, file in zip(images, files, strict=True):
+                    if image not in opened:
+                        file.decode()
+                        opened.add(image)
             rows.append(Row(_single(cells, "id") or str(line), images, question, answers, own_metric))
         except (InputError, OptionError) as error:
             raise InputError(f"{table.place} {line}: {error}") from None
         if not dated and (date := next((x for x in given if isinstance(x, RegionalDate)), None)):
-            dated = f"{table.place} {line}: a date whose look depends on the computer is read as {date}"
+            dated = f"{table.place} {line}: a date in the computer's regional format is read as {date}"
     if not rows:
         raise InputError(f"{path} holds no rows")
     if dated:
