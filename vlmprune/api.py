@@ -1,6 +1,6 @@
 """The functions that users call."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from inspect import signature
 from typing import Any, TypeVar
@@ -229,8 +229,13 @@ def image_prefix(model: nn.Module, **inputs: Any) -> PrunedCache:
         raise InputError("image_prefix takes the processor's output for one prompt, with its input_ids")
     if not (end := family.prefix_length(identified)):
         raise InputError("this prompt holds no image to make a prefix of")
-    inputs.update({name: inputs[name][:, :end] for name in BY_TOKEN if inputs.get(name) is not None})
-    if "logits_to_keep" in signature(family.model.forward).parameters:
+    return prompt_prefix(model, inputs, end)
+
+
+def prompt_prefix(model: nn.Module, inputs: Mapping[str, Any], end: int) -> PrunedCache:
+    """The cache of the first `end` tokens of one prompt, which must include all of its images."""
+    inputs = {name: x[:, :end] if name in BY_TOKEN and x is not None else x for name, x in inputs.items()}
+    if "logits_to_keep" in signature(_inner(model).forward).parameters:
         inputs["logits_to_keep"] = 1
     with torch.no_grad():
         cache: PrunedCache = model(**inputs, use_cache=True, return_dict=True)[CACHE_KEYWORD]

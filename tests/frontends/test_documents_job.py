@@ -96,6 +96,7 @@ def test_ocr_reads_a_scan_and_gives_its_text_as_the_prediction(run, monkeypatch)
         ("gemma3", "divprune", 1),
         ("internvl", "exact", 1),
         ("idefics3", "auto", 1),
+        ("llava", "divprune", 3),  # a shared part that ended in the image would have to keep its last token
         ("idefics3", "fastv", 3),
         ("llava", "snapkv", 3),
         ("llava", "none", 3),

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from inspect import isabstract
 from typing import Any
@@ -64,6 +64,20 @@ class Plan:
     @property
     def evicts_while_decoding(self) -> bool:
         return self.bound is not None and self.bound.decode == "bounded"
+
+    def shared_length(self, ids: Sequence[int], images_end: int, image_ids: Collection[int]) -> int:
+        """How much of a prompt can run once for several questions without changing an answer, or 0.
+
+        A prompt's last token is never dropped, so the shared part must not end with an image token.
+        """
+        if not self.ignores_question or not images_end:
+            return 0
+        return images_end + (self.exact is None and ids[images_end - 1] in image_ids)
+
+    @property
+    def ignores_question(self) -> bool:
+        """Whether the cache of a prompt's start is the same whatever text follows its images."""
+        return self.compressor is None and all(x.reads_question is False for x in self.methods)
 
     @property
     def renumbers(self) -> bool:

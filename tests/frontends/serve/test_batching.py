@@ -8,7 +8,7 @@ import torch
 from support.processors import tiny_processor
 from support.scheduling import Stepped, content, picture, response, solo
 from support.tiny import assert_close, tiny_model
-from support.zoo import BUILDS, DECODERS, VARIANTS
+from support.zoo import BUILDS, DECODERS, FIRST_WORD, VARIANTS
 
 from vlmprune import VLMPruneWarning, last_report, prune
 from vlmprune.errors import InputError
@@ -106,7 +106,8 @@ def test_every_decoder_can_be_batched(decoder):
 def test_reuse_changes_no_answer_and_encodes_no_image_twice(variant, plan):
     server, alone = setting_up(variant, plan)
     first = [[picture(0), words(0, 12)]]
-    said = content(server.answer(first, max_tokens=6))
+    markers = dict.fromkeys(range(FIRST_WORD, FIRST_WORD + 16), -100)  # they would be left out of the text
+    said = content(server.answer(first, max_tokens=6, logit_bias=markers))
     reusing = [
         [*first, [said], [words(1, 3)]],  # a later turn
         [*first, [words(2, 4)], [words(1, 3)]],  # with an answer that the client has edited
@@ -115,7 +116,8 @@ def test_reuse_changes_no_answer_and_encodes_no_image_twice(variant, plan):
         [[words(4, 3), picture(0)]],  # the question comes first
     ]
     calls, family = [], server.runner.family
-    hook = family.tower("image").projector.register_forward_hook(lambda *_: calls.append(1))
+    part = family.tower("image").layers[0] if family.has_encoder else family.model.model.embed_vision
+    hook = part.register_forward_hook(lambda *_: calls.append(1))
     jobs = [server.answer(turns, max_tokens=6, logprobs=True) for turns in reusing]
     hook.remove()
     assert not calls
@@ -123,7 +125,8 @@ def test_reuse_changes_no_answer_and_encodes_no_image_twice(variant, plan):
     jobs += [server.answer(turns, max_tokens=6, logprobs=True) for turns in others]
     for job, turns in zip(jobs, reusing + others, strict=True):
         assert_equals_solo(job, alone(turns, 6))
-        assert 0 < job.cached_tokens < job.prompt_tokens
+        is_retiled = variant == "onevision" and turns in others  # its processor tiles only a lone image
+        assert is_retiled or 0 < job.cached_tokens < job.prompt_tokens
         if plan != "exact":
             found, report = response(job)["usage"]["pruning"], last_report(alone.model)
             for name in ("image_tokens_in", "image_tokens_out", "image_tokens_layer_average", "flop_ratio"):

@@ -291,7 +291,8 @@ def test_a_stream_is_the_whole_response_in_pieces_and_ends_with_done(server):
     for one, other in zip(whole.choices, joined.choices, strict=True):
         assert (one.message.content, one.finish_reason) == (other.message.content, other.finish_reason)
         assert [x.token for x in one.logprobs.content] == [x.token for x in other.logprobs.content]
-    assert whole.usage.completion_tokens == joined.usage.completion_tokens == 68
+    written = sum(len(x.logprobs.content) for x in whole.choices)
+    assert whole.usage.completion_tokens == joined.usage.completion_tokens == written
     body = {"messages": messages, "stream": True, "max_tokens": 3}
     *events, last, _ = httpx.post(f"{server.address}/v1/chat/completions", json=body).text.split("\n\n")
     chunks = [openai.types.chat.ChatCompletionChunk.model_validate_json(x[6:]) for x in events]

@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import asdict, replace
 from typing import Any
 
-from vlmprune.api import CACHE_KEYWORD, image_prefix, last_report, pruned
+from vlmprune.api import CACHE_KEYWORD, last_report, prompt_prefix, pruned
 from vlmprune.apps.batch.job import Job
 from vlmprune.apps.batch.loader import Loader, Opened
 from vlmprune.errors import InputError, first_line, warn
@@ -37,9 +37,9 @@ class Generator:
         model, plan, features = self.model, self.job.plan, EncoderCache(self.family)
         others = (self.loader.inputs_like(inputs, questions[0], question) for question in questions[1:])
         requests = [inputs, *(placed(x, model.device, model.dtype) for x in others)]
-        shares_prefill = self._shares_prefill(requests)
-        with nullcontext() if shares_prefill else features.replaying(inputs, plan), self._under_plan():
-            prefix = image_prefix(model, **inputs) if shares_prefill else None
+        shared = self._shared_length(requests)
+        with nullcontext() if shared else features.replaying(inputs, plan), self._under_plan():
+            prefix = prompt_prefix(model, inputs, shared) if shared else None
             for question, request in zip(questions, requests, strict=True):
                 if prefix is None:
                     self._answer([question], request)
@@ -52,18 +52,14 @@ class Generator:
         del prefix, requests  # to free their memory
         self._audit(questions)
 
-    def _shares_prefill(self, requests: Sequence[Any]) -> bool:
-        plan, end = self.job.plan, self.family.prefix_length(requests[0])
-        if (
-            plan is None
-            or plan.compressor is not None
-            or any(x.reads_question is not False for x in plan.methods)
-        ):
-            return False
-        first = requests[0]["input_ids"][:, :end]
-        return all(
-            x["input_ids"].shape[1] > end > 0 and x["input_ids"][:, :end].equal(first) for x in requests
-        )
+    def _shared_length(self, requests: Sequence[Any]) -> int:
+        """The tokens at the start of these prompts that are prefilled once for all of them, or 0."""
+        if self.job.plan is None:
+            return 0
+        first, *_ = prompts = [x["input_ids"][0].tolist() for x in requests]
+        images_end = self.family.prefix_length(requests[0])
+        end = self.job.plan.shared_length(first, images_end, self.family.token_ids.values())
+        return end if all(len(x) > end and x[:end] == first[:end] for x in prompts) else 0
 
     def _under_plan(self) -> AbstractContextManager[Any]:
         plan, processor = self.job.plan, self.loader.checkpoint.processor

@@ -65,7 +65,7 @@ class Reuse:
     def __init__(self, family: Family, plan: Plan, most_bytes: int) -> None:
         """Make it before the plan is attached, because it stands in for the model's image encoder."""
         self.family, self.plan, self.most_bytes = family, plan, most_bytes
-        self.keeps_caches = plan.compressor is None and all(x.reads_question is False for x in plan.methods)
+        self.keeps_caches = plan.ignores_question
         self.nbytes = 0
         self._entries: OrderedDict[str, tuple[Encoded | Prefix, int]] = OrderedDict()
         self._replayed: list[tuple[Visual, Encoded]] = []

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from vlmprune.api import image_prefix, prune
+from vlmprune.api import prompt_prefix, prune
 from vlmprune.engine.hf.batching import Batcher, Continuation
 from vlmprune.engine.kv.cache import PrunedCache
 from vlmprune.errors import collecting_warnings
@@ -16,7 +16,7 @@ from vlmprune.io.chat import placed
 from vlmprune.io.schema import Constraint, schema_tokenizer
 from vlmprune.methods import Exact
 from vlmprune.models import family_of
-from vlmprune.models.layers import describe_layers
+from vlmprune.models.layers import ATTENTION, describe_layers
 from vlmprune.plan.plan import Plan
 from vlmprune.report import DraftReport, Report
 from vlmprune.serving.local.job import Choice, Job
@@ -41,11 +41,11 @@ class Runner:
         self.reuse.keeps_caches &= reuse_bytes > 0 and not self.batcher.mixes_tokens
         layers = describe_layers(self.family.decoder)
         self._can_crop = not any(x.slides or x.is_recurrent for x in layers)
-        text = model.config.get_text_config()
-        heads = getattr(text, "num_key_value_heads", None) or text.num_attention_heads
-        self.bytes_per_token: int = (
-            sum(2 * heads * x.head_dim for x in layers if x.has_keys) * model.dtype.itemsize
-        )
+        attentions = {
+            x: self.family.decoder.layers[x.index].get_submodule(ATTENTION) for x in layers if x.has_keys
+        }
+        widths = [x.query_width // getattr(own, "num_key_value_groups", 1) for x, own in attentions.items()]
+        self.bytes_per_token: int = 2 * sum(widths) * model.dtype.itemsize
 
     @cached_property
     def schema_tokenizer(self) -> Any:
@@ -97,11 +97,14 @@ class Runner:
         job.cached_tokens += start
         # Such a cache cannot be cropped back to its images for another question, so it is copied there.
         is_split = reuse.keeps_caches and not self._can_crop and prefix is None
+        end = self.plan.shared_length(
+            inputs["input_ids"][0].tolist(), key.images_end, self.family.token_ids.values()
+        )
         with reuse.replaying(features):
-            if is_split and 0 < key.images_end <= job.prompt_tokens - LEAST_NEW:
-                cache = image_prefix(self.model, **inputs)
+            if is_split and 0 < end <= job.prompt_tokens - LEAST_NEW:
+                cache = prompt_prefix(self.model, inputs, end)
                 assert cache.last_report is not None
-                prefix = Prefix(key, key.tokens[: key.images_end], cache, cache.last_report)
+                prefix = Prefix(key, key.tokens[:end], cache, cache.last_report)
                 reuse.keep(key, (), cache.fork(), prefix.report)
             cache, logits = self.batcher.prefill(inputs, None if prefix is None else prefix.cache)
         job.report = cache.last_report if prefix is None else self._whole_report(job, cache, prefix)
