@@ -3,12 +3,13 @@ PYTHON ?= python3
 BIN := .venv/bin
 OLDEST := .venv/transformers-5.17
 VLLM := .venv/vllm
+NEWEST_VLLM := 0.36.0
 KVPRESS := .venv/kvpress/bin/python
 SITE := import sysconfig; print(sysconfig.get_path('purelib'))
 BENCH := $(BIN)/vlmprune bench --methods fastv,lookm,h2o,snapkv,window,focus,divprune,tome
 PYTEST := env OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadgroup
 
-.PHONY: run test test-all lint test-newest test-oldest test-vllm browser latex gpu gpu-kvpress
+.PHONY: run test test-all lint test-newest test-oldest test-vllm test-vllm-oldest test-vllm-newest browser latex gpu gpu-kvpress
 
 run: .venv/.run
 	$(BIN)/vlmprune run --compare --also auto $(ARGS)
@@ -36,9 +37,21 @@ test-oldest: .venv/.dev $(OLDEST)/.done
 		$(PYTEST) -p xdist.plugin -m "not newest_only" --each-value-once tests/conformance
 
 # vLLM binds every interface while it looks for a free port, so it gets a network of its own where that is allowed.
-test-vllm: $(VLLM)/.ours $(VLLM)/newest/.done
+# Bytecode is always cached, since each of its processes would otherwise compile thousands of modules.
+VLLM_PYTEST = PYTHONDONTWRITEBYTECODE= PYTHONPYCACHEPREFIX=$(abspath $(VLLM))/bytecode \
 	$$(unshare -rn ip link set lo up 2>/dev/null && echo unshare -rn) \
-		sh -c 'ip link set lo up 2>/dev/null; $(VLLM)/bin/pytest -q tests/serving $(ARGS)'
+	sh -c 'ip link set lo up 2>/dev/null; exec "$$@"' sh $(VLLM)/bin/pytest -q $(ARGS)
+
+test-vllm: test-vllm-oldest test-vllm-newest
+
+test-vllm-oldest: $(VLLM)/.ours
+	$(VLLM_PYTEST) tests/serving --ignore tests/serving/test_newest.py --ignore tests/serving/test_drafts.py
+
+# With no visible GPU, vLLM accepts a Triton that has no driver, and Triton's interpreter runs its kernels.
+test-vllm-newest: $(VLLM)/.ours $(VLLM)/newest/.$(NEWEST_VLLM)
+	PYTHONPATH=$(abspath $(VLLM))/newest VLLM_TARGET_DEVICE=cpu TRITON_INTERPRET=1 CUDA_VISIBLE_DEVICES= \
+		$(VLLM_PYTEST) $(patsubst %,tests/serving/test_%.py,newest drafts refusals modes) \
+		--deselect tests/serving/test_modes.py::test_a_compiled_decoder
 
 # The CUDA tests, and the benchmark at true 7B size. It installs nothing, and runs without .venv too.
 gpu:
@@ -84,9 +97,11 @@ $(VLLM)/.ours: setup.cfg $(VLLM)/.done
 	$(VLLM)/bin/pip install --no-compile -e . torchvision==0.28.0
 	touch $@
 
-# The makers' newest release, without its dependencies, to lay over that environment.
-$(VLLM)/newest/.done: $(VLLM)/.done
-	$(VLLM)/bin/pip install --no-compile --no-deps --upgrade --target $(VLLM)/newest vllm==0.35.0
+# The makers' newest release, without its dependencies, to lay over that environment. It borrows the CPU kernels.
+$(VLLM)/newest/.$(NEWEST_VLLM): $(VLLM)/.done
+	rm -rf $(@D)
+	$(VLLM)/bin/pip install --no-compile --no-deps --target $(@D) vllm==$(NEWEST_VLLM)
+	cp "$$($(VLLM)/bin/python -c "$(SITE)")"/vllm/_C*.so $(@D)/vllm
 	touch $@
 
 $(BIN)/python:

@@ -2,6 +2,7 @@
 
 import shutil
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ from support.served import (
     assert_same,
     checkpoint,
     forked,
+    next_position,
     on_transformers,
     on_vllm,
     picture,
@@ -21,10 +23,12 @@ from vllm import LLM, SamplingParams
 from vllm.engine.arg_utils import EngineArgs
 
 from vlmprune import VLMPruneError
+from vlmprune.methods import DivPrune
 from vlmprune.serving.vllm.encoder import loaded_family
 
 pytestmark = pytest.mark.filterwarnings("ignore::vlmprune.VLMPruneWarning")
 PLAN, STOCK = {"method": "divprune", "keep": 0.25, "per": "image"}, {"method": "divprune", "keep": 1.0}
+SMALL_BATCHES = {"max_num_batched_tokens": 64, "max_num_seqs": 4}
 
 
 def _stock(folder):
@@ -64,7 +68,7 @@ MANY = [x for seed in range(30) for x in (picture(seed, 32, 32), "w1")]
 
 
 def _limits(folder):
-    engine = LLM(folder, hf_overrides={"vlmprune": PLAN}, **ENGINE, max_num_batched_tokens=64, max_num_seqs=4)
+    engine = LLM(folder, hf_overrides={"vlmprune": PLAN}, **ENGINE, **SMALL_BATCHES)
     for _ in range(2):  # the second time, the processor finds the images in its cache
         with pytest.raises(ValueError, match=r"spans 1,1\d\d, and the model's limit is 1,024"):
             on_vllm(engine, folder, None, [[*MANY, "w2 " * 600]])
@@ -83,6 +87,32 @@ def test_many_images_at_once_and_an_answer_that_passes_the_last_stock_position()
     pruned, whole = forked(_limits, folder)
     assert_same(pruned, on_transformers(folder, PLAN, [*MANY, "w2 " * 510]))
     assert_same(whole, on_transformers(folder, STOCK, MANY))
+
+
+def _profiled(folder):
+    engine = LLM(folder, hf_overrides={"vlmprune": "pixelprune+divprune"}, **ENGINE, **SMALL_BATCHES)
+    with patch.object(DivPrune, "compare", autospec=True, side_effect=DivPrune.compare) as compare:
+        engine.collective_rpc(lambda worker: worker.model_runner.profile_run())
+    return [len(call.args[1]) for call in compare.call_args_list]
+
+
+def test_memory_is_profiled_under_the_plan_on_images_that_are_not_blank():
+    assert set(forked(_profiled, checkpoint("llava"))) == {16}
+
+
+def _last_positions(folder, plan, parts):
+    engine = LLM(folder, hf_overrides={"vlmprune": plan}, **ENGINE, max_num_seqs=4)
+    return on_vllm(engine, folder, None, [parts])[0]
+
+
+def test_an_answer_stays_inside_qwen3s_rotary_table():
+    """The image keeps two tokens and spans six positions, so the answer's last tokens pass the limit."""
+    folder, plan, image = checkpoint("qwen3-vl"), PLAN | {"keep": 2}, picture(0, 96, 64)
+    parts = [image, "w1 " * (1016 - on_transformers(folder, plan, [image, ""])[2])]
+    inside = 1 + 1024 - next_position(folder, parts)  # the tokens that are predicted from within the table
+    found, expected = forked(_last_positions, folder, plan, parts), on_transformers(folder, plan, parts)
+    assert 0 < inside < len(found[0]) == len(expected[0])
+    assert_same(*[(tokens[:inside], chances[:inside], n) for tokens, chances, n, *_ in (found, expected)])
 
 
 def _video(folder):

@@ -1,40 +1,60 @@
-"""The makers' newest release has no CPU kernels, so only the processor half runs on it."""
+"""Every listed class on the newest release, in the model runner that GPUs use.
 
-import json
-import os
-import subprocess
-import sys
-from pathlib import Path
+`make test-vllm-newest` gives that release the CPU build's kernels, and Triton's interpreter runs the rest.
+The interpreter is slow, so these prompts are short.
+"""
 
-from support.paths import ROOT
-from support.served import VARIANTS, checkpoint, next_position, on_transformers, requests
+import pytest
+import vllm
+from support.served import (
+    ENGINE,
+    VARIANTS,
+    assert_same,
+    checkpoint,
+    forked,
+    on_transformers,
+    on_vllm,
+    prompt_of,
+    requests,
+)
 from support.zoo import is_tiled
+from vllm.multimodal import MULTIMODAL_REGISTRY
 
 from vlmprune.serving.vllm.support import NEWEST
 
+pytestmark = pytest.mark.filterwarnings("ignore::vlmprune.VLMPruneWarning")
+# The first two share two images and a cache block. The last has no image.
+ASKED = [[x if x != "w7 " * 300 else "w7 " * 130 for x in parts] for parts in requests(0)]
+SETTINGS = ENGINE | {"max_num_batched_tokens": 128, "max_num_seqs": 4, "long_prefill_token_threshold": 23}
 
-def test_the_processor_half():
-    plan = {"method": "pixelprune+divprune", "keep": 0.3}
-    asked = [
-        (checkpoint(x), {**plan, "per": "tile" if is_tiled(x) else "image"}) for x in [*VARIANTS, "qwen3.5"]
-    ]
-    path = os.pathsep.join(map(str, [Path(sys.prefix, "newest"), ROOT / "tests"]))
-    done = subprocess.run(
-        [sys.executable, Path(__file__).with_name("processor_half.py"), json.dumps(asked)],
-        env=os.environ
-        | {"PYTHONPATH": path, "VLLM_TARGET_DEVICE": "cpu", "VLLM_CACHE_ROOT": f"{sys.prefix}/newest/cache"},
-        capture_output=True,
-        text=True,
-    )
-    assert done.returncode == 0, done.stderr[-3000:]
-    version, found = json.loads(done.stdout.splitlines()[-1])
-    assert version.startswith("{}.{}.".format(*NEWEST))
-    parts = requests(0)[0]
-    assert found == [
-        {
-            "length": on_transformers(x, own, parts)[2],
-            "next position": next_position(x, parts),
-            "shares a hash": False,
-        }
-        for x, own in asked
-    ]
+
+def _run(folder, plan):
+    engine = vllm.LLM(folder, hf_overrides={"vlmprune": plan}, **SETTINGS)
+    return on_vllm(engine, folder, None, ASKED[:1]) + on_vllm(engine, folder, None, ASKED[1:])
+
+
+def test_this_is_the_newest_supported_release():
+    assert vllm.__version__.startswith("{}.{}.".format(*NEWEST))
+
+
+@pytest.mark.parametrize(
+    ("variant", "method"),
+    [(x, "divprune") for x in VARIANTS]
+    + [(x, "ink+visionzip") for x in ("smolvlm", "qwen2.5-vl", "qwen3-vl")],
+)
+def test_two_images_in_split_chunks_with_a_prefix_hit_and_other_requests(variant, method):
+    folder = checkpoint(variant)
+    plan = {"method": method, "keep": 0.3, "per": "tile" if is_tiled(variant) else "image"}
+    found = forked(_run, folder, plan)
+    for answer, parts in zip(found, ASKED, strict=True):
+        assert_same(answer, on_transformers(folder, plan, parts))
+    assert found[1][3] >= 128, "it hit no block"
+
+
+def test_a_hybrid_models_prompt_is_shortened():
+    """Its recurrent layers cannot run, because the borrowed kernels take other arguments."""
+    folder, plan = checkpoint("qwen3.5"), {"method": "pixelprune+divprune", "keep": 0.3, "per": "image"}
+    config = vllm.EngineArgs(folder, hf_overrides={"vlmprune": plan}, **ENGINE).create_model_config()
+    processor, (text, images) = MULTIMODAL_REGISTRY.create_processor(config), prompt_of(folder, ASKED[0])
+    output = processor(text, processor.info.parse_mm_data({"image": images}))
+    assert len(output["prompt_token_ids"]) == on_transformers(folder, plan, ASKED[0])[2]

@@ -13,6 +13,7 @@ from vllm.engine.arg_utils import EngineArgs
 from vllm.model_executor.model_loader import get_model_cls
 
 from vlmprune import VLMPruneError, prune
+from vlmprune.serving.vllm.startup import ROTARY_ROWS
 
 PLAN = {"method": "divprune", "keep": 0.5}
 
@@ -67,14 +68,30 @@ def test_a_mode(settings, message):
         configured(**settings)
 
 
+YARN = {"rope_type": "yarn", "factor": 3.0, "original_max_position_embeddings": 1024, "rope_theta": 1e4}
+
+
+@pytest.mark.parametrize(
+    ("variant", "text", "rows"),
+    [
+        ("llava", {}, 2048),
+        ("qwen3-vl", {}, 1024),
+        ("qwen3-vl", {"rope_parameters": YARN | {"mrope_section": [6, 5, 5]}}, 3072),
+    ],
+)
+def test_the_rows_of_the_rotary_table(variant, text, rows):
+    config = configured(folder=checkpoint(variant), overrides={"text_config": text}).model_config
+    assert getattr(config.hf_config, ROTARY_ROWS) == rows
+
+
 def test_an_untested_class(tmp_path):
     with refused("not tested on vLLM's Qwen2VLForConditionalGeneration: use one of Llava"):
         configured(folder=save_checkpoint(tmp_path, "qwen2-vl"), max_model_len=64)
 
 
 def test_another_version_is_refused_only_with_a_plan(monkeypatch):
-    monkeypatch.setattr(vllm, "__version__", "0.36.0")
-    with refused("0.32 to 0.35, not 0.36.0"):
+    monkeypatch.setattr(vllm, "__version__", "0.37.0")
+    with refused("0.32 to 0.36, not 0.37.0"):
         configured()
     assert configured(None).model_config.hf_config.architectures == ["LlavaForConditionalGeneration"]
 

@@ -131,7 +131,7 @@ def next_position(folder, parts):
     return int(model.model.get_rope_index(**{x: inputs[x] for x in names})[0].max()) + 1
 
 
-def on_vllm(engine, folder, plan, asked):
+def on_vllm(engine, folder, plan, asked, predictions=None):
     """`on_transformers` for concurrent requests, and then the tokens that each found in the prefix cache."""
     from vllm import SamplingParams
 
@@ -140,7 +140,9 @@ def on_vllm(engine, folder, plan, asked):
         text, images = prompt_of(folder, parts)
         prompts.append({"prompt": text, **({"multi_modal_data": {"image": images}} if images else {})})
         prompts[-1] |= {} if own is None else {"mm_processor_kwargs": {"vlmprune": own}}
-    settings = SamplingParams(temperature=0, max_tokens=TOKENS, logprobs=0, logit_bias=BANNED)
+    greedy = {"temperature": 0, "max_tokens": TOKENS, "logprobs": 0, "logit_bias": BANNED}
+    extras = [{"prediction": x} for x in predictions] if predictions else [None] * len(asked)
+    settings = [SamplingParams(**greedy, extra_args=x) for x in extras]
     found = []
     for output in engine.generate(prompts, settings, use_tqdm=False):
         (answer,) = output.outputs

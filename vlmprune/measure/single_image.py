@@ -1,6 +1,7 @@
 """Pruning one image before the decoder, for a host that runs the decoder itself and counts tokens first."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from itertools import islice
@@ -11,9 +12,10 @@ from torch import Tensor
 
 from vlmprune.devices import upload
 from vlmprune.engine.cuts.method_inputs import Readers, encoder_readers, projected
+from vlmprune.engine.hf.attach import encoding
 from vlmprune.engine.vision.ahead import decide, skipped_tokens
+from vlmprune.engine.vision.encoder import encoder_pass
 from vlmprune.engine.vision.outputs import EncoderOutput
-from vlmprune.measure.features import Visual, encode
 from vlmprune.methods.selection import image_tokens, merge_rows, select_rows
 from vlmprune.methods.tokens.base import Cut, ImageTokens
 from vlmprune.methods.tokens.lazy import States
@@ -83,12 +85,22 @@ class SingleImagePruner:
         real = torch.ones(1, len(self.ids), dtype=torch.bool)
         return self.family.rope_positions(self.ids[None], real, self.inputs)[:, 0]
 
-    def encode(self) -> Tensor:
-        """[tokens, width and any deepstack features] from the family's own encoder, under the plan."""
-        visual = Visual(IMAGE, dict(self.inputs), (self.span,), 0)
-        encoded = encode(self.family, visual, self.plan.encoder, self.decided)
-        self._outputs = encoded.images
-        parts = [x if isinstance(x, Tensor) else torch.cat(x) for x in encoded.features]
+    @torch.no_grad()
+    def encode(self, **precomputed: Tensor) -> Tensor:
+        """[tokens, width and any deepstack features] from the family's own encoder, under the plan.
+
+        Unlike `features.encode` it takes no timings, because those synchronise with the device.
+        """
+        family, running = self.family, None
+        if self.plan.encoder is not None:
+            running = encoder_pass(self.plan.encoder, family.tower(IMAGE), [self.span], {})
+            running.decided = self.decided
+        with nullcontext() if running is None else encoding(family, running):
+            encoder = family.model.base_model.get_image_features
+            output = encoder(**self.inputs, **precomputed, return_dict=True)
+            self._outputs = [] if running is None else running.outputs()
+        features = [output.pooler_output, *(getattr(output, "deepstack_features", None) or ())]
+        parts = [x if isinstance(x, Tensor) else torch.cat(x) for x in features]
         return torch.cat([x.flatten(0, -2) for x in parts], dim=1)
 
     def method_inputs(self, hidden: Tensor) -> Iterator[ImageTokens]:

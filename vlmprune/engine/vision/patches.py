@@ -67,7 +67,7 @@ class PackedPatches:
         self._owners = groups.index.gather(1, self._owners.to(device))
         self._shares, self._sources = self.sizes.reciprocal().gather(1, self._owners), None
         if isinstance(self._work, Tensor):
-            self._work = self._work.to(device)
+            self._work = upload(self._work, device)
 
     def drop(self, dropped: Tensor) -> None:
         """Leave out these patches, [encoded tiles, patches] on the CPU, before any layer or merge."""
@@ -77,7 +77,7 @@ class PackedPatches:
         self.hidden = self.hidden.index_select(0, upload(kept.flatten().nonzero()[:, 0], device))
         self.sizes = upload((torch.arange(self.packing.longest) < counts[:, None]).float(), device)
         self._owners = upload((kept.cumsum(dim=1) - 1).clamp_(min=0), device)
-        self._shares = upload(kept.float(), device)
+        self._shares = kept.float()  # on the CPU, so that `work` need not wait for the device
 
     def batch(self) -> Tensor:
         """What a layer is given: a row for each tile, or one row of them all."""
@@ -86,7 +86,9 @@ class PackedPatches:
     def by_patch(self, values: Tensor) -> Tensor:
         """[all tiles, patches] from [encoded tiles, tokens]: each token's value, shared among its patches."""
         shared = (values.to(self.sizes.device) / self.sizes).gather(1, self._owners)
-        return self._among_all(shared * (self._shares > 0))
+        if isinstance(self._shares, Tensor):
+            shared = shared * upload(self._shares > 0, shared.device)
+        return self._among_all(shared)
 
     def _among_all(self, values: Tensor) -> Tensor:
         if self._numbers is None:

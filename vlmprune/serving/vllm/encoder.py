@@ -3,14 +3,19 @@
 vLLM's own encoders fuse and shard their attention, so a vision method can neither act in them nor read them.
 """
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 import transformers
+from torch import Tensor
+from transformers import vision_utils
 from transformers.utils import logging
 
+from vlmprune.devices import upload
 from vlmprune.errors import UnsupportedError
 from vlmprune.models import Family, family_of
+from vlmprune.models.base import IMAGE
 
 
 def weightless_family(config: Any) -> Family:
@@ -41,6 +46,29 @@ def loaded_family(config: Any, device: torch.device) -> Family:
     model.lm_head = family.decoder.embed_tokens = torch.nn.Identity()
     model.to(device)
     return family
+
+
+def grid_arguments(family: Family, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """The tensors that Qwen's encoders derive from `image_grid_thw` and need beside the pixels.
+
+    vLLM keeps the grid on the CPU, where the encoder would leave these too. Moving the grid to the GPU
+    would also work, but every layer would then synchronise to read its attention lengths back.
+    """
+    if (grid := inputs.get("image_grid_thw")) is None:
+        return {}
+    tower: Any = family.tower(IMAGE).module
+    merge, on_host = tower.spatial_merge_size, {}
+    found = {"position_ids": vision_utils.get_vision_position_ids(grid, merge)}
+    if hasattr(tower, "window_size"):
+        found["window_index"], on_host["cu_window_seqlens"] = vision_utils.get_vision_window_index(
+            grid, merge, tower.window_size, tower.patch_size
+        )
+    else:
+        interpolation = tower.num_grid_per_side, tower.interpolation_mode, tower.interpolation_align_corners
+        found["interp_indices"], found["interp_weights"] = (
+            vision_utils.get_vision_interpolation_indices_and_weights(grid, *interpolation, merge)
+        )
+    return on_host | {name: upload(x, inputs["pixel_values"].device) for name, x in found.items()}
 
 
 def _class_and_config(config: Any) -> tuple[Any, Any]:

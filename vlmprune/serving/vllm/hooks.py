@@ -1,4 +1,4 @@
-"""Every private part of vLLM that the plug-in leans on. `support.py` has the versions that have them.
+"""Every private part of vLLM that pruning leans on. `support.py` has the versions that have them.
 
 The rest of the plug-in is imported where it is used, so that a server with no plan does not wait for it.
 """
@@ -14,9 +14,17 @@ import vllm
 from vllm.config import ModelConfig, VllmConfig
 
 from vlmprune.errors import OptionError, VLMPruneError
-from vlmprune.serving.vllm.support import CLASSES, KEY, check_engine, check_version, is_supported
+from vlmprune.serving.vllm.support import (
+    CLASSES,
+    KEY,
+    OLDEST_WITH_DRAFTS,
+    check_engine,
+    check_version,
+    is_supported,
+)
 
 PREFIX = "VLMPrune"  # of our subclasses' names. With no plan, vLLM never meets them
+DUMMY = object()  # takes the place of a request's plan for the images that vLLM profiles memory with
 
 
 @cache
@@ -25,6 +33,10 @@ def install() -> None:
     _after_init(VllmConfig, _fit_engine)
     if not is_supported(vllm.__version__):
         return
+    if is_supported(vllm.__version__, OLDEST_WITH_DRAFTS):
+        from vllm.v1.worker.gpu.spec_decode.speculator_config import register_speculative_method
+
+        register_speculative_method(KEY, f"{__package__}.draft_config.PredictionConfig")
     from vllm.multimodal.processing import BaseMultiModalProcessor
 
     for name in CLASSES:
@@ -114,6 +126,7 @@ class _Processor:
 
     prompts: Any
     plan: Any
+    is_dummy: bool
     hashes: dict[str, list[str]]
 
     def _stock(self) -> Any:
@@ -121,7 +134,9 @@ class _Processor:
 
     def apply(self, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         settings, own = dict(inputs.hf_processor_mm_kwargs), copy(self)  # a copy for each request's plan
-        own.plan, own.hashes = self.prompts.plan_for(settings.pop(KEY, None)), {}
+        given = settings.pop(KEY, None)
+        own.is_dummy, own.hashes = given is DUMMY, {}
+        own.plan = self.prompts.plan_for("none" if own.is_dummy else given)
         try:
             return own._stock().apply(replace(inputs, hf_processor_mm_kwargs=settings), *args, **kwargs)
         except VLMPruneError:
@@ -131,13 +146,13 @@ class _Processor:
             raise
 
     def get_dummy_inputs(self, *args: Any, **kwargs: Any) -> Any:
-        """Memory is profiled on the worst case, which is an image that loses nothing."""
+        """A dummy image keeps all its tokens, so that the encoder cache is sized for the worst case."""
         inputs = self._stock().get_dummy_inputs(*args, **kwargs)
-        return replace(inputs, hf_processor_mm_kwargs={**inputs.hf_processor_mm_kwargs, KEY: "none"})
+        return replace(inputs, hf_processor_mm_kwargs={**inputs.hf_processor_mm_kwargs, KEY: DUMMY})
 
     def _get_mm_hashes(self, inputs: Any) -> Any:
         """These key the processor's cache, the encoder's and the prefix cache's blocks."""
-        settings = {**inputs.hf_processor_mm_kwargs, KEY: str(self.plan)}
+        settings = {**inputs.hf_processor_mm_kwargs, KEY: "dummy" if self.is_dummy else str(self.plan)}
         self.hashes = self._stock()._get_mm_hashes(replace(inputs, hf_processor_mm_kwargs=settings))
         return self.hashes
 
@@ -156,7 +171,8 @@ class _Processor:
             }
             short = self.prompts.shorten(self.plan, update.content.full, item.get_data(), rows)
             field = MultiModalBatchedField(keep_on_cpu=True)
-            item[FIELD] = MultiModalFieldElem(data=short.image_plan.packed(), field=field)
+            image_plan = replace(short.image_plan, is_dummy=self.is_dummy)
+            item[FIELD] = MultiModalFieldElem(data=image_plan.packed(), field=field)
             content = replace(update.content, full=short.ids, is_embed=_Slots(token, short.gap))
             own[0] = replace(update, content=content)
         return updates

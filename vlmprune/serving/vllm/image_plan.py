@@ -24,10 +24,12 @@ class ImagePlan:
     # [3, shortened ids + 1]: each one's position from the image's start, and then the next token's.
     # A survivor's is not known yet, and is added when the decoder runs.
     positions: Tensor
+    is_dummy: bool = False  # whether vLLM made the image up, to profile memory
 
     def packed(self) -> Tensor:
         plan = {name: x for name, x in self.plan.to_config().items() if name != "version"}
-        text = json.dumps({"plan": plan if self.plan.methods else None, "rows": self.rows}).encode()
+        values = {"plan": plan if self.plan.methods else None, "rows": self.rows, "is_dummy": self.is_dummy}
+        text = json.dumps(values).encode()
         tensors = {"text": _as_tensor(text), "ids": self.ids, "positions": self.positions.contiguous()}
         return _as_tensor(save(tensors | ({} if self.decided is None else {"decided": self.decided})))
 
@@ -36,7 +38,8 @@ class ImagePlan:
         tensors = load(packed.numpy().tobytes())
         text = json.loads(tensors["text"].numpy().tobytes())
         plan = Plan() if text["plan"] is None else plan_for_call(text["plan"])
-        return cls(plan, text["rows"], tensors["ids"], tensors.get("decided"), tensors["positions"])
+        ids, decided, positions = tensors["ids"], tensors.get("decided"), tensors["positions"]
+        return cls(plan, text["rows"], ids, decided, positions, text["is_dummy"])
 
 
 def batch_of_one(family: Family, item: Mapping[str, Any]) -> dict[str, Tensor]:

@@ -38,9 +38,12 @@ class Offsets:
     """Takes a step's offsets from its embeddings to its forward, in tensors that never move.
 
     A CUDA graph replays `applied` without running its Python, so that reads and writes only these.
+    It is called from the model's own methods, which all of vLLM's runners use. `get_model_state_cls` would
+    serve only one of them: the first runner ignores that hook, and the standalone CPU runner refuses it.
     """
 
-    def __init__(self, most_tokens: int, device: torch.device) -> None:
+    def __init__(self, most_tokens: int, rotary_rows: int, device: torch.device) -> None:
+        self._last_position = rotary_rows - 1  # vLLM's kernels read the table without checking bounds
         self._waiting = torch.zeros(most_tokens, AXES, dtype=torch.long, device=device)
         # One spare column, as in vLLM's own: a compiled decoder expects rows that are not contiguous.
         self._positions = torch.zeros(AXES, most_tokens + 1, dtype=torch.long, device=device)
@@ -62,6 +65,6 @@ class Offsets:
     def applied(self, positions: Tensor) -> Tensor:
         """`positions` is [3, tokens], padding included."""
         own, waiting = self._positions[:, : positions.shape[1]], self._waiting[: positions.shape[1]]
-        own.copy_(positions).add_(waiting.T)
+        own.copy_(positions).add_(waiting.T).clamp_(max=self._last_position)
         waiting.zero_()
         return own

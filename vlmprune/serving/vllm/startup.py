@@ -10,7 +10,8 @@ from vlmprune.serving.vllm.encoder import weightless_family
 from vlmprune.serving.vllm.plans import served, servers_plan
 from vlmprune.serving.vllm.support import KEY, check_model
 
-POSITION_LIMIT = "vlmprune_position_limit"
+# Attributes of the config: the positions that a prompt may span, and those that the rotary table holds.
+POSITION_LIMIT, ROTARY_ROWS = "vlmprune_position_limit", "vlmprune_rotary_rows"
 logger = init_logger("vllm.vlmprune")  # vLLM shows only the loggers under its own
 
 
@@ -21,10 +22,13 @@ def configure(config: Any) -> None:
     asked, family = servers_plan(getattr(own, KEY), config.model), weightless_family(config)
     plan = served(asked, family)
     setattr(own, KEY, {name: x for name, x in asked.to_config().items() if name != "version"})
-    # An answer goes on from the unpruned prompt's end, so the table of rotations must be that much longer.
-    setattr(own, POSITION_LIMIT, limit := max(text.max_position_embeddings, config.max_model_len))
+    setattr(own, POSITION_LIMIT, rows := max(_trained_positions(text), config.max_model_len))
+    # An answer continues from the unpruned prompt's end, so its positions can pass `max_model_len`. With
+    # plain RoPE they do so by every pruned token, and the table is lengthened. With M-RoPE an image spans
+    # only as many positions as its longer side, so the large table stays as it is, and `Offsets` clamps.
     if not family.spatial_positions:
-        text.max_position_embeddings = limit + config.max_model_len
+        rows = text.max_position_embeddings = rows + config.max_model_len
+    setattr(own, ROTARY_ROWS, rows)
     if family.video_inputs:
         media.limit_per_prompt["video"] = VideoDummyOptions(count=0)
     if plan.encoder is not None:
@@ -32,6 +36,13 @@ def configure(config: Any) -> None:
     notes = asked.fitted(type(family), text.num_hidden_layers).caveats(family)
     notes += ["Video is refused"] if family.video_inputs else []
     logger.info("vlmprune serves %s under %s.%s", config.model, plan, "".join(f" {x}." for x in notes))
+
+
+def _trained_positions(text: Any) -> int:
+    rope = getattr(text, "rope_parameters", None) or {}
+    if rope.get("rope_type") == "yarn":
+        return int(rope["original_max_position_embeddings"] * rope["factor"])
+    return int(text.max_position_embeddings)
 
 
 def stored_plan(config: Any) -> Plan:

@@ -5,8 +5,9 @@ from typing import Any
 
 from vlmprune.errors import UnsupportedError
 
-KEY = "vlmprune"  # in --hf-overrides, and in a request's mm_processor_kwargs
-OLDEST, NEWEST = (0, 32), (0, 35)
+KEY = "vlmprune"  # in --hf-overrides, in a request's mm_processor_kwargs, and as a speculative method
+OLDEST, NEWEST = (0, 32), (0, 36)
+OLDEST_WITH_DRAFTS = (0, 36)
 CLASSES = tuple(
     f"{name}ForConditionalGeneration"
     for name in (
@@ -25,9 +26,9 @@ EXTENSIBLE_ROPES = ("default", "linear", "llama3")
 OTHER_ROUTE = "`vlmprune serve`, which takes every method and family"
 
 
-def is_supported(version: str) -> bool:
+def is_supported(version: str, oldest: tuple[int, int] = OLDEST) -> bool:
     numbers = version.split(".")[:2]
-    return all(map(str.isdigit, numbers)) and OLDEST <= tuple(map(int, numbers)) <= NEWEST
+    return all(map(str.isdigit, numbers)) and oldest <= tuple(map(int, numbers)) <= NEWEST
 
 
 def check_version(version: str) -> None:
@@ -78,7 +79,12 @@ def _engine_modes(config: Any) -> Iterator[tuple[object, str, str]]:
     yield parallel.prefill_context_parallel_size > 1, "context parallelism", instead
     yield parallel.decode_context_parallel_size > 1, "context parallelism", instead
     yield parallel.use_ubatching, "micro-batches", "remove --enable-dbo and --ubatch-size"
-    yield config.speculative_config, "speculative decoding", "remove --speculative-config"
+    drafts = config.speculative_config
+    yield (
+        drafts and getattr(drafts, "custom_method", None) != KEY,
+        "vLLM's own speculative methods",
+        f'remove --speculative-config, or on vLLM 0.36 give it "method": "{KEY}"',
+    )
     yield config.lora_config, "LoRA adapters", "merge the adapter into the weights"
     yield config.kv_transfer_config, "a KV connector", "remove it"
     yield config.ec_transfer_config, "an encoder cache connector", "remove it"
