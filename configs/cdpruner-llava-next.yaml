@@ -1,4 +1,5 @@
-# CDPruner (arXiv:2506.10967) on LLaVA-NeXT as its authors choose: 128 in each tile, renumbered.
+# CDPruner (arXiv:2506.10967) as its authors run it on LLaVA-NeXT.
+# It keeps 128 tokens in each tile, and gives them consecutive positions.
 version: 1
 method: cdpruner
 keep: 128

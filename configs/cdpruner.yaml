@@ -1,4 +1,4 @@
-# CDPruner (arXiv:2506.10967), at 128 of LLaVA-1.5's 576 tokens.
+# CDPruner (arXiv:2506.10967), keeping 128 of LLaVA-1.5's 576 image tokens.
 version: 1
 method: cdpruner
 keep: 128

@@ -1,4 +1,5 @@
-# DivPrune (arXiv:2503.02175) on LLaVA-1.5, with the survivors renumbered as its authors do.
+# DivPrune (arXiv:2503.02175) on LLaVA-1.5.
+# The kept tokens get consecutive positions, as in its authors' code.
 version: 1
 method: divprune
 keep: 128

@@ -1,4 +1,4 @@
-# Both stages: a shorter prefill, and a cache that stays bounded while decoding.
+# FastV shortens the prefill, and LOOK-M then keeps the cache at a fixed size while decoding.
 version: 1
 method: fastv+lookm
 k: 3

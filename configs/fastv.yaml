@@ -1,4 +1,4 @@
-# FastV (arXiv:2403.06764) with its usual setting: half of the image tokens go before layer 3.
+# FastV (arXiv:2403.06764) with its usual setting, which drops half of the image tokens before layer 3.
 version: 1
 method: fastv
 k: 3

@@ -1,3 +1,4 @@
-# FEATHER (arXiv:2412.13180): 30% and a grid pass the first cut, and 9% of those the second.
+# FEATHER (arXiv:2412.13180) prunes twice. The first cut keeps 30% of the image tokens and an even grid.
+# The second keeps 9% of those.
 version: 1
 method: feather

@@ -1,4 +1,4 @@
-# A control: half of the image tokens, evenly spaced, from the first layer.
+# A baseline that keeps an evenly spaced half of the image tokens, from the first layer on.
 version: 1
 method: grid
 keep: 0.5

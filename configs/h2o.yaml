@@ -1,4 +1,5 @@
-# H2O (arXiv:2306.14048): 20% of the prompt, half of it recent, bounded while decoding.
+# H2O (arXiv:2306.14048) with a cache of 20% of the prompt, half of which holds the most recent tokens.
+# The cache stays at that size while decoding.
 version: 1
 method: h2o
 budget: 0.2

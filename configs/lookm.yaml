@@ -1,4 +1,5 @@
-# LOOK-M (arXiv:2406.18139): 20% of the prompt, half of it recent, compressed once.
+# LOOK-M (arXiv:2406.18139) with a cache of 20% of the prompt, half of which holds the most recent tokens.
+# The prompt is compressed once, and the cache then grows with the answer.
 version: 1
 method: lookm
 budget: 0.2

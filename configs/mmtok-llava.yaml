@@ -1,4 +1,5 @@
-# MMTok (arXiv:2508.18264) on LLaVA-1.5, with the survivors renumbered as its authors do.
+# MMTok (arXiv:2508.18264) on LLaVA-1.5.
+# The kept tokens get consecutive positions, as in its authors' code.
 version: 1
 method: mmtok
 keep: 128

@@ -1,4 +1,4 @@
-# MMTok (arXiv:2508.18264), at 128 of LLaVA-1.5's 576 tokens.
+# MMTok (arXiv:2508.18264), keeping 128 of LLaVA-1.5's 576 image tokens.
 version: 1
 method: mmtok
 keep: 128

@@ -1,4 +1,5 @@
-# PyramidDrop (arXiv:2410.17247) on LLaVA-1.5, with the survivors renumbered as its authors do.
+# PyramidDrop (arXiv:2410.17247) on LLaVA-1.5.
+# The kept tokens get consecutive positions, as in its authors' code.
 version: 1
 method: pyramiddrop
 keep: 0.125

@@ -1,4 +1,5 @@
-# PyramidDrop (arXiv:2410.17247): half of what is left goes after each quarter of the layers but the last.
+# PyramidDrop (arXiv:2410.17247) drops half of the remaining image tokens after each of the first three
+# quarters of the layers.
 version: 1
 method: pyramiddrop
 keep: 0.125

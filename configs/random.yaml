@@ -1,4 +1,4 @@
-# The control for fastv.yaml: as many tokens at the same layer, chosen at random.
+# A baseline for fastv.yaml, which drops as many tokens at the same layer, but chooses them at random.
 version: 1
 method: random
 k: 3

@@ -1,4 +1,4 @@
-# SCOPE (arXiv:2510.24214), at 128 of LLaVA-1.5's 576 tokens.
+# SCOPE (arXiv:2510.24214), keeping 128 of LLaVA-1.5's 576 image tokens.
 version: 1
 method: scope
 keep: 128

@@ -1,4 +1,4 @@
-# SnapKV (arXiv:2404.14469): the last 32 tokens choose, and the prompt is compressed once.
+# SnapKV (arXiv:2404.14469) compresses the prompt once, and keeps the entries that its last 32 tokens attend to.
 version: 1
 method: snapkv
 budget: 1024

@@ -1,4 +1,5 @@
-# StreamingLLM (arXiv:2309.17453): 4 sinks and the newest tokens, numbered by their place in the cache.
+# StreamingLLM (arXiv:2309.17453) keeps the first 4 tokens (the attention sinks) and the newest ones.
+# Each token's position is its place in the cache.
 version: 1
 method: window
 budget: 1024

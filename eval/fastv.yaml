@@ -1,5 +1,6 @@
-# FastV's benchmarks (arXiv:2403.06764) on LLaVA-1.5-7B, with the published scores beside yours.
-# Needs a GPU, a Hugging Face login and Java.
+# Runs FastV's benchmarks (arXiv:2403.06764) on LLaVA-1.5-7B, and prints the published scores under yours.
+# It needs a GPU, a Hugging Face login, and Java to score the captions. It has not been run at full size.
+# system_prompt and doc_to_text match lmms-eval's own LLaVA wrapper, which differs from our defaults.
 version: 1
 model: liuhaotian/llava-v1.5-7b
 dtype: float16
@@ -9,7 +10,7 @@ tasks:
   - {task: nocaps_val, name: Nocaps, metric: nocaps_CIDEr}
   - {task: flickr30k_test, name: Flickr30K, metric: flickr_CIDEr}
   - {task: gqa, name: GQA}
-  - {task: seedbench, name: SEED, metric: seed_all}  # we read the published score as images and videos together
+  - {task: seedbench, name: SEED, metric: seed_all}  # We assume that the published score covers images and videos.
   - {task: mmmu_val, name: MMMU}
   - {task: mme, name: MME perception, metric: mme_perception_score}
   - {task: mme, name: MME cognition, metric: mme_cognition_score}

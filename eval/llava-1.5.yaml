@@ -1,5 +1,8 @@
-# The usual table on LLaVA-1.5-7B at 192, 128 and 64 tokens, with the published scores beside yours.
-# Needs a GPU, a Hugging Face login, and for MMBench a judge's API key.
+# Compares four token methods on LLaVA-1.5-7B at 192, 128 and 64 image tokens, and prints the published
+# scores under yours. Two published runs of VisionZip differ by up to 1.7 points, so expect no closer match.
+# It needs a GPU, a Hugging Face login, and an API key for MMBench's judge model.
+# It has not been run at full size.
+# system_prompt and doc_to_text match lmms-eval's own LLaVA wrapper, which differs from our defaults.
 version: 1
 model: liuhaotian/llava-v1.5-7b
 dtype: float16
@@ -10,14 +13,14 @@ tasks:
   - {task: mmbench_en_dev, name: MMBench, metric: gpt_eval_score}
   - {task: mme, name: MME, metric: mme_perception_score+mme_cognition_score}
   - {task: pope, name: POPE, metric: pope_f1_score}
-  - {task: textvqa_val, name: TextVQA, settings: {ocr: true}}  # as in LLaVA's own prompt
+  - {task: textvqa_val, name: TextVQA, settings: {ocr: true}}  # LLaVA's own prompt includes the OCR text.
 methods:
   - {method: sparsevlm, label: SparseVLM 192, first: 309, second: 204, keep: 113, positions: compact}
   - {method: sparsevlm, label: SparseVLM 128, first: 312, second: 117, keep: 39, positions: compact}
   - {method: sparsevlm, label: SparseVLM 64, first: 82, second: 32, keep: 18, positions: compact}
   - {method: visionzip, label: VisionZip, keep: [192, 128, 64], positions: compact}
   - {method: vispruner, label: VisPruner, keep: [192, 128, 64], positions: compact}
-  - {method: dart, label: DART, keep: [196, 132, 68]}  # its authors' code keeps 4 more than it is asked
+  - {method: dart, label: DART, keep: [196, 132, 68]}  # Its authors' code keeps 4 more tokens than requested.
 controls: [no_image]
 published:
   - arm: unpruned

@@ -1,16 +1,21 @@
-# LOOK-M's table on MileBench (arXiv:2404.18532), with the published scores beside yours.
-# Needs a GPU, and --data with the folder of the unpacked sets of FreedomIntelligence/MileBench.
+# Runs Table 1 of LOOK-M (arXiv:2406.18139) on MileBench (arXiv:2404.18532), and prints the published scores
+# under yours. It needs a GPU. Download and unpack FreedomIntelligence/MileBench, and pass its folder as --data.
+# It has not been run at full size.
+#
+# Expect two differences from the paper. Our lookm counts text towards the budget, while its authors' code keeps
+# all text in addition to the budget, so ours holds less on long texts. We also assume that the paper's needle
+# column is the mean of both needle sets.
 version: 1
 model: liuhaotian/llava-v1.5-7b
 dtype: float16
-system_prompt: llava_llama_2  # the conversation template that LOOK-M's code uses
+system_prompt: llava_llama_2  # This is LOOK-M's template. For a model other than LLaVA, pass --system-prompt "".
 tasks: [milebench]
 methods:
   - {method: h2o, label: H2O}
   - {method: snapkv, label: SnapKV}
-  - {method: lookm, label: LOOK-M}  # by default, half of the budget is recent entries, and merging is pivotal
+  - {method: lookm, label: LOOK-M}  # By default, half of the budget is recent entries, and merging is pivotal.
 budgets: [0.2]
-options: {decode: grow}  # only the prompt is compressed
+options: {decode: grow}  # Only the prompt is compressed.
 controls: [no_image]
 published:
   - arm: unpruned

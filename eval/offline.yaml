@@ -1,4 +1,4 @@
-# The generated tasks, which need no data set.
+# Compares five methods on the generated tasks, which need no data set to be downloaded.
 version: 1
 tasks: [needle, dense_text, scans]
 methods: [auto, novel, fastv, focus, snapkv]

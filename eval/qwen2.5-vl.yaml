@@ -1,4 +1,6 @@
-# VisionZip's table on Qwen2.5-VL, at the image size and frames of lmms-eval's own wrapper. Needs a GPU.
+# Runs VisionZip's benchmarks on Qwen2.5-VL-7B, and prints the published scores under yours.
+# It needs a GPU, and has not been run at full size.
+# max_pixels, frames and doc_to_text match lmms-eval's own Qwen wrapper, which differs from our defaults.
 version: 1
 model: Qwen/Qwen2.5-VL-7B-Instruct
 max_pixels: 1605632

@@ -54,7 +54,7 @@ def test_a_resumed_run_audits_the_same_answers_and_counts_the_earlier_ones(run, 
     assert {x["file"] for x in run("in", *flags) if "audit" in x} == chosen and 0 < len(chosen) < 8
     assert f"Of {len(chosen)} audited" in capsys.readouterr().err
     run("in", "--method", "fastv", "--audit", "1")
-    assert f"{8 - len(chosen)} chosen answers have no audit" in capsys.readouterr().err
+    assert f"{8 - len(chosen)} answers that were chosen for the audit were not" in capsys.readouterr().err
 
 
 @pytest.mark.filterwarnings("ignore:.*its audit failed")

@@ -176,7 +176,7 @@ def test_advice(stock, pruned, again, expected):
         (["--shape", "llava-15-cpu"], "did you mean 'llava-1.5-cpu'"),
         (["--layers", "4"], "changes a --shape"),
         (["--shape", "llava-1.5-cpu", "a.png"], "brings its own"),
-        (["--shape", "qwen3-vl-cpu", "--longest-edge", "512"], "takes only IMAGE"),
+        (["--shape", "qwen3-vl-cpu", "--longest-edge", "512"], "accepts only files"),
         (["--shape", "qwen3-vl-cpu", "--pages", "2"], "--pages is for PDF"),
         (["--shape", "llava-1.5-cpu", "--width", "100"], "multiple of 64"),
         (["--methods", "fastv", "--budget", "0.5"], "belongs to lookm"),
@@ -185,7 +185,7 @@ def test_advice(stock, pruned, again, expected):
         (["--batch", "99999"], "at most"),
         (["--budgets", "1"], "ambiguous"),
         (["--budgets", "0.5", "50%"], "named twice"),
-        (["--methods", "fastv", "--keep", "0.5", "--budgets", "0.25"], "nothing to size"),
+        (["--methods", "fastv", "--keep", "0.5", "--budgets", "0.25"], "would have no effect"),
         (["--drafts", "--budgets", "0.25"], "measures the exact plan"),
     ],
 )

@@ -179,7 +179,7 @@ def test_the_pages_of_a_document_are_the_images_of_one_request(run):
 def test_two_plans_beside_stock_and_why_they_differ(run):
     _, out, _ = run("red.png", "--compare", "--also", "auto", variant="idefics3")
     assert [line.split()[0] for line in out.splitlines()[:3]] == ["fastv:", "auto:", "stock:"]
-    assert "[cut at --max-new-tokens]" in out and "fastv acts after it; auto skips" in out
+    assert "[cut at --max-new-tokens]" in out and "fastv acts after the encoder; auto skips" in out
 
 
 def test_output_cannot_drive_the_terminal():

@@ -73,7 +73,7 @@ def test_the_plug_in_takes_the_names_of_lmms_evals_own_models(checkpoints):
     assert_as_given(lm.responder.model, lm.responder.processor)
     with pytest.raises(VLMPruneError, match="flash_attention_2 needs a GPU"):
         VLMPrune(checkpoints("llava"), method="none", use_flash_attention_2=True, device="cpu")
-    with pytest.raises(VLMPruneError, match="this one is loaded"):
+    with pytest.raises(VLMPruneError, match="this one is already loaded"):
         VLMPrune(lm.responder.model, processor=lm.responder.processor, load_in_4bit=True)
 
 
@@ -93,7 +93,7 @@ def test_check_passes_in_8_bits_and_puts_the_outliers_back(checkpoints, capsys, 
     models, load = [], Checkpoint.load
     monkeypatch.setattr(Checkpoint, "load", lambda *given: models.append(load(*given)) or models[0])
     assert main(["check", checkpoints("llava"), "--load-in-8bit", "--device", "cpu"]) == 0
-    assert "outliers off" in capsys.readouterr().out
+    assert "outliers is turned off" in capsys.readouterr().out
     assert {models[0].get_submodule(name).state.threshold for name in quantised(models[0])} == {6.0}
 
 

@@ -283,7 +283,7 @@ def test_users_text_stays_text(sweep, questions):
         (["--tasks", "mine.jsonl,mine.jsonl"], "two tasks are called mine"),
         (["--methods", "fastv", "--merge", "none"], "belongs to lookm"),
         (["--methods", "snapkv", "--tokens", "64"], "token methods only"),
-        (["--methods", "fastv", "--keep", "0.5", "--budgets", "0.25"], "budgets has nothing to size"),
+        (["--methods", "fastv", "--keep", "0.5", "--budgets", "0.25"], "budgets would have no effect"),
         (["--budgets", "1"], "ambiguous"),
         (["--budgets", "0.5,50%"], "twice"),
         (["--controls", "blur"], "random, resize, no_image"),

@@ -271,7 +271,7 @@ def test_stored_times_are_not_compared_with_another_plan_or_other_code(tune, run
 def test_a_metric_of_a_whole_set_gives_way_to_agreement(tune):
     Path("captions.csv").write_text("image,question,answer\n0.png,w1,w2 w3\n1.png,w1,w4 w5\n")
     result = tune("captions.csv", "--metric", "caption", "--method", "grid", "--keep", "0.5", "--json")
-    assert result["quality"] == "agreement" and "no exact bound" in result["notes"][-1]
+    assert result["quality"] == "agreement" and "no exact interval" in result["notes"][-1]
 
 
 @given(

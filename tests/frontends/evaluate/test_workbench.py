@@ -177,7 +177,7 @@ def test_lists_of_options_and_seeds(sweep, questions):
         (["--k", "1,1"], "named twice"),
         (["--seeds", "1", "1"], "seed is named twice"),
         (["--seeds", "1,2", "--controls", "none"], "has no option 'seed'"),
-        (["--tokens", "8", "--per", "tile"], "tokens is for a whole prompt"),
+        (["--tokens", "8", "--per", "tile"], "tokens counts over a whole prompt"),
         (["--k", ",".join(map(str, range(1001)))], "more than 1,000"),
     ],
     ids=lambda x: x if isinstance(x, str) else "",

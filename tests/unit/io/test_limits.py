@@ -86,7 +86,7 @@ def sent(*paths):
 
 
 def served(paths, variant="llava", context=10**6, most_bytes=10**8):
-    return Media(most_bytes, 8).open(sent(*paths), tiny_processor(variant), config(context))
+    return Media(most_bytes, 8).receive(sent(*paths), tiny_processor(variant), config(context)).decode()
 
 
 def arguments(paths):

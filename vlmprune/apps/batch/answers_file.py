@@ -113,8 +113,8 @@ class AnswersFile(AnswerStore):
 
         had_answers = {_place(line) for line in stored if "answer" in line}
         if changed := {x.file for x in unanswered if (files[x.file].path, x.number, x.prompt) in had_answers}:
-            message = f"{len(changed)} file(s) changed since they were answered, and are answered again, as"
-            warn(f"{message} is {min(changed)}")
+            message = f"{len(changed)} file(s) changed since they were answered, and are answered again"
+            warn(f"{message}; one of them is {min(changed)}")
         return unanswered
 
     def _input_files(self, pages: Sequence[Page]) -> dict[str, InputFile]:
@@ -149,5 +149,5 @@ class AnswersFile(AnswerStore):
 
 def _difference(name: str, found: object, wanted: object, line: Record) -> str:
     if name == "weights":
-        return f"another model ({line['settings'].get('model')}, as it was then)"
+        return f"another model ({line['settings'].get('model')}, whose weights or settings differ)"
     return f"another {name} ({json.dumps(found)[:200]}, and not {json.dumps(wanted)[:200]})"

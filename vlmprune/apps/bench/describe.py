@@ -27,7 +27,7 @@ def tables(results: Results) -> Iterator[list[list[str]]]:
     arms, stock = results["arms"], results["arms"][0]
     stages = ("encoder", "prefill", "selection", "per_token")
     yield [
-        ["milliseconds", "encoder", "prefill", "selection in them", "per token"],
+        ["milliseconds", "encoder", "prefill", "of which selection", "per token"],
         *([arm["name"], *(_milliseconds(arm["seconds"][stage]) for stage in stages)] for arm in arms),
     ]
     rows = [
@@ -36,10 +36,10 @@ def tables(results: Results) -> Iterator[list[list[str]]]:
             "first token",
             "encoder",
             "prefill",
-            "FLOP limit",
+            "FLOP ratio",
             "decoding",
-            "of its limit",
-            "with grow",
+            "vs short prompt",
+            "with decode=grow",
         ]
     ]
     for arm in arms:
@@ -59,7 +59,7 @@ def tables(results: Results) -> Iterator[list[list[str]]]:
     yield rows
     if peers := results.get("kvpress"):
         yield [
-            ["kvpress, against its own stock", "prefill", "decoding", "of its limit"],
+            ["kvpress, against its own stock", "prefill", "decoding", "vs short prompt"],
             *([name, *map(_ratio, figures.values())] for name, figures in peers.items()),
         ]
 
@@ -81,15 +81,15 @@ def advice(results: Results, answer_tokens: int) -> Iterator[str]:
     yield f"With an answer of {answer_tokens} tokens, stock's time is: {shares}."
     if largest == "encoder":
         yield (
-            "The encoder dominates, and no token or cache method touches it: together they could give "
+            "The encoder dominates. Token and cache methods do not speed it up, so together they could give "
             f"{total / spent['encoder']:.2f}x at most. Try a vision method, such as ink, or smaller images."
         )
     elif largest == "prefill":
-        yield "Prefill dominates, which token methods cut. Cache methods only add to it."
+        yield "Prefill dominates. Token methods shorten it, while cache methods only add to it."
     else:
         yield (
-            "Decoding dominates. A smaller cache speeds it up only where the cache rivals the weights "
-            "in size: in long prompts and large batches."
+            "Decoding dominates. A smaller cache speeds it up only if the cache is about as large as the "
+            "weights, which takes a long prompt or a large batch."
         )
     for arm in others:
         if arm["name"] == RECIPE:

@@ -89,7 +89,7 @@ def run_checks(model: Any, processor: Any, image: Part, plan: Plan | None = None
             others = inputs(QUESTION, LONGER, other=_turned(image))
             named |= {
                 "the plan ignores the other rows of a batch": partial(checks.pads_under, plan, others),
-                "the answer has no say in what the plan keeps": partial(checks.is_causal, plan),
+                "what the plan keeps does not depend on the answer": partial(checks.is_causal, plan),
                 "the plan holds its budget": partial(checks.holds_sizes, plan),
             }
         yield from _outcomes(named)
@@ -284,7 +284,8 @@ class Checks:
         if kept[0] != kept[1]:
             return (
                 False,
-                "two answers left different image tokens: keep no state, and seed what is random",
+                "two answers left different image tokens: a method must keep no state between calls, and "
+                "must seed its random choices",
             )
         return self._compare(firsts[0], firsts[1], is_pruned=False)
 
@@ -302,7 +303,7 @@ class Checks:
             over = max(x.shape[1] - most for call in calls for x, most in zip(call, budgets, strict=True))
             found.append(f"the fullest layer is {max(0, over)} entries over its budget")
             passed = passed and over <= 0
-        return passed, "; ".join(found) or "it has no size for a whole prompt"
+        return passed, "; ".join(found) or "it has no budget for a whole prompt to check"
 
     def continues(self) -> tuple[bool, str]:
         plan = make_plan("grid", None, {"k": self.k, "keep": 0.25})

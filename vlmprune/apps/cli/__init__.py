@@ -13,37 +13,49 @@ from vlmprune.apps.cli.output import one_line, say
 from vlmprune.errors import VLMPruneError
 from vlmprune.requirements import check_transformers
 
-# Each one's module, which is imported only when it is named, and its summary.
+# For each command: its module, which is imported only when the command is named, and a one-line summary.
 COMMANDS = {
-    "run": ("run", "answer a question about images, or about each page of many files"),
+    "run": ("run", "answer a question about images, or convert documents page by page"),
     "methods": ("methods", "list the methods and their options"),
-    "inspect": ("inspect", "show where the unpruned model looks, layer by layer"),
-    "bench": ("bench", "measure speed and memory against the stock model"),
-    "eval": ("evaluate", "compare methods at several budgets, beside the unpruned model and controls"),
-    "report": ("report", "remake the tables and plots of an evaluation, without running a model"),
-    "tune": ("tune", "find the fastest plan that keeps your own answers, or test a given one"),
-    "check": ("check", "test pruning on your weights and device, and a plan on your own files"),
-    "save": ("save", "save a plan with a model, so that every command uses it"),
+    "inspect": ("inspect", "show how much attention the image gets in each layer"),
+    "bench": ("bench", "measure the speed and memory of methods against the unpruned model"),
+    "eval": ("evaluate", "measure the accuracy of methods on benchmarks or on your own questions"),
+    "report": ("report", "make tables and plots of an evaluation, or a page for reviewing answers"),
+    "tune": ("tune", "find the fastest method that keeps the quality of your answers"),
+    "check": ("check", "test that pruning works on your model, and is safe on your files"),
+    "save": ("save", "store a choice of methods with a model, so that every command uses it"),
     "serve": ("serve", "answer OpenAI-style requests with one pruned model"),
     "demo": ("demo", "compare budgets and methods in a browser"),
 }
+
+
+def fill_parser(parser: Parser, name: str) -> Parser:
+    """Give the parser the description and the arguments of this command."""
+    module, summary = COMMANDS[name]
+    command = import_module(f"vlmprune.apps.cli.{module}")
+    parser.description = f"{summary[0].upper()}{summary[1:]}."  # most commands replace it with a longer one
+    command.add_arguments(parser)
+    parser.set_defaults(main=command.main)
+    return parser
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):  # an answer may hold what the terminal's encoding lacks
         sys.stdout.reconfigure(errors="backslashreplace")
     parser = Parser(
-        prog="vlmprune", description="Prune image tokens and bound the cache of a vision-language model."
+        prog="vlmprune",
+        description="Make a vision-language model faster and smaller by pruning its image tokens and "
+        "compressing its KV cache, and measure what that costs in accuracy.",
+        epilog="Run `vlmprune COMMAND --help` to read about a command. Bad input gets a one-line error "
+        "message and exit status 2.",
     )
     parser.add_argument("--version", action="version", version=f"vlmprune {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND")
     words = sys.argv[1:] if argv is None else list(argv)
-    for name, (module, summary) in COMMANDS.items():
-        own = commands.add_parser(name, help=summary, description=summary)
+    for name, (_, summary) in COMMANDS.items():
+        own = commands.add_parser(name, help=summary)
         if words[:1] == [name]:
-            command = import_module(f"vlmprune.apps.cli.{module}")
-            command.add_arguments(own)
-            own.set_defaults(main=command.main)
+            fill_parser(own, name)
     try:
         arguments = parser.parse_args(words)
         if "main" not in arguments:

@@ -2,6 +2,8 @@
 
 import argparse
 import os
+import re
+import textwrap
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import fields
@@ -18,7 +20,16 @@ from vlmprune.requirements import check_transformers
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 DEFAULT_PROMPT = "Describe this image in one sentence."
-DEVICE_MAP_HELP = "auto, to spread a large model over GPUs, memory and disk"
+MODEL_HELP = f"Load the model from this Hub id or local folder. The default is {DEFAULT_MODEL}."
+DEVICE_HELP = "Run on this device, such as cpu, cuda, cuda:1 or mps. The default is the best one available."
+DEVICE_MAP_HELP = "Pass auto to spread a model that is too large for one GPU over GPUs, main memory and disk."
+DTYPE_HELP = (
+    "Compute in float32, float16 or bfloat16. The default is float32 on a CPU. On an accelerator "
+    "it is the checkpoint's own 16-bit type if the device is fast in it, and otherwise the "
+    "device's best 16-bit type."
+)
+FRAMES_HELP = f"Take this many evenly spaced frames from each video. The default is {DEFAULT_FRAMES}."
+JSON_HELP = "Print the result as one JSON object instead of text."
 OPTION_PREFIX = "option:"
 # For --help, which must not wait for the methods to import torch. A test keeps this equal to their options.
 OPTION_NAMES = (
@@ -29,11 +40,26 @@ OPTION_NAMES = (
 )
 
 
+class ParagraphFormatter(argparse.HelpFormatter):
+    """Wraps a description or an epilog, and keeps its paragraphs and Markdown list items apart."""
+
+    def _fill_text(self, text: str, width: int, indent: str) -> str:
+        def fill(item: str) -> str:
+            hanging = indent + "  " * item.startswith("- ")
+            words = " ".join(item.split())
+            return textwrap.fill(
+                words, width, initial_indent=indent, subsequent_indent=hanging, break_on_hyphens=False
+            )
+
+        paragraphs = text.strip().split("\n\n")
+        return "\n\n".join("\n".join(map(fill, re.split(r"\n(?=- )", x))) for x in paragraphs)
+
+
 class Parser(argparse.ArgumentParser):
     """Fails in one line, and never takes a misspelt flag for an abbreviation."""
 
     def __init__(self, **settings: Any) -> None:
-        super().__init__(allow_abbrev=False, **settings)
+        super().__init__(allow_abbrev=False, formatter_class=ParagraphFormatter, **settings)
         self.takes_method_options = False
 
     def error(self, message: str) -> NoReturn:
@@ -53,7 +79,7 @@ class Parser(argparse.ArgumentParser):
         return parsed, rest
 
     def _load_plugins(self, words: Sequence[str]) -> None:
-        """First of all, as their options are flags too."""
+        """Load the plug-ins before parsing, because the options of their methods become flags too."""
         early = Parser(add_help=False)
         add_plugin_argument(early)
         for file in argparse.ArgumentParser.parse_known_args(early, words)[0].plugin:
@@ -106,42 +132,41 @@ def add_document_arguments(parser: argparse.ArgumentParser) -> None:
         "--pages",
         type=_checked(page_ranges),
         metavar="RANGE",
-        help="of each PDF or TIFF, as in 1-3,7,10- (default: all)",
+        help="Use only these pages of each PDF, TIFF or HEIC file, as in 1-3,7,10-. To choose the pages of "
+        "one file, name it as report.pdf#page=2-3. By default all pages are used.",
     )
     add(
         "--dpi",
         type=_checked(resolution),
         metavar="N",
-        help=f"at which a PDF is drawn (default: {DEFAULT_DPI})",
+        help=f"Render PDF pages at this resolution. The default is {DEFAULT_DPI}, or less for a very large "
+        "page.",
     )
 
 
 def add_encoding_argument(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--encoding", metavar="NAME", help="of a question file, such as cp1251 (default: detected)"
+        "--encoding",
+        metavar="NAME",
+        help="Read the question file in this text encoding, such as cp1251. By default it is detected.",
     )
 
 
 def add_device_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--device", default="auto", help="cpu, cuda, cuda:1, mps (default: the best found)")
-    parser.add_argument(
-        "--dtype", default="auto", help="float32, float16, bfloat16 (default: the device's best)"
-    )
+    parser.add_argument("--device", default="auto", help=DEVICE_HELP)
+    parser.add_argument("--dtype", default="auto", help=DTYPE_HELP)
 
 
 def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add(
-        "--model",
-        metavar="ID",
-        default=DEFAULT_MODEL,
-        help=f"a Hub name or a folder (default: {DEFAULT_MODEL})",
-    )
+    add("--model", metavar="ID", default=DEFAULT_MODEL, help=MODEL_HELP)
     add(
         "--longest-edge",
         type=positive,
         metavar="PX",
-        help="what SmolVLM and Qwen scale images to (default: their own, but less without --model)",
+        help="Scale images so that their longer side has this many pixels, if the model's image size can "
+        "be set. The default is the model's own size, except that SmolVLM-256M gets 1024, or "
+        "512 for video.",
     )
     add_device_arguments(parser)
     add("--device-map", metavar="MAP", help=DEVICE_MAP_HELP)
@@ -162,21 +187,32 @@ def add_load_arguments(parser: argparse.ArgumentParser) -> None:
 
 def add_request_arguments(parser: argparse.ArgumentParser, repeats_prompt: bool = False) -> None:
     add = parser.add_argument
-    add("images", nargs="*", metavar="FILE", help="images, PDFs or videos (default: a bundled photograph)")
+    add(
+        "images",
+        nargs="*",
+        metavar="FILE",
+        help="Name the images, PDFs or videos to ask about. The default is a bundled photograph.",
+    )
     add(
         "--prompt",
         metavar="TEXT",
         action="append" if repeats_prompt else "store",
-        help=f"default: a page reader's own, or else {DEFAULT_PROMPT!r}"
-        + "; with --each it may be repeated" * repeats_prompt,
+        help="Ask this about the files. By default, a page reader such as Granite Docling gets the "
+        f"prompt from its model card, and any other model gets the prompt {DEFAULT_PROMPT!r}"
+        + " With --each, you can repeat this option to ask several questions."
+        * repeats_prompt,
     )
-    add("--frames", type=positive, metavar="N", help=f"taken from each video (default: {DEFAULT_FRAMES})")
+    add("--frames", type=positive, metavar="N", help=FRAMES_HELP)
     add_document_arguments(parser)
 
 
 def add_plan_arguments(parser: Parser, default: str) -> None:
+    """`default` completes the sentence "The default is ..."."""
     parser.add_argument(
-        "--method", metavar="M", help=f"a method, or several joined by + (default: {default})"
+        "--method",
+        metavar="M",
+        help="Apply this method, or several joined by +, as in novel+kivi. `vlmprune methods` lists them, "
+        f"and none means the unmodified model. The default is {default}.",
     )
     add_config_argument(parser)
     add_option_arguments(parser)
@@ -188,7 +224,8 @@ def add_audit_argument(add: Callable[..., object]) -> None:
         type=_share,
         default=0.0,
         metavar="SHARE",
-        help="check this share of the answers against the unpruned model: 0.05, or 1 for all",
+        help="Answer this share of the questions again with the unpruned model, and count the answers that "
+        "differ. For example, 0.05 checks one in twenty, and 1 checks all.",
     )
 
 
@@ -201,7 +238,10 @@ def _share(text: str) -> float:
 
 def add_config_argument(parser: Parser) -> None:
     parser.add_argument(
-        "--config", metavar="PLAN", help="a plan's YAML file, or a folder or Hub id with a saved plan"
+        "--config",
+        metavar="PLAN",
+        help="Read the methods and their options from this YAML file, or from a model folder or Hub id in "
+        "which `vlmprune save` has stored them.",
     )
 
 
@@ -211,7 +251,7 @@ def add_plugin_argument(parser: Parser) -> None:
         action="append",
         default=[],
         metavar="FILE.py",
-        help="a file that registers methods of your own",
+        help="Run this Python file first, so that the methods that it registers can be used.",
     )
 
 
@@ -220,8 +260,10 @@ def add_option_arguments(parser: Parser) -> None:
     parser.takes_method_options = True
     parser.add_argument_group(
         "method options",
-        f"{', '.join(f'--{name}' for name in OPTION_NAMES.split())}. `vlmprune methods` describes them. "
-        "Where two methods have one, write --window.positions.",
+        "Each option of a method is also a flag, as in `--method fastv --keep 0.25`. `vlmprune methods` "
+        "describes them. If two of the chosen methods have the same option, put the method's name first, as "
+        "in `--window.positions`.\n\n"
+        f"The flags are {', '.join(f'`--{name}`' for name in OPTION_NAMES.split())}.",
     )
 
 

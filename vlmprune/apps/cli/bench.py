@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from vlmprune.apps.bench.shapes import SHAPES, PageShape, shape_named
 from vlmprune.apps.cli.arguments import (
     DEFAULT_MODEL,
+    JSON_HELP,
     Parser,
     add_config_argument,
     add_model_arguments,
@@ -40,65 +41,137 @@ SHAPE_FLAGS, MODEL_FLAGS = (
 PAGE_FLAGS = ("images", "pages", "dpi", "max_pixels")  # those that a shape with a packed encoder takes
 MOST = {"batch": 1024, "rounds": 10_000, "width": 16_384, "layers": 256, "pictures": 1024}
 
+DESCRIPTION = """
+Measure how much time and memory each pruning method saves on one request, compared with the stock
+(unmodified) model. The command ends by saying whether the image encoder, the prefill or decoding takes most
+of the time, which decides what kind of method can help.
+
+After a warm-up, each round runs every method once and the stock model twice, in shuffled order. A speed-up
+is the median of the ratios within rounds. The row "stock again" shows how much the machine's own noise
+moves a ratio.
+"""
+EPILOG = """
+The tables use these terms:
+
+- Selection is the part of the encoder and prefill times that a method spends on scoring, choosing, merging
+  and evicting. It leaves out scoring that is fused with attention.
+- The FLOP ratio is the stock model's multiply-adds in prefill divided by the method's. A second table
+  includes the image encoder's, and shows what share of that ratio the measured speed-up reaches.
+- "vs short prompt" compares the method's decoding speed with that of the stock model on a text prompt as
+  short as the method's cache. That is the most that a smaller cache could gain, so 1.00 means no overhead.
+  "with decode=grow" is the same for a cache that is compressed only once.
+- "fastv, published recipe" is FastV on eager attention, which the paper's code needs. It keeps vlmprune's
+  other optimisations, so it flatters the original.
+- kvpress runs on a decoder of the same shape in a bare decoding loop, and is compared with its own stock
+  model. It compresses only the prompt.
+
+A shape whose name ends in a size, such as `llava-1.5-7b`, has the model's true size. One that ends in
+`-cpu` has the true depth and number of image tokens, but a decoder of width 512. Its image encoder is
+negligible on the LLaVA and OneVision shapes, and an eighth of the true width on the Qwen shapes. In a
+narrow model, attention and Python overhead take a much larger share of the time than they do at the true
+size.
+
+The LLaVA and OneVision shapes are given noise as their images. The Qwen shapes are given your files, or
+else a typeset page, at up to `--max-pixels` (1,048,576 by default).
+"""
+
 
 def add_arguments(parser: Parser) -> None:
+    parser.description, parser.epilog = DESCRIPTION, EPILOG
     add = parser.add_argument
     add_request_arguments(parser)
     add(
         "--methods",
         "--method",
         metavar="M,M",
-        help=f"default: the model's saved plan, or else {DEFAULT_METHODS}",
+        help=f"Time these methods. The default is the plan saved with the model, or else {DEFAULT_METHODS}.",
     )
     add(
         "--budgets",
         nargs="+",
         action="extend",
         metavar="B",
-        help="time each method at each of these sizes, as in eval: its keep, budget, effort and so on",
+        help="Time each method at each of these sizes, such as 0.5,0.25. A budget sets the option that "
+        "sizes the method, such as keep, budget or effort.",
     )
     add_config_argument(parser)
-    add("--batch", type=positive, default=1, metavar="N", help="rows, of different lengths (default: 1)")
+    add(
+        "--batch",
+        type=positive,
+        default=1,
+        metavar="N",
+        help="Run a batch of this many prompts, which differ in length. The default is %(default)s.",
+    )
     add(
         "--rounds",
         type=positive,
         default=6,
         metavar="N",
-        help="timed runs of each, after a warm-up (default: 6, the fewest that give a 95%% interval)",
+        help="Time the first token this many times for each method. The default is %(default)s, which is "
+        "the fewest that give a 95%% interval.",
     )
-    add("--decode-rounds", type=positive, default=15, metavar="N", help="of 8 tokens each (default: 15)")
+    add(
+        "--decode-rounds",
+        type=positive,
+        default=15,
+        metavar="N",
+        help="Time the decoding of 8 tokens this many times for each method. The default is %(default)s.",
+    )
     add(
         "--answer-tokens",
         type=positive,
         default=32,
         metavar="N",
-        help="what the advice assumes (default: 32)",
+        help="Assume an answer of this length when estimating the speed-up of a whole request. The default "
+        "is %(default)s.",
     )
-    add("--chunk-size", type=positive, metavar="N", help="prefill in chunks, under cache methods")
-    add("--compile", action="store_true", help="compile decoding, under cache methods")
-    add("--kvpress", metavar="PYTHON", help="also time kvpress, with the interpreter of its own environment")
-    add("--json", action="store_true", help="print one JSON object")
-    add = parser.add_argument_group("whole answers under exact, instead of --methods").add_argument
+    add(
+        "--chunk-size",
+        type=positive,
+        metavar="N",
+        help="Under cache methods, prefill the prompt in chunks of this many tokens.",
+    )
+    add("--compile", action="store_true", help="Under cache methods, compile the decoding step.")
+    add(
+        "--kvpress",
+        metavar="PYTHON",
+        help="Also time the kvpress library, using this Python interpreter from an environment in which it "
+        "is installed. `make .venv/kvpress/bin/python` builds one.",
+    )
+    add("--json", action="store_true", help=JSON_HELP)
+    add = parser.add_argument_group("timing whole answers under the exact method").add_argument
     add(
         "--drafts",
         action="store_true",
-        help="time each page's answer, drafted from its text layer, beside stock",
+        help="Instead of timing --methods, answer each page with the unmodified model and with exact, "
+        "which uses the PDF's own text as its guess at the answer.",
     )
-    add("--ocr", action="store_true", help="also draft from OCR")
+    add("--ocr", action="store_true", help="Also use OCR as the guess, and include the time that it takes.")
     add(
         "--controls",
         action="store_true",
-        help="also draft from the right answer, a useless prediction and none",
+        help="Also time the best and worst cases: a guess that is the right answer with every 24th token "
+        "changed, a guess of shuffled tokens, and no guess.",
     )
-    add("--max-new-tokens", type=positive, metavar="N", help="default: the whole answer, or 128 on a --shape")
+    add(
+        "--max-new-tokens",
+        type=positive,
+        metavar="N",
+        help="Cut each answer after this many tokens. The default is the whole answer, or 128 tokens with "
+        "--shape.",
+    )
     add_model_arguments(parser)
     parser.set_defaults(model=None)  # so that --shape can refuse any --model
-    shapes = parser.add_argument_group("random weights, instead of --model")
-    shapes.add_argument("--shape", metavar="NAME", help=", ".join(SHAPES))
-    for flag, meaning in zip(
-        SHAPE_FLAGS, ("the decoder's width", "its depth", "in the longest row"), strict=True
-    ):
-        shapes.add_argument(f"--{flag}", type=positive, metavar="N", help=meaning)
+    add = parser.add_argument_group("timing a model with random weights").add_argument
+    add(
+        "--shape",
+        metavar="NAME",
+        help="Instead of loading --model, build this well-known architecture with random weights, which "
+        f"needs no download. The choices are {', '.join(SHAPES)}.",
+    )
+    add("--width", type=positive, metavar="N", help="Give the decoder this hidden size, a multiple of 64.")
+    add("--layers", type=positive, metavar="N", help="Give the decoder this many layers.")
+    add("--pictures", type=positive, metavar="N", help="Put this many images into the longest prompt.")
     add_option_arguments(parser)
 
 
@@ -185,7 +258,7 @@ def _plans(arguments: argparse.Namespace) -> list[Plan]:
     if arguments.drafts:
         return []
     if arguments.ocr or arguments.controls or arguments.max_new_tokens:
-        raise OptionError("--ocr, --controls and --max-new-tokens are for --drafts")
+        raise OptionError("--ocr, --controls and --max-new-tokens are for --drafts, which was not given")
     if arguments.config is not None:
         return [make_plan(arguments.methods, arguments.config, options)]
     if arguments.methods is None and not arguments.shape and (saved := saved_plan(arguments.model, options)):
@@ -215,12 +288,12 @@ def _check_flags(arguments: argparse.Namespace, plans: list[Plan]) -> None:
     if isinstance(SHAPES.get(arguments.shape), PageShape):
         if arguments.model is not None or given - set(PAGE_FLAGS):
             raise OptionError(
-                "this --shape brings its own model: of the options for a model and its images, "
-                "it takes only IMAGE, --pages, --dpi and --max-pixels"
+                "this --shape brings its own model, so it accepts only files, --pages, --dpi and "
+                "--max-pixels: leave out --model and the other options for a model and its images"
             )
     elif arguments.shape and (arguments.model is not None or given):
         raise OptionError(
-            "--shape brings its own model and images: leave out --model, IMAGE and their options"
+            "--shape brings its own model and images: leave out --model, the files and their options"
         )
     if not arguments.shape and (flag := next((x for x in SHAPE_FLAGS if getattr(arguments, x)), None)):
         raise OptionError(f"--{flag} changes a --shape, and none was given")
@@ -228,7 +301,9 @@ def _check_flags(arguments: argparse.Namespace, plans: list[Plan]) -> None:
         if getattr(arguments, flag) and not any(plan.bound for plan in plans):
             raise OptionError(f"--{flag.replace('_', '-')} is for cache methods, and --methods names none")
     if arguments.kvpress and arguments.batch > 1:
-        raise InputError("kvpress ignores padding, so it cannot be compared on a ragged batch")
+        raise InputError(
+            "kvpress ignores padding, so it cannot run prompts of different lengths: leave out --batch"
+        )
 
 
 def _from_shape(arguments: argparse.Namespace, plans: list[Plan], options: LoadOptions) -> tuple[Any, Any]:

@@ -27,7 +27,8 @@ def main(arguments: argparse.Namespace, plan: Plan | None) -> int:
     _check_flags(arguments)
     if arguments.ocr and (plan is None or plan.evicts_while_decoding):
         raise OptionError(
-            "--ocr makes drafts, which this plan cannot use: leave out --ocr, or use --method exact"
+            "--ocr speeds up an answer by guessing several tokens at once, which is not possible with "
+            "--method none or a method that evicts while decoding: leave out --ocr, or use --method exact"
         )
     frames = frame_count(arguments.frames or DEFAULT_FRAMES)
     files = list_files(arguments.images)
@@ -75,7 +76,10 @@ def main(arguments: argparse.Namespace, plan: Plan | None) -> int:
     if job.audit:
         say(f"{tally.audit} {NOISE_ADVICE if tally.audit.changed else ''}".strip())
     if tally.unaudited:
-        say(f"{tally.unaudited:,} chosen answers have no audit, as it failed or they were stored earlier.")
+        say(
+            f"{tally.unaudited:,} answers that were chosen for the audit were not audited, because the audit "
+            "failed or an earlier run had already stored them."
+        )
     if arguments.out and (tally.flags or tally.audit.changed):
         say(
             f"To see these answers beside their pages, run: vlmprune report {shlex.quote(str(arguments.out))}"
@@ -92,7 +96,8 @@ def _check_flags(arguments: argparse.Namespace) -> None:
         raise OptionError("--each needs files or folders to answer")
     if arguments.compare or arguments.overlay:
         raise OptionError(
-            "--compare and --overlay are for one request; vlmprune check compares a plan with stock on many"
+            "--compare and --overlay are for one request, so they cannot be used with --each. To compare a "
+            "method with the unpruned model on many files, use vlmprune check"
         )
     if arguments.out and arguments.out.suffix.lower() not in (*STORE_SUFFIXES, *EXPORT_SUFFIXES):
         raise OptionError(

@@ -6,6 +6,7 @@ import sys
 from importlib import import_module
 
 from vlmprune.apps.cli.arguments import (
+    JSON_HELP,
     Parser,
     add_model_arguments,
     add_request_arguments,
@@ -19,8 +20,22 @@ from vlmprune.plan.options import amount, parse_value, whole_number
 
 DEFAULT_LAYER = 2  # the one that FastV reads at k=3
 
+DESCRIPTION = """
+Show where the unpruned model looks while it answers one question. This helps you to choose the layer at
+which to drop image tokens, and the size of the KV cache. The command prints two figures for each decoder
+layer:
+
+- Image attention is the share of its attention that the prompt's last token gives to the images, averaged
+  over heads. A layer in which it has fallen off is a good value for `--k`, the layer at which a method such
+  as `fastv` drops tokens.
+- The hit rate shows how well a smaller cache would serve the answer. Among the prompt's entries to which a
+  token of the answer gives at least 1% of a KV head's attention, it is the share that `snapkv` would keep
+  at `--budget`.
+"""
+
 
 def add_arguments(parser: Parser) -> None:
+    parser.description = DESCRIPTION
     add = parser.add_argument
     add_request_arguments(parser)
     add(
@@ -28,17 +43,31 @@ def add_arguments(parser: Parser) -> None:
         type=parse_value,
         default=0.2,
         metavar="B",
-        help="SnapKV's, for its hit rate (default: 0.2)",
+        help="Compute the hit rate for a cache of this size, given as a share of the prompt or as a number "
+        "of entries. The default is %(default)s.",
     )
-    add("--max-new-tokens", type=positive, metavar="N", default=32, help="default: %(default)s")
-    add("--out", type=local_path, metavar="DIR", help="draw the plots into this folder")
+    add(
+        "--max-new-tokens",
+        type=positive,
+        metavar="N",
+        default=32,
+        help="Compute the hit rate over at most this many tokens of the answer. The default is %(default)s.",
+    )
+    add(
+        "--out",
+        type=local_path,
+        metavar="DIR",
+        help="Save plots of both figures, and a map of the attention on the image, in this folder. This "
+        "needs the plot extra.",
+    )
     add(
         "--layer",
         type=parse_value,
         metavar="N",
-        help=f"whose attention to draw on the image (default: {DEFAULT_LAYER}, or the nearest that has any)",
+        help=f"Draw the map for this layer, counted from 0. The default is {DEFAULT_LAYER}, or the nearest "
+        "layer that has attention.",
     )
-    add("--json", action="store_true", help="print one JSON object")
+    add("--json", action="store_true", help=JSON_HELP)
     add_model_arguments(parser)
 
 
@@ -72,7 +101,10 @@ def main(arguments: argparse.Namespace) -> None:
             if share is not None
         ]
         print(table([["layer", "image attention", f"SnapKV hit rate ({found.budget} entries)"], *rows]))
-        print(f"\nImages are {found.image_token_share:.0%} of the tokens. Set k where attention falls off.")
+        print(
+            f"\nImages are {found.image_token_share:.0%} of the tokens. A layer in which image attention has "
+            "fallen off is a good value for --k, the layer at which tokens are dropped."
+        )
     if (folder := arguments.out) is None:
         return
     layer = nearest_with_attention(found, DEFAULT_LAYER) if layer is None else layer

@@ -11,7 +11,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
-from vlmprune.apps.cli.arguments import add_document_arguments, add_encoding_argument, positive
+from vlmprune.apps.cli.arguments import FRAMES_HELP, add_document_arguments, add_encoding_argument, positive
 from vlmprune.apps.cli.output import quiet_libraries
 from vlmprune.apps.cli.request import check_prompt
 from vlmprune.apps.evaluate.extra import require_lmms_eval
@@ -29,31 +29,56 @@ if TYPE_CHECKING:
     from vlmprune.plan.plan import Plan
 
 MOST_ITEMS = 5000
-FILES_HELP = "a JSONL, CSV or xlsx file of questions, with or without answers; or images, PDFs and folders"
+FILES_HELP = (
+    "Name either images, PDFs and folders, together with a --prompt, or one file of questions, "
+    "with or without answers. `vlmprune eval --help` describes that file."
+)
 
 
 def add_item_arguments(parser: argparse.ArgumentParser, tokens_default: str) -> None:
     add = parser.add_argument
-    add("--prompt", metavar="TEXT", help="what to ask of each image or page")
+    add("--prompt", metavar="TEXT", help="Ask this question about every image or page.")
     add(
-        "--floor", default="0.95", metavar="X", help="the share of the quality to keep (default: %(default)s)"
+        "--floor",
+        default="0.95",
+        metavar="X",
+        help="A plan must keep at least this share of the unpruned model's quality to count as safe. The "
+        "default is %(default)s.",
     )
     add(
-        "--limit", type=positive, default=200, metavar="N", help="use a random N items at most (default: 200)"
-    )
-    add("--metric", choices=list(METRICS), help="instead of the file's own")
-    add("--ignore-labels", action="store_true", help="judge by agreement with the unpruned answers")
-    add("--instruction", metavar="TEXT", help="follows each question, or holds it as {question}")
-    add(
-        "--max-new-tokens", type=positive, metavar="N", help=f"default: the metric's own, or {tokens_default}"
-    )
-    add(
-        "--frames",
+        "--limit",
         type=positive,
-        default=DEFAULT_FRAMES,
+        default=200,
         metavar="N",
-        help="of each video (default: %(default)s)",
+        help="Use a random sample of at most this many questions. The default is %(default)s.",
     )
+    add(
+        "--metric",
+        choices=list(METRICS),
+        help="Score the answers with this metric instead of the one in the question file. `vlmprune eval "
+        "--help` describes the metrics.",
+    )
+    add(
+        "--ignore-labels",
+        action="store_true",
+        help="Ignore the answers in the question file, and measure agreement with the unpruned model's "
+        "answers instead.",
+    )
+    add(
+        "--instruction",
+        metavar="TEXT",
+        help="Put this text after each question, in place of the metric's own instruction. If it contains "
+        "{question}, the question goes there instead.",
+    )
+    add(
+        "--max-new-tokens",
+        type=positive,
+        metavar="N",
+        help="Cut each answer after this many tokens. Set it to the length that you will use, because many "
+        "plans fail only late in an answer. The default is the metric's own limit if the questions "
+        f"have answers, and otherwise {tokens_default}.",
+    )
+    add("--frames", type=positive, default=DEFAULT_FRAMES, metavar="N", help=FRAMES_HELP)
     add_document_arguments(parser)
     add_encoding_argument(parser)
 
@@ -88,8 +113,8 @@ def questions_from(arguments: argparse.Namespace, unlabelled_tokens: int, seed: 
     if by_labels and METRICS[used[0].metric].aggregate is not fmean:
         by_labels = False
         notes.append(
-            f"The {used[0].metric} metric scores a whole set and has no exact bound, so the items were "
-            "judged without their answers. vlmprune eval gives that score."
+            f"The {used[0].metric} metric scores a whole set at once, which gives no exact interval, so the "
+            "items were judged without their answers. Use vlmprune eval to get that score."
         )
     for reference in dict.fromkeys(reference for row in used for reference in row.images):
         open_visuals(reference, 1, arguments.dpi)
@@ -142,7 +167,9 @@ def working_in(folder: Path) -> Iterator[None]:
 def _notes_on_items(rows: Sequence[Row], used: Sequence[Row], ignores_labels: bool) -> list[str]:
     notes = []
     if len(used) < len(rows):
-        notes.append(f"{len(used)} of {len(rows)} items were used: those with an image, up to --limit.")
+        notes.append(
+            f"{len(used)} of {len(rows)} items were used. The others have no image, or exceed --limit."
+        )
     if not ignores_labels and 0 < (missing := sum(not row.answers for row in used)) < len(used):
         notes.append(f"{missing} of the items have no answer, so all were judged without their answers.")
     return notes

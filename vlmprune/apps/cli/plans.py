@@ -49,6 +49,8 @@ def saved_plan(model: str, options: Mapping[str, object]) -> Plan | None:
     try:
         plan = make_plan(None, path, options)
     except OptionError as error:
-        raise OptionError(f"the plan saved with {model} is used, as no method was given: {error}") from None
+        raise OptionError(
+            f"no method was given, so the plan saved with {model} is used, but it has a problem: {error}"
+        ) from None
     say(f"Using the plan saved with {model}: {plan}. Name a method to use another.")
     return plan

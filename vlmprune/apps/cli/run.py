@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 import vlmprune
 from vlmprune.apps.cli import each
 from vlmprune.apps.cli.arguments import (
+    JSON_HELP,
     Parser,
     add_audit_argument,
     add_model_arguments,
@@ -35,49 +36,133 @@ if TYPE_CHECKING:
 
 MARKS = {"truncated": "cut at --max-new-tokens", "loop": "stopped in a loop"}
 
+DESCRIPTION = """
+Ask a vision-language model a question about images, PDFs or videos, and print its answer, what was pruned
+and how long each stage took. All the files go into one request, unless you pass `--each`.
+
+Choose how to prune with `--method` or `--config`. The chosen methods and their options are called the plan.
+If you choose none, the command uses the plan that `vlmprune save` stored with the model. If there is no
+such plan, it uses `exact`, which saves time without pruning anything, or `fastv` if you pass `--compare` or
+a method option such as `--keep`.
+"""
+EPILOG = """
+With `--each`, every answer is one line of JSON. The line has these fields, of which some appear only when
+they apply:
+
+- `file` is the file as you named it, `page` counts from 1, and `path` leads to the file from the folder of
+  `--out`.
+- `answer` is the model's answer. If the page or its file could not be answered, `error` says why instead.
+- `prompt` is the question, if the run has several.
+- `data` is the parsed answer under `--schema`. An answer that was cut short has none.
+- `reasoning` is what a thinking model wrote before its answer.
+- `flags` lists any of `truncated`, `loop`, `blank` and `unmatched`. The field `truncated` repeats the first
+  as true or false.
+- `unmatched` has up to ten passages that the answer `added` to the PDF's own text, and ten that it
+  `omitted`.
+- `audit` has the unpruned model's `answer`, and says whether it is the `same`.
+- `answer_tokens` is the number of tokens that the model wrote.
+- `image_tokens_in` and `image_tokens_out` count the image tokens before and after pruning.
+- `encoder` counts the tiles and patches that were encoded, under a method that acts in the image encoder.
+- `notes` has remarks on the page's batch, and `warnings` has those on its file.
+- `settings` and `sha256` record the settings and the file content from which the answer was made.
+- `version` is the version of this format, which is 1.
+
+An answer ends at any end token that the tokenizer or the generation config names. It is stopped as a `loop`
+when one passage of up to 1,024 tokens has repeated exactly, at least four times and over at least 400
+tokens. A table row must repeat 100 times, because real tables can have many equal rows.
+
+The `unmatched` flag applies only to transcriptions. An answer counts as one if the prompt is the page
+reader's own or asks for a transcription, or if the answer copies most of the page. Pages whose text is empty
+or garbled never get this flag.
+
+Under `--schema`, an object gets no fields beyond its `properties` unless the schema allows them explicitly,
+and a number is ended after 20 characters. In a CSV file, lists stay JSON within a cell, and text that a
+spreadsheet would run as a formula gets a leading apostrophe.
+
+With `--each`, the exit status is 0 if every page has an answer, 1 if some have an error, and 2 if the run
+was refused or could not go on.
+"""
+
 
 def add_arguments(parser: Parser) -> None:
+    parser.description, parser.epilog = DESCRIPTION, EPILOG
     add = parser.add_argument
     add_request_arguments(parser, repeats_prompt=True)
-    add("--max-new-tokens", type=positive, metavar="N", help="default: the rest of the model's context")
-    add("--allow-loops", action="store_true", help="do not stop an answer that keeps repeating itself")
+    add(
+        "--max-new-tokens",
+        type=positive,
+        metavar="N",
+        help="Cut an answer after this many tokens. By default it may fill the rest of the model's context.",
+    )
+    add(
+        "--allow-loops",
+        action="store_true",
+        help="Do not stop an answer that keeps repeating itself. Use this for pages that really repeat, "
+        "such as a sheet of identical labels.",
+    )
     add(
         "--tags",
         action=argparse.BooleanOptionalAction,
-        help="keep special tokens in answers (default: if the model has markup among them, as Docling has)",
+        help="Keep the model's special tokens in the answer, or remove them. By default they are kept if "
+        "they include document markup, as Granite Docling's do.",
     )
-    add("--compare", action="store_true", help="run the stock model too, and set the times side by side")
+    add(
+        "--compare",
+        action="store_true",
+        help="Also run the unpruned model, and show both answers and their times.",
+    )
     add(
         "--also",
         action="append",
         default=[],
         metavar="M",
-        help="another method for --compare, at its defaults",
+        help="Add this method, with its default options, to the comparison. You can repeat this option.",
     )
     add(
-        "--overlay", type=local_path, metavar="PNG", help="draw the kept tokens on the images, into this file"
+        "--overlay",
+        type=local_path,
+        metavar="PNG",
+        help="Save a copy of the images in which the dropped parts are dark.",
     )
-    add("--json", action="store_true", help="print one JSON object")
-    add = parser.add_argument_group("many files").add_argument
-    add("--each", action="store_true", help="one answer for each image, video or page, of folders too")
+    add("--json", action="store_true", help=JSON_HELP)
+    add = parser.add_argument_group("answering many files").add_argument
+    add(
+        "--each",
+        action="store_true",
+        help="Answer the prompt separately for every image, video and page. FILE can then be a folder, "
+        "which is searched at any depth, in natural order (p2 before p10) and without its hidden "
+        "files.",
+    )
     add(
         "--out",
         type=local_path,
         metavar="FILE",
-        help="a .jsonl, .md or .csv file for those; name it again to resume",
+        help="Write the answers to this .jsonl, .md or .csv file. Run the same command again to resume. By "
+        "default, the answers are printed as JSON lines.",
     )
-    add("--schema", type=local_path, metavar="JSON", help="a JSON Schema that each answer must match")
+    add(
+        "--schema",
+        type=local_path,
+        metavar="JSON",
+        help="Force every answer to match the JSON Schema in this file. The model is not shown the schema, "
+        "so say in the prompt what you want.",
+    )
     add(
         "--ocr",
         action="store_true",
-        help="draft the answers of scans from OCR, which changes only their speed",
+        help="Read scans with RapidOCR first, and use its text as a guess at the answer. This speeds up a "
+        "transcription without changing it, and needs the ocr extra.",
     )
-    add("--batch-size", type=positive, metavar="N", help=f"pages at a time (default: {each.DEFAULT_BATCH})")
+    add(
+        "--batch-size",
+        type=positive,
+        metavar="N",
+        help=f"Answer this many pages at a time. The default is {each.DEFAULT_BATCH}. It has no effect if "
+        "there are several prompts.",
+    )
     add_audit_argument(add)
     add_model_arguments(parser)
-    add_plan_arguments(
-        parser, "the model's saved plan, or else exact; with --keep or --compare, fastv; none is stock"
-    )
+    add_plan_arguments(parser, "the plan saved with the model, or else exact, as described above")
 
 
 @dataclass(frozen=True)
@@ -133,7 +218,9 @@ def _plans(arguments: argparse.Namespace, plan: Plan | None) -> dict[str, Plan |
         raise OptionError("--overlay draws what a vision or token method kept: name one with --method")
     if plan is None:
         if arguments.compare:
-            raise OptionError("--compare sets a plan beside stock, and --method none is no plan")
+            raise OptionError(
+                "--compare needs a method to compare with the unpruned model, not --method none"
+            )
         return {"stock": None}
     others = [other for name in arguments.also if (other := make_plan(name, None, {})) != plan]
     named: dict[str, Plan | None] = {plan.name if others else "pruned": plan}

@@ -12,18 +12,28 @@ from vlmprune.apps.cli.plans import plan_from
 from vlmprune.errors import InputError, OptionError
 from vlmprune.plan.saved import PLAN_FILE, write_saved_plan
 
+DESCRIPTION = """
+Store a plan, which is a choice of methods and their options, in a model's folder as `vlmprune.yaml`.
+Commands that are given this folder as their model then use the plan, unless you name another method. In
+Python, apply it with `prune(model, config=folder)`.
+
+The weights are neither loaded nor changed, so the folder still loads as an unpruned model without vlmprune.
+"""
+
 
 def add_arguments(parser: Parser) -> None:
+    parser.description = DESCRIPTION
     add = parser.add_argument
-    add("model", metavar="MODEL", help="a Hub name or a folder")
+    add("model", metavar="MODEL", help="Name the model by its Hub id or its local folder.")
     add(
         "--out",
         type=local_path,
         metavar="DIR",
-        help="copy the model here (default: its own folder gets the plan)",
+        help="Copy the model into this new folder, and store the plan there. By default the plan goes into "
+        "the model's own folder, so a model from the Hub needs this option.",
     )
-    add("--force", action="store_true", help="replace the plan that the model's own folder has")
-    add_plan_arguments(parser, "none, so name one or give --config")
+    add("--force", action="store_true", help="Replace a plan that is already in the model's own folder.")
+    add_plan_arguments(parser, "to take the methods from --config")
 
 
 def main(arguments: argparse.Namespace) -> None:

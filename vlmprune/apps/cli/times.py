@@ -30,16 +30,17 @@ def comparison(stock: Timing, pruned: Mapping[str, Result]) -> str:
         rows.append([label, _milliseconds(before)])
         for after in (getattr(result.timing, stage) for result in pruned.values()):
             rows[-1] += [_milliseconds(after), f"{before / after:.2f}x" if before and after else "-"]
-    share = f"The encoder is {stock.encoder / stock.first_token:.0%} of stock's first token"
-    return f"{table(rows)}\nOne run each. {share}: {'; '.join(_reach(*pair) for pair in pruned.items())}."
+    share = f"The encoder takes {stock.encoder / stock.first_token:.0%} of stock's time to the first token"
+    reach = "; ".join(_reach(*pair) for pair in pruned.items())
+    return f"{table(rows)}\nEach time is from one run. {share}: {reach}."
 
 
 def _reach(name: str, result: Result) -> str:
     """How much of the encoder's work a plan can save, which is why plans differ so much in speed."""
     name = "the plan" if name == "pruned" else name
     if result.report is None or (encoder := result.report.encoder) is None or not encoder.patches_in:
-        return f"{name} acts after it"
-    return f"{name} skips {1 - encoder.patches_layer_average / encoder.patches_in:.0%} of its work"
+        return f"{name} acts after the encoder"
+    return f"{name} skips {1 - encoder.patches_layer_average / encoder.patches_in:.0%} of the encoder's work"
 
 
 def _milliseconds(seconds: float | None) -> str:

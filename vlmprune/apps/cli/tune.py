@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from vlmprune.apps.cli.arguments import (
+    JSON_HELP,
     Parser,
     add_config_argument,
     add_model_arguments,
@@ -47,35 +48,87 @@ if TYPE_CHECKING:
 DEFAULT_OUT = Path("plan.yaml")
 SEARCH_TOKENS = 32  # a search answers each item many times
 
+DESCRIPTION = """
+Search for the fastest plan (a choice of methods and their options) that keeps the quality of the answers on
+your own files, and save it for `--config` or `prune(model, config=...)`. The search also tries smaller
+images, and tells you if resizing is better than any plan.
+
+With `--method` or `--config`, the command tests that one plan instead. `vlmprune check --help` explains how
+quality is measured and when a plan counts as safe.
+"""
+EPILOG = """
+A search has three steps:
+
+- It splits the images at random into a quarter to tune on and three quarters to hold out. It runs on as few
+  as 4 images, but needs at least 109 to show that anything is safe at a floor of 0.95.
+- On the tuning images, it makes each method prune harder until the quality falls below the floor, and does
+  the same with smaller image sizes. It skips methods that could save less than 10% of the time. It then
+  combines the best methods of different stages (encoder, tokens and cache).
+- It orders up to three plans, and up to three sizes, from the most accurate to the fastest. It tests them
+  on the held-out images in that order, and stops at the first that is not safe. A later one wins only if it
+  is at least 1.05 times as fast.
+
+The order is fixed before any held-out answer is seen. So the chance of recommending a plan or a size that
+is below the floor is at most 5%, however many were tried. The exit status is 0 even if nothing is shown to
+be safe.
+
+Speed is that of whole requests, run one at a time after a warm-up, so keep the machine otherwise idle.
+
+The defaults of `focus` were fitted to SmolVLM. Calibration fits its options `layer_shares` and
+`head_weights` to your model, on up to 8 images and without labels, and tests the result on the other
+images. Ask what you will ask in real use. The answers must be at least three tokens long.
+"""
+
 
 def add_arguments(parser: Parser) -> None:
+    parser.description, parser.epilog = DESCRIPTION, EPILOG
     add = parser.add_argument
     add("images", nargs="+", metavar="FILE", help=FILES_HELP)
-    add_item_arguments(parser, f"{SEARCH_TOKENS} in a search and {LONG_ANSWER_TOKENS} for a given plan")
+    add_item_arguments(parser, f"{SEARCH_TOKENS} in a search, or {LONG_ANSWER_TOKENS} in a test of one plan")
     add(
         "--out",
         type=local_path,
         metavar="YAML",
-        help=f"where a safe plan goes (default for a search or --calibrate: {DEFAULT_OUT})",
+        help=f"Save the plan in this file if it is safe. The default is {DEFAULT_OUT} for a search and for "
+        "--calibrate. A test of one plan saves nothing by default.",
     )
-    add("--force", action="store_true", help="replace --out if it exists")
-    add("--methods", metavar="M,M", help="what to search (default: a few of each stage)")
-    add("--method", metavar="M", help="a plan to test: auto, methods joined by +, or a method with options")
+    add("--force", action="store_true", help="Replace the output file if it exists.")
+    add(
+        "--methods",
+        metavar="M,M",
+        help="Search among these methods. The default is those of ink, tome, novel, divprune, fastv and "
+        "focus that fit the model. If the model has a saved plan, you need this option to start a "
+        "search.",
+    )
+    add(
+        "--method",
+        metavar="M",
+        help="Test this one plan instead of searching. It can be auto, several methods joined by +, or a "
+        "method with options. A single name without options is treated as --methods.",
+    )
     add(
         "--calibrate",
         action="store_true",
-        help="first fit a given plan's focus to the model, as a search does",
+        help="With --method focus, first measure which layers and heads of this model read the image. A "
+        "search always does this.",
     )
     add_config_argument(parser)
-    add("--seed", type=int, default=0, metavar="N", help="for the sample and its split (default: 0)")
+    add(
+        "--seed",
+        type=int,
+        default=0,
+        metavar="N",
+        help="Draw the sample of questions with this random seed. The default is %(default)s.",
+    )
     add(
         "--cache-dir",
         type=local_path,
         default=Path("vlmprune-tune"),
         metavar="DIR",
-        help="finished work, for resuming (default: %(default)s)",
+        help="Keep finished answers in this folder, so that the same command resumes. They are reused only "
+        "for the same plans, machine and source code. The default is %(default)s.",
     )
-    add("--json", action="store_true", help="print one JSON object")
+    add("--json", action="store_true", help=JSON_HELP)
     add_model_arguments(parser)
     add_option_arguments(parser)
 
@@ -99,7 +152,8 @@ def _given_plan(arguments: argparse.Namespace) -> Plan | None:
     if arguments.methods is not None:
         if method is not None or arguments.config is not None or has_options:
             raise OptionError(
-                "--methods names what to search, and sizes it: to test one plan, use --method alone"
+                "--methods starts a search, which chooses the options itself, so it cannot be combined with "
+                "--method, --config or a method's options: to test one plan, use --method alone"
             )
         return None
     is_bare = method is not None and "+" not in method and method.strip().lower() != "auto"
@@ -156,7 +210,7 @@ def _save(result: dict[str, Any], chosen: ChosenModel, out: Path | None, evidenc
         loaded = "".join(f", with {name}={value}" for name, value in chosen.options.given().items())
         write_text(out, config_text(result, evidence + loaded))
     elif out and out.exists():
-        result["notes"].append(f"{out} is from before, and was left as it is.")
+        result["notes"].append(f"{out} already existed, and was left as it is.")
 
 
 def _check_out(out: Path, may_replace: bool) -> None:

@@ -57,7 +57,13 @@ class VLMPrune(lmms):
     ) -> None:
         """`pretrained` is a name, or else a loaded model that comes with its `processor` and its plan.
 
-        `options` are the methods' own, and those of `LoadOptions`.
+        Each argument can be given in `--model_args`. `options` are the methods' own, and those of
+        `LoadOptions`. With no `method`, the plan saved with the model is used. `tokens` solves `keep` for
+        each request, so that it has this many image tokens, averaged over layers.
+
+        Generation, multi-round and log-likelihood tasks work. A likelihood is the answer's mean loss, and
+        only the prompt decides which tokens are kept. A task's `stop_sequences`, `seed` and
+        `skip_special_tokens` are followed. With several processes, the reported costs are the first one's.
         """
         super().__init__()
         with failing_the_run(), showing_our_warnings():
@@ -73,7 +79,7 @@ class VLMPrune(lmms):
             loading = _take_load_options(options)
             if processor is not None and (given := loading.given()):
                 raise OptionError(
-                    f"{next(iter(given))} is for loading a model by name, and this one is loaded"
+                    f"{next(iter(given))} is for loading a model by name, and this one is already loaded"
                 )
             if processor is None:
                 if method is None and config is None and (config := find_saved_plan(str(pretrained))):
@@ -146,8 +152,8 @@ class VLMPrune(lmms):
         average, target = costs.get("image_tokens_layer_average", 0), self.meter.tokens
         if target is not None and abs(average - target) > 1:
             _say(
-                f"{task} ran at {average:.0f} image tokens, not {target}: some requests have too few, "
-                "or too many before layer k"
+                f"{task} ran at {average:.0f} image tokens, not {target}: some requests have fewer "
+                "image tokens than that, or already exceed that average in the layers before k"
             )
 
     def _batch_key(self, request: Any) -> object:

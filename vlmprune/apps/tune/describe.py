@@ -76,7 +76,7 @@ def judgement(evidence: Result, floor: float) -> str:
         remedy = f"About {more:,} more image(s) like these would settle it, if --limit allows them."
     return (
         f"It is not shown to be safe: it meets the floor of {floor * 100:g}%, but {evidence['images']} "
-        f"image(s) are too few to rule out less. {remedy}"
+        f"image(s) are too few to rule out a lower quality. {remedy}"
     )
 
 
@@ -91,7 +91,7 @@ def search_conclusion(result: Result) -> Iterator[str]:
     if shown := result["plan"] or result["resize"] or next(iter(tested), None):
         yield from changes(shown["name"], shown["held_out"], result["quality"])
     elif closest := result["closest"]:
-        yield from changes(f"{closest['name']}, which kept most,", closest, result["quality"])
+        yield from changes(f"{closest['name']}, which kept the most quality,", closest, result["quality"])
     for x in tested:
         if x["held_out"]["verdict"] == "unsure":
             yield f"{x['name']} was tested on the held-out items. {judgement(x['held_out'], result['floor'])}"
@@ -103,7 +103,7 @@ def search_conclusion(result: Result) -> Iterator[str]:
     if result["plan"]:
         yield f"The fastest safe plan is {result['plan']['name']}: {held_out_finding(result, 'plan')}."
     if result["plan"] and result["longest_edge"]:
-        yield f"That is with the processor's longest_edge at {result['longest_edge']}."
+        yield f"It was measured with the processor's longest_edge at {result['longest_edge']}."
 
 
 def config_text(result: Result, finding: str) -> str:

@@ -48,8 +48,9 @@ def split(rows: Sequence[Row]) -> tuple[list[Row], list[Row]]:
     groups = by_image(rows)
     if len(groups) < LEAST_GROUPS:
         raise InputError(
-            f"tuning needs questions on {LEAST_GROUPS} or more separate images, to hold some out, and has "
-            f"{len(groups)}; at the default floor it takes over 100 to show that a plan is safe"
+            f"tuning needs questions on {LEAST_GROUPS} or more separate images, so that some can be "
+            f"held out, and has {len(groups)}. At the default floor, it needs over 100 images to show that "
+            "a plan is safe"
         )
     Random(0).shuffle(groups)  # those with many questions tend to come last
     count = max(LEAST_GROUPS // 2, int(len(groups) * TUNING_SHARE))

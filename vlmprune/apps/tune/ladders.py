@@ -23,8 +23,8 @@ def named_methods(names: Sequence[str]) -> list[Method]:
     plans = [make_plan(name, None, {}) for name in dict.fromkeys(names)]
     if any(plan.auto or len(plan.methods) > 1 for plan in plans):
         raise OptionError(
-            "--methods takes single methods, without auto or +: tune sizes and joins them itself. "
-            "To test one plan, name it with --method"
+            "--methods takes single methods, without auto or +, because the search chooses their sizes and "
+            "combines them itself. To test one plan, name it with --method"
         )
     return [plan.methods[0] for plan in plans]
 

@@ -68,9 +68,6 @@ class Media:
     hosts: Collection[str] = ()
     folder: Path | None = None
 
-    def open(self, attachments: Sequence[Attachment], processor: Any, config: Any) -> list[Opened]:
-        return self.receive(attachments, processor, config).decode()
-
     def receive(self, attachments: Sequence[Attachment], processor: Any, config: Any) -> Uploads:
         """Fetch the files and check their headers against the limits. Nothing is decoded yet."""
         count = len(attachments)

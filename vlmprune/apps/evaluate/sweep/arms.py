@@ -142,9 +142,11 @@ def plans_at_budgets(
 
 def _check_sizes(methods: Sequence[Arm], sweep: Sweep) -> None:
     if methods and sweep.budgets and not any(arm.budget for arm in methods):
-        raise OptionError("budgets has nothing to size: every method's own size is already set")
+        raise OptionError("budgets would have no effect, because every method's own size is already set")
     if methods and sweep.tokens and not any(arm.layer_average for arm in methods):
-        raise OptionError("tokens has nothing to size: it needs a token method whose keep is not set")
+        raise OptionError(
+            "tokens would have no effect, because it needs a token method whose keep is not set"
+        )
     if len({arm.name for arm in methods}) < len(methods):
         raise OptionError("the same method and size is named twice")
 
@@ -219,7 +221,10 @@ def _sized_arms(
         yield Arm(series, size, make_plan(plan.methods, None, values), budget)
     for target in sweep.tokens if "keep" in free else ():
         if plan.tokens is not None and plan.tokens.per is not None:
-            raise OptionError(f"tokens is for a whole prompt, and per={plan.tokens.per} is not: use budgets")
+            raise OptionError(
+                f"tokens counts over a whole prompt, so it cannot be used with per={plan.tokens.per}: "
+                "use budgets instead"
+            )
         sized = True
         yield Arm(series, f"tokens={target}", plan, layer_average=target)
     if not sized:

@@ -65,7 +65,7 @@ def _publishing(folder: Path) -> Iterator[Path]:
     with tempfile.TemporaryDirectory(prefix=".new-", dir=folder) as name:
         yield Path(name)
         if kept := publish(sorted(Path(name).iterdir()), folder):
-            print(f"What {folder} held before is kept there as {', '.join(kept)}.", file=sys.stderr)
+            print(f"The earlier files in {folder} were kept as {', '.join(kept)}.", file=sys.stderr)
 
 
 def _write_results(results: Mapping[str, Any], folder: Path) -> None:

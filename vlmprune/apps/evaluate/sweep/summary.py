@@ -199,8 +199,9 @@ def _warning_notes(answered: Mapping[str, Sequence[Answered]], arms: Sequence[Ar
         target = arm.layer_average
         if target and (missed := sum(abs(cost.image_tokens_layer_average - target) > 1 for cost in costs)):
             yield (
-                f"{arm.name} missed its target on {missed} of {len(costs)} requests, which have too few "
-                "image tokens, or too many before layer k. The table shows what was measured."
+                f"{arm.name} missed its target on {missed} of {len(costs)} requests, which have fewer image "
+                "tokens than the target, or already exceed it in the layers before k. The table shows what "
+                "was measured."
             )
 
 

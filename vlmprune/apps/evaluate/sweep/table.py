@@ -95,14 +95,14 @@ class Table:
             "cache": Column(
                 "Cache",
                 lambda x: share("cache_bytes", x) + " (minimum)" * bool(self._at_floor(x)),
-                "Cache is bytes against unpruned."
+                "Cache is its size in bytes as a share of the unpruned model's."
                 + " Minimum marks a budget that was raised to the smallest cache allowed."
                 * any(map(self._at_floor, self.arms)),
             ),
             "flops": Column(
                 "FLOPs",
                 partial(share, "flops"),
-                "FLOPs are the decoder's, against unpruned.",
+                "FLOPs are the decoder's, as a share of the unpruned model's.",
                 is_default=False,
             ),
             "seconds": Column(

@@ -112,7 +112,7 @@ class Catalogue:
         if entry.data is not None:
             kind = DATA_FORMATS.get(os.path.splitext(entry.data)[1].lower())
             if kind is None or not os.path.isfile(entry.data):
-                raise InputError(f"data must be a {', '.join(DATA_FORMATS)} file, and {entry.data} is none")
+                raise InputError(f"data must be a {', '.join(DATA_FORMATS)} file, and {entry.data} is not")
             split = config.get("test_split") or config["validation_split"]
             config.update(
                 dataset_path=kind, dataset_name=None, dataset_kwargs={"data_files": {split: entry.data}}

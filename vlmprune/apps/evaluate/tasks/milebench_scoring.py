@@ -1,4 +1,7 @@
-"""MileBench's rules for scoring an answer (arXiv:2404.18532)."""
+"""MileBench's rules for scoring an answer (arXiv:2404.18532).
+
+Choices are scored by accuracy, needles by a word match, MMCoQA by a substring match, and the rest by ROUGE-L.
+"""
 
 from collections.abc import Mapping, Sequence
 from itertools import product
