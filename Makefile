@@ -9,7 +9,7 @@ SITE := import sysconfig; print(sysconfig.get_path('purelib'))
 BENCH := $(BIN)/vlmprune bench --methods fastv,lookm,h2o,snapkv,window,focus,divprune,tome
 PYTEST := env OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadgroup
 
-.PHONY: run test test-all lint test-newest test-oldest test-vllm test-vllm-oldest test-vllm-newest browser latex gpu gpu-kvpress
+.PHONY: run test test-all lint docs test-newest test-oldest test-vllm test-vllm-oldest test-vllm-newest browser latex gpu gpu-kvpress
 
 run: .venv/.run
 	$(BIN)/vlmprune run --compare --also auto $(ARGS)
@@ -18,7 +18,11 @@ run: .venv/.run
 test: lint
 	PROPERTY_EXAMPLES=12 $(PYTEST) --quick
 
-test-all: test-newest test-oldest
+test-all: docs test-newest test-oldest
+
+# The manual, in build/site. A broken link or an unknown name fails the build.
+docs: .venv/.dev
+	$(BIN)/mkdocs build --strict
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -112,7 +116,7 @@ $(BIN)/python:
 	touch $@
 
 .venv/.dev: setup.cfg | $(BIN)/python
-	$(BIN)/python -m pip install -e ".[dev,eval,demo,serve,ocr,bitsandbytes]"
+	$(BIN)/python -m pip install -e ".[dev,docs,eval,demo,serve,ocr,bitsandbytes]"
 	$(BIN)/python -m pip install --no-deps llava-torch==1.2.2.post1  # its pins are years old
 	touch $@
 

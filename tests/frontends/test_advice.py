@@ -14,9 +14,10 @@ from vlmprune.methods import METHODS
 
 # The flags of other programs (vLLM, lmms-eval, pip and torchrun), by the file that may mention them.
 FOREIGN_FLAGS = {
-    "README.md": "--hf-overrides",
+    "CONTRIBUTING.md": "--again --rehearse",  # of benchmarks/gpu.py
     "docs/guides/compare.md": "--nproc-per-node --include_path --model_args --use_cache",
     "docs/guides/documents.md": "--nproc-per-node",
+    "docs/guides/vllm.md": "--hf-overrides --speculative-config --trust-request-mm-kwargs",
     "docs/guides/write-a-method.md": "--model_args --weight",  # the page's own plug-in adds --weight
     "vlmprune/apps/demo/sheet.py": "--share",  # a CSS variable
     "vlmprune/apps/evaluate/plugin.py": "--model_args",
@@ -28,7 +29,7 @@ FOREIGN_FLAGS = {
     "--speculative-config --ubatch-size --video-pruning-rate",
 }
 # Words that follow "vlmprune" in ordinary sentences, where they name no command.
-PROSE_WORDS = {"cannot", "creates", "fills", "gives", "is", "raises", "reads", "serves", "works"}
+PROSE_WORDS = {"cannot", "creates", "fills", "gives", "ignores", "is", "raises", "reads", "serves", "works"}
 PATTERNS = (
     "vlmprune/**/*.py",
     "docs/**/*.md",

@@ -10,10 +10,13 @@ from pathlib import Path
 
 import openai
 import pytest
+from support.pages import blocks, command_lines
 from support.served import BANNED, TOKENS, assert_same, checkpoint, on_transformers, requests
 from support.server import serving
 
 pytestmark = pytest.mark.filterwarnings("ignore::vlmprune.VLMPruneWarning")
+VLLM = Path(sys.executable).with_name("vllm")
+SMALL = ["--enforce-eager", "--dtype=float32", "--kv-cache-memory-bytes=100000000"]
 PLAN = {"method": "visionzip", "keep": 0.5, "per": "image"}
 
 
@@ -30,8 +33,7 @@ def part(given):
 @pytest.fixture(scope="module")
 def ask(tmp_path_factory):
     folder, log = checkpoint("next-vicuna"), tmp_path_factory.mktemp("vllm") / "log"
-    command = [Path(sys.executable).with_name("vllm"), "serve", folder, "--host=127.0.0.1", "--enforce-eager"]
-    command += ["--dtype=float32", "--kv-cache-memory-bytes=100000000", "--tensor-parallel-size=2"]
+    command = [VLLM, "serve", folder, "--host=127.0.0.1", *SMALL, "--tensor-parallel-size=2"]
     command += ["--trust-request-mm-kwargs", "--hf-overrides", json.dumps({"vlmprune": PLAN})]
     settings = {"env": os.environ | {"VLLM_ENABLE_V1_MULTIPROCESSING": "1"}, "seconds": 900}
     with log.open("w") as file, serving(command, stdout=file, stderr=file, **settings) as address:
@@ -82,3 +84,16 @@ def test_a_bad_plan_gets_a_400_and_the_server_lives_on(ask, plan, message):
     with pytest.raises(openai.BadRequestError, match=message):
         ask(parts, plan)
     assert_same(ask(parts), on_transformers(checkpoint("next-vicuna"), PLAN, parts))
+
+
+def test_the_command_in_the_guide():
+    ((_, _, text),) = blocks("docs/guides/vllm.md")
+    folder, parts = checkpoint("llava"), requests(0)[0]
+    _, (_, *arguments) = command_lines(text.replace("llava-hf/llava-1.5-7b-hf", folder))
+    environment = os.environ | {"VLLM_ENABLE_V1_MULTIPROCESSING": "1"}
+    with serving([VLLM, *arguments, *SMALL], seconds=900, env=environment) as address:
+        response = openai.OpenAI(base_url=f"{address}/v1", api_key="none").chat.completions.create(
+            model=folder, messages=[{"role": "user", "content": list(map(part, parts))}], max_tokens=1
+        )
+    plan = {"method": "divprune", "keep": 0.5, "per": "image"}
+    assert response.usage.prompt_tokens == on_transformers(folder, plan, parts)[2]

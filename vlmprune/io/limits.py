@@ -1,4 +1,4 @@
-"""The limits on one request. They are checked from headers and sizes, before decoding or tokenising.
+"""A request must keep to these limits, which are checked before anything is decoded or tokenised.
 
 | What                                           | Limit                                               |
 |------------------------------------------------|-----------------------------------------------------|

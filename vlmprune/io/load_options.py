@@ -25,11 +25,24 @@ def _option(default: Any, meaning: str) -> Any:
 class LoadOptions:
     """Each of these can change an answer."""
 
-    attn_implementation: str | None = _option(None, "sdpa, eager or flash_attention_2 (default: sdpa)")
-    load_in_4bit: bool = _option(False, "quantise the decoder to NF4, with bitsandbytes")
-    load_in_8bit: bool = _option(False, "quantise the decoder to LLM.int8(), with bitsandbytes")
-    max_pixels: int | None = _option(None, "the largest area of an image or frame, for Qwen")
-    min_pixels: int | None = _option(None, "the smallest area of an image or frame, for Qwen")
+    attn_implementation: str | None = _option(
+        None,
+        "Use sdpa, eager or flash_attention_2, which needs a GPU and a 16-bit type. The default is sdpa.",
+    )
+    load_in_4bit: bool = _option(
+        False,
+        "Quantise the decoder to NF4, with bitsandbytes. The image encoder, the projector and the output "
+        "layer are not quantised.",
+    )
+    load_in_8bit: bool = _option(False, "Quantise the decoder to LLM.int8(), with bitsandbytes.")
+    max_pixels: int | None = _option(
+        None,
+        "Scale down any image or frame that has more pixels than this. It applies to Qwen, GLM, "
+        "PaddleOCR-VL and OneVision-1.5, where it replaces the longest edge.",
+    )
+    min_pixels: int | None = _option(
+        None, "Scale up any image or frame that has fewer pixels than this, on the same models."
+    )
 
     def __post_init__(self) -> None:
         backend = self.attn_implementation

@@ -30,7 +30,8 @@ class Focus(CacheMethod):
 
     It is meant for short answers: in a long transcription, the model invents the text that was evicted. Its
     default schedule was fitted to one small model. For your own, `vlmprune tune --method focus --calibrate`
-    measures `layer_shares` and `head_weights`.
+    measures `layer_shares`, from how far each layer's attention moves between answer tokens, and
+    `head_weights`, from how well each head's attention in the prompt predicts what the answer then reads.
 
     Args:
         layer_shares: Each layer's share of the total budget, as numbers separated by spaces. `None` follows

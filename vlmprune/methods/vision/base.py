@@ -79,8 +79,8 @@ class Groups:
 class VisionMethod(Method, ABC):
     """The base class of vision methods, which reduce the work of the image encoder.
 
-    They work on the stock processor's output and ignore the question. They need the pixels, so they refuse
-    image features that were encoded in advance. Which of them a model takes depends on its encoder:
+    Vision methods work on the stock processor's output and ignore the question. They need the pixels, so they
+    refuse image features that were encoded in advance. Which a model takes depends on its encoder:
 
     - A *tiled* encoder takes a batch of equal squares. It takes `ink`, `pixelprune` and `tome`, and also
       `tiles` if the processor splits an image into tiles and a thumbnail.
