@@ -228,3 +228,11 @@ def test_an_audit_keeps_the_requests_settings(variant):
     server.scheduler._arrival.clear()
     server.scheduler._audit()
     assert vars(server.scheduler.auditor.tally) == {"audited": 1, "changed": 0, "numbers_changed": 0}
+
+
+def test_one_requests_answers_keep_to_the_largest_batch():
+    narrow, wide = (setting_up("llava", "exact", answers=x)[0] for x in (2, 16))
+    jobs = [x.answer([["w1"]], n=5, max_tokens=9, temperature=1, seed=0) for x in (narrow, wide)]
+    assert response(jobs[0])["choices"] == response(jobs[1])["choices"]
+    batches = narrow.scheduler.metrics.registry.get_sample_value
+    assert batches("vlmprune_batch_size_bucket", {"le": "2.0"}) == batches("vlmprune_batch_size_count")

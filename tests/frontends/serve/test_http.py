@@ -378,3 +378,12 @@ def test_a_full_queue_is_refused_with_a_time_to_retry_and_sigterm_drains(tmp_pat
         assert [x.result().usage.completion_tokens for x in accepted] == [700, 700]
         wait_until(lambda: server.process.status() == psutil.STATUS_ZOMBIE)
     assert "Traceback" not in (tmp_path / "log").read_text()
+
+
+def test_a_message_from_the_clients_helpers_can_be_sent_back(server):
+    first = [{"role": "user", "content": "w1"}]
+    with server.client.chat.completions.stream(model=server.name, messages=first, max_tokens=3) as stream:
+        whole = stream.until_done().current_completion_snapshot.choices[0].message
+    plain = {"role": "assistant", "content": whole.content}
+    answers = {server.ask([*first, x, *first]).choices[0].message.content for x in (whole, plain)}
+    assert "parsed" in whole.to_dict() and len(answers) == 1

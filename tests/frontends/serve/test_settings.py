@@ -197,3 +197,24 @@ def test_a_stream_of_tokens_gives_the_text_that_the_whole_answer_would(spelling,
         text = spaced[: min(found)[0 if keeps else 1]]
     assert tuple(map("".join, zip(*sent, strict=True))) == (reasoning, text)
     assert stream.has_stopped == bool(found)
+
+
+@pytest.mark.parametrize("name", ["min_p", "typical_p", "epsilon_cutoff", "eta_cutoff", "top_h"])
+def test_a_temperature_replaces_the_checkpoints_rarer_sampling_settings_too(name):
+    servers = server_with(), server_with(do_sample=True, **{name: 0.5})
+    plain, own = (tokens_of(x.answer(TURNS, max_tokens=40, temperature=1, seed=0)) for x in servers)
+    assert own == plain
+
+
+def test_the_bytes_of_logprobs_join_to_characters_that_span_tokens(spelling):
+    schema = {"type": "json_schema", "json_schema": {"schema": {"const": "é 日"}}}
+    job = spelling.answer([["a"]], response_format=schema, logprobs=True)
+    entries = response(job)["choices"][0]["logprobs"]["content"]
+    assert b"".join(bytes(x["bytes"]) for x in entries).decode() == content(job) == '"é 日"'
+
+
+def test_thinking_is_refused_with_a_schema_which_leaves_no_room_for_it(spelling):
+    fields = {"response_format": {"type": "json_object"}, "max_tokens": 1}
+    with pytest.raises(InputError, match="cannot be combined with enable_thinking"):
+        spelling.submit([["a"]], chat_template_kwargs={"enable_thinking": True}, **fields)
+    assert content(spelling.answer([["a"]], chat_template_kwargs={"enable_thinking": False}, **fields)) == "{"

@@ -102,6 +102,11 @@ class Preparer:
         given = request.response_format
         if given is None or given.type == "text":
             return None
+        if (request.chat_template_kwargs or {}).get(THINKING) and self.decoders[None].markers:
+            raise BadField(
+                "response_format",
+                f"it cannot be combined with {THINKING}, because a schema applies from the first token",
+            )
         if len(given.model_dump_json()) > MAX_SCHEMA_BYTES:
             raise BadField("response_format", f"the schema is larger than {MAX_SCHEMA_BYTES:,} bytes")
         self.runner.schema_tokenizer  # noqa: B018  # made here once, so that the batch does not wait for it

@@ -68,6 +68,7 @@ class Message(Strict):
     reasoning: str | None = None
     reasoning_content: str | None = None
     annotations: list[Any] | None = None
+    parsed: Any = None  # the openai client's own copy of the content
     tool_calls: Empty | None = None
     function_call: None = None
     refusal: None = None

@@ -1,18 +1,21 @@
 """A job's answers in the shapes of OpenAI's chat completions, whole or streamed."""
 
 import json
+import re
 import time
 from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
 from rapidfuzz.distance import LCSseq
+from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from vlmprune.serving.local.job import Delta, Job
 from vlmprune.serving.local.text import BROKEN
 
 REPORT_FIELDS = ("plan", "image_tokens_in", "image_tokens_out", "image_tokens_layer_average", "flop_ratio")
 CACHE_FIELDS = ("cache_bytes", "stock_cache_bytes")
+BYTES = {letter: byte for byte, letter in bytes_to_unicode().items()}  # the alphabet of byte-level BPE
 
 
 class Reply:
@@ -71,7 +74,17 @@ class Reply:
 
     def _logprob(self, token: int, logprob: float) -> dict[str, Any]:
         text = self.job.decoder.spelled([*self._anchor, token])[self._anchor_length :]
-        return {"token": text, "logprob": logprob, "bytes": None if BROKEN in text else list(text.encode())}
+        return {"token": text, "logprob": logprob, "bytes": self._bytes(token, text)}
+
+    def _bytes(self, token: int, text: str) -> list[int]:
+        """A token that holds part of a character has no text, so its bytes are read from the vocabulary."""
+        if BROKEN in text:
+            piece = self.job.decoder.processor.tokenizer.convert_ids_to_tokens(token)
+            if fallback := re.fullmatch("<0x(..)>", piece):
+                return [int(fallback[1], 16)]
+            if BYTES.keys() >= set(piece):
+                return [BYTES[x] for x in piece]
+        return list(text.encode())
 
     def usage(self) -> dict[str, Any]:
         job, report = self.job, self.job.report

@@ -10,6 +10,8 @@ from vlmprune.errors import InputError
 from vlmprune.serving.local.protocol import BadField, ChatRequest
 
 LEAST_TEMPERATURE = 1e-5  # dividing by a lower one would overflow, and it means greedy decoding anyway
+# A checkpoint may set these, and a request cannot.
+OTHER_CUTOFFS = ("typical_p", "epsilon_cutoff", "eta_cutoff", "top_h")
 Processor = Callable[[Tensor, Tensor], Tensor]  # a transformers logits processor
 
 
@@ -24,6 +26,7 @@ def sampling_settings(request: ChatRequest, defaults: Any) -> dict[str, Any]:
         settings = {"do_sample": request.temperature >= LEAST_TEMPERATURE}
         if settings["do_sample"]:
             settings |= {"temperature": request.temperature, "top_k": 0, "top_p": 1.0, "min_p": None}
+            settings |= {name: None for name in OTHER_CUTOFFS if hasattr(defaults, name)}
     if settings["do_sample"]:
         top_k = None if request.top_k is None else min(max(0, request.top_k), 2**31)
         given = {"top_k": top_k, "top_p": request.top_p, "min_p": request.min_p}

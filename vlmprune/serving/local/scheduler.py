@@ -82,8 +82,10 @@ class Scheduler:
         if jobs := [job for job in self.running if self._reserve(job)]:
             with self._failing(jobs):
                 answers = [x for job in jobs for x in job.continuations if not x.has_ended]
-                self.metrics.batch_size.observe(len(answers))
-                self.runner.batcher.step(answers)
+                for first in range(0, len(answers), self.most_answers):  # one job's `n` may exceed it
+                    batch = answers[first : first + self.most_answers]
+                    self.metrics.batch_size.observe(len(batch))
+                    self.runner.batcher.step(batch)
                 for job in jobs:
                     self._settle(job)
 
