@@ -4,8 +4,11 @@
 The interpreter is slow, so these prompts are short.
 """
 
+from importlib.metadata import requires
+
 import pytest
 import vllm
+from packaging.requirements import Requirement
 from support.served import (
     ENGINE,
     VARIANTS,
@@ -35,6 +38,16 @@ def _run(folder, plan):
 
 def test_this_is_the_newest_supported_release():
     assert vllm.__version__.startswith("{}.{}.".format(*NEWEST))
+
+
+def test_our_requirements_can_be_installed_beside_its_own():
+    def needs(package, extra):
+        found = map(Requirement, requires(package))
+        return {x.name: x.specifier for x in found if not x.marker or x.marker.evaluate({"extra": extra})}
+
+    ours, theirs = needs("vlmprune", "serve"), needs("vllm", "")
+    both = {name: ours[name] & theirs[name] for name in ours if ours[name] and theirs.get(name)}
+    assert both and not {name: x for name, x in both.items() if not any(bound.version in x for bound in x)}
 
 
 @pytest.mark.parametrize(
