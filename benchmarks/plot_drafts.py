@@ -11,8 +11,8 @@ from matplotlib.figure import Figure
 
 ARMS = {
     "stock": "Plain transformers",
-    "text layer": "exact, guessing from\nthe PDF's text",
-    "ocr": "exact, guessing from OCR\n(its time included)",
+    "text layer": "exact, drafting from\nthe PDF's text",
+    "ocr": "exact, drafting from OCR\n(its time included)",
 }
 STAGES = {"first_token": ("Until the first token", "#9aa7b5"), "decode": ("Decoding", "#2b5fa8")}
 
