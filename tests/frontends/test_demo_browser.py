@@ -240,9 +240,9 @@ def test_a_bad_file_is_refused_with_its_reason_and_a_pdf_works(page, folder, stu
         heavy.truncate(60 * 2**20)
     reasons = {
         "notes.txt": "notes.txt is .*not a PDF, or an image",
+        "cut.png": "image cut.png: it is truncated",
         "huge.png": "huge.png is too large",
         "heavy.png": "heavy.png is too large at 60.0 MB: the limit is 50 MB",
-        "cut.png": "image cut.png: it is truncated",  # only decoding finds this, after every header's check
     }
     upload(page, folder / "0.png", *(folder / name for name in reasons))
     expect(page.locator("#upload .vp-problem")).to_contain_text(re.compile(".*".join(reasons.values())))

@@ -110,7 +110,7 @@ def test_stored_features_without_keys_are_encoded_again_for_a_method_that_needs_
 
 
 FAULTS = {
-    "Restless": ("torch.rand(len(tokens))", "the answer has no say"),
+    "Restless": ("torch.rand(len(tokens))", "does not depend on the answer"),
     "Greedy": (
         "tokens.boxes[:, 0]\n    def spared(self, tokens, cut): return tokens.cells[:, 0] < 3",
         "holds its budget",

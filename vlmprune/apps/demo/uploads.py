@@ -51,32 +51,37 @@ class Uploads:
         """
         if len(kept) >= MAX_DEMO_IMAGES:
             raise InputError(f"the limit is {MAX_DEMO_IMAGES} images, so remove one first")
-        pages, notes, faults, left_out = list(kept), list[str](), [], []
+        pages, left_out = list(kept), []
+        # By file, so that the messages follow the visitor's order although every header is read first.
+        notes: dict[str, list[str]] = {file.get("path", file["name"]): [] for file in files}
+        faults: dict[str, list[str]] = {key: [] for key in notes}
         for file in files:
             name, room = file["name"], MAX_DEMO_IMAGES - len(pages)
+            own = faults[file.get("path", name)]
             if file.get("size", 0) > MAX_BYTES:
                 size = f"{file['size'] / 2**20:.1f} MB"
-                faults.append(f"{name} is too large at {size}: the limit is {MAX_DEMO_MEGABYTES} MB")
+                own.append(f"{name} is too large at {size}: the limit is {MAX_DEMO_MEGABYTES} MB")
             elif not room:
                 left_out.append(name)
             elif "path" not in file:
-                faults.append(f"{name} could not be sent ({file['error']})")
+                own.append(f"{name} could not be sent ({file['error']})")
             else:
                 try:
-                    pages += self._first_pages(file["path"], name, room, notes)
+                    pages += self._first_pages(file["path"], name, room, notes[file["path"]])
                 except InputError as error:
-                    faults.append(str(error))
+                    own.append(str(error))
         try:
             check_totals(self._extents(pages), ADVICE)
         except InputError as error:
-            faults.append(str(error))
+            faults[""] = [str(error)]
         else:
             pages[len(kept) :] = self._with_thumbnails(pages[len(kept) :], notes, faults)
-        if faults:
-            raise InputError(f"the images are unchanged, because {'; and '.join(faults)}")
+        if reasons := [x for own in faults.values() for x in own]:
+            raise InputError(f"the images are unchanged, because {'; and '.join(reasons)}")
+        told = [x for own in notes.values() for x in own]
         if left_out:
-            notes.append(f"Left out, as the limit is {MAX_DEMO_IMAGES} images: {', '.join(left_out)}")
-        return pages, notes
+            told.append(f"Left out, as the limit is {MAX_DEMO_IMAGES} images: {', '.join(left_out)}")
+        return pages, told
 
     def open(self, pages: Sequence[Page], checkpoint: Checkpoint) -> list[Image.Image]:
         """The list comes back from the browser, so its limits are checked again before any is decoded."""
@@ -98,13 +103,15 @@ class Uploads:
             (image,) = open_pages(page.path, page.number)
         return image
 
-    def _with_thumbnails(self, pages: Sequence[Page], notes: list[str], faults: list[str]) -> list[Page]:
+    def _with_thumbnails(
+        self, pages: Sequence[Page], notes: Mapping[str, list[str]], faults: Mapping[str, list[str]]
+    ) -> list[Page]:
         shown = []
         for page in pages:
             try:
-                image = self._image(page, notes)
+                image = self._image(page, notes[page.path])
             except InputError as error:
-                faults.append(str(error))
+                faults[page.path].append(str(error))
             else:
                 image.thumbnail((THUMBNAIL_EDGE, THUMBNAIL_EDGE))
                 shown.append(replace(page, thumbnail=data_url(image)))
