@@ -22,6 +22,7 @@ bytes of all of a request's files together to `--max-request-mb`.
 import math
 from collections import Counter
 from collections.abc import Sequence
+from inspect import signature
 from typing import Any, NamedTuple
 
 from vlmprune.errors import InputError
@@ -187,6 +188,10 @@ def _counted(processor: Any, kind: str, width: int, height: int, *frames: int) -
     """
     sizes = {f"{kind}_sizes": [[*frames, height, width], [*frames, width, height]]}
     try:
-        return int(min(getattr(processor._get_num_multimodal_tokens(**sizes), f"num_{kind}_tokens")))
+        count = processor._get_num_multimodal_tokens
+        # Gemma 4's in transformers 5.17 would store an unknown argument in its class's defaults, for good.
+        if f"{kind}_sizes" not in signature(count).parameters:
+            return 0
+        return int(min(getattr(count(**sizes), f"num_{kind}_tokens")))
     except Exception:  # The method is private, and some processors lack it or fail in it.
         return 0
