@@ -2,6 +2,7 @@
 
 import random
 from collections import Counter
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -24,6 +25,7 @@ from support.tiny import (
 from support.zoo import FIRST_WORD, VARIANTS, VOCABULARY
 
 from vlmprune import VLMPruneError, last_report, prune, unprune
+from vlmprune.engine import linear
 from vlmprune.engine.drafting.costs import WIDTHS, PassCosts
 
 PLANS = {
@@ -163,6 +165,29 @@ def test_wide_layers_on_a_cpu_give_the_same_logits_and_are_left_as_they_were(mon
     assert_close(torch.stack(drafted.logits), torch.stack(stock.logits))
     assert copies or not torch.backends.mkldnn.is_available()
     assert not any("forward" in vars(x) for x in model.modules() if isinstance(x, torch.nn.Linear))
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+def test_each_size_of_a_linear_layer_settles_on_the_library_that_was_faster(monkeypatch):
+    calls, seconds = [], {("default", 1): 2, ("oneDNN", 1): 1, ("default", 500): 80, ("oneDNN", 500): 90}
+    for name, owner, function in (
+        ("default", torch.nn.functional, "linear"),
+        ("oneDNN", torch.ops.mkldnn, "_linear_pointwise"),
+    ):
+        own = getattr(owner, function)
+        monkeypatch.setattr(
+            owner,
+            function,
+            lambda x, *rest, name=name, own=own: calls.append((name, len(x))) or own(x, *rest),
+        )
+    monkeypatch.setattr(linear, "_SECONDS", {})
+    monkeypatch.setattr(linear, "time", SimpleNamespace(perf_counter=lambda: sum(map(seconds.get, calls))))
+    layer = torch.nn.Linear(256, 256)
+    with torch.no_grad(), linear.fast_linears(layer):
+        for rows in (1, 500) * 20:
+            x = torch.randn(rows, 256)
+            assert_close(layer(x), x @ layer.weight.T + layer.bias)
+    assert set(calls[4 * linear.TRIALS :]) == {("oneDNN", 1), ("default", 500)}
 
 
 def test_in_bfloat16_steps_without_drafts_round_exactly_as_stock(monkeypatch):

@@ -1,10 +1,12 @@
-"""Linear layers in float32 on a CPU, for drafted passes and for the image encoder under `exact`.
+"""Linear layers in float32 on a CPU, for decoding with drafts and for the image encoder under `exact`.
 
-PyTorch's default library there is tuned for one row or for many, and takes about twice as long for two rows
-as for one. oneDNN, which PyTorch also ships, has no such step, above all with weights in its own layout.
+PyTorch's default library can take twice as long for two rows as for one. oneDNN, which PyTorch also ships,
+has no such step, above all with weights in its own layout. For one row or for many, either library can be
+the faster, depending on the processor. So they take turns at the first calls of each size, which are timed.
 """
 
-from collections.abc import Iterator
+import time
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import partial
@@ -17,6 +19,8 @@ LEAST_WEIGHTS = 2**16  # a smaller layer gains less than oneDNN's call costs
 PASSES_BEFORE_COPY = 8  # copying the weights into oneDNN's layout takes about as long as this many passes
 MOST_COPIED_BYTES = 2**31  # a larger model is not copied, because memory may be short
 TYPICAL_ROWS = 16
+TRIALS = 3  # the timed calls of each library, for each size
+_SECONDS: dict[Hashable, tuple[list[float], list[float]]] = {}  # for a row, by default and with oneDNN
 _WEIGHTS: ContextVar[dict[nn.Linear, Tensor] | None] = ContextVar("oneDNN weights", default=None)
 
 
@@ -50,9 +54,8 @@ class FastLinears:
         return self._is_copied
 
     @contextmanager
-    def serving(self, tokens: int) -> Iterator[None]:
-        is_faster = (tokens > 1 or self._is_copied) and not torch.is_autocast_enabled("cpu")
-        token = _WEIGHTS.set(self._weights if is_faster else None)
+    def serving(self) -> Iterator[None]:
+        token = _WEIGHTS.set(None if torch.is_autocast_enabled("cpu") else self._weights)
         try:
             yield
         finally:
@@ -61,10 +64,10 @@ class FastLinears:
 
 @contextmanager
 def fast_linears(module: nn.Module) -> Iterator[None]:
-    """For one call of `module` on many tokens. oneDNN's operator has no gradient."""
+    """For one call of `module`. oneDNN's operator has no gradient."""
     linears = FastLinears(None if torch.is_grad_enabled() else module)
     try:
-        with linears.serving(TYPICAL_ROWS):
+        with linears.serving():
             yield
     finally:
         linears.remove()
@@ -81,5 +84,18 @@ def _suits(module: nn.Module) -> TypeGuard[nn.Linear]:
 def _forward(module: nn.Linear, input: Tensor) -> Tensor:
     if (weight := (_WEIGHTS.get() or {}).get(module)) is None:
         return nn.Linear.forward(module, input)
-    output: Tensor = torch.ops.mkldnn._linear_pointwise(input, weight, module.bias, "none", [], "")
+    rows = max(1, input.numel() // module.in_features)
+    size = rows.bit_length(), module.in_features, module.out_features, weight.is_mkldnn
+    default, onednn = _SECONDS.setdefault((size, torch.get_num_threads()), ([], []))
+    is_trial = len(onednn) < TRIALS
+    # Noise only ever adds time, and so does the first use of a shape.
+    uses_onednn = len(onednn) < len(default) if is_trial else min(onednn) < min(default)
+    began = time.perf_counter()
+    output: Tensor = (
+        torch.ops.mkldnn._linear_pointwise(input, weight, module.bias, "none", [], "")
+        if uses_onednn
+        else nn.Linear.forward(module, input)
+    )
+    if is_trial:
+        (onednn if uses_onednn else default).append((time.perf_counter() - began) / rows)
     return output

@@ -132,7 +132,7 @@ class Speculation:
             inputs = _with_tokens(inputs, ids, leads)
         self.is_running = True
         try:
-            with self.linears.serving(len(self.rows) * width):
+            with self.linears.serving():
                 self._output = output = forward(inputs)
         finally:
             self.is_running = False

@@ -14,8 +14,8 @@ class Exact(Method):
     tokens that a JSON Schema forces. It also encodes identical images and tiles only once within a call.
 
     In float32 on a CPU it uses faster kernels: tiles are encoded one at a time, and linear layers run through
-    oneDNN. After a few drafted passes, it then keeps a second copy of the decoder's weights until the call
-    ends, if they take 2 GiB or less.
+    oneDNN at the sizes for which it times that as faster. After a few drafted passes, it keeps a second copy
+    of the decoder's weights until the call ends, if they take 2 GiB or less.
 
     Greedy answers equal the stock model's, and sampled answers have the same distribution. However, a pass
     over several tokens rounds differently from a pass over one, as a batch does, so a near tie between two

@@ -87,7 +87,7 @@ class Batcher:
         settings |= {"max_new_tokens": 1, "do_sample": False, "num_beams": 1, "num_return_sequences": 1}
         settings |= {"use_cache": True, "return_dict_in_generate": True, "output_logits": True}
         self._costs.clear()  # they were measured at other lengths of context
-        with self.linears.serving(inputs["input_ids"].shape[1]):
+        with self.linears.serving():
             output = self.model.generate(
                 **inputs, **({} if cache is None else {CACHE_KEYWORD: cache}), **settings
             )
@@ -99,7 +99,7 @@ class Batcher:
         together = [x for x in continuations if self._can_join(x.cache)]
         for alone in (x for x in continuations if x not in together):
             cache, ids = alone.cache, torch.tensor([alone.answer[-1:]], device=self.model.device)
-            with self.linears.serving(1):
+            with self.linears.serving():
                 output = self.model(input_ids=ids, **{CACHE_KEYWORD: cache}, pruning=cache.state.plan.methods)
             alone.passes += 1
             alone.take(output.logits[0, -1].float())
@@ -174,6 +174,6 @@ class Batcher:
         }
         joint = JointStep([Member(x.cache, len(feed)) for x, feed in zip(continuations, feeds, strict=True)])
         scope = Scope(self.hooks, Request(self.hooks.plan, self.family, joint=joint), inputs)
-        with setting(SCOPE, scope), self.linears.serving(len(positions)):
+        with setting(SCOPE, scope), self.linears.serving():
             logits: Tensor = self.model(**self.family.for_model(inputs)).logits[0].float()
         return logits
