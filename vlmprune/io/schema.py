@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from llguidance import LLMatcher, LLTokenizer
+from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 from llguidance.hf import from_tokenizer
 from torch import Tensor
 
@@ -83,11 +83,27 @@ def _closed(schema: Any) -> Any:
 def schema_tokenizer(tokenizer: Any, vocabulary_size: int, ends: Sequence[int]) -> LLTokenizer:
     """This takes about a second, so it is made once for a model."""
     try:
-        return from_tokenizer(tokenizer, max(vocabulary_size, len(tokenizer)), list(ends) or None)
+        own = from_tokenizer(tokenizer, max(vocabulary_size, len(tokenizer)), list(ends) or None)
     except ValueError as error:
         raise InputError(
             f"a schema cannot be enforced with this model's tokenizer: {first_line(error)}"
         ) from None
+    return LLTokenizer(TokenizerWrapper(_PlainText(own)), eos_token=own.eos_tokens)
+
+
+class _PlainText:
+    """The same tokenizer, but text that a schema forces stays text even where it spells a special token."""
+
+    def __init__(self, tokenizer: LLTokenizer) -> None:
+        self._tokenizer, self.eos_token_id, self.bos_token_id = tokenizer, tokenizer.eos_token, None
+        self.tokens = [tokenizer.decode_bytes([x]) for x in range(tokenizer.vocab_size)]
+        self.special_token_ids = [x for x in range(tokenizer.vocab_size) if tokenizer.is_special_token(x)]
+
+    def __call__(self, text: bytes) -> list[int]:
+        tokens, special = self._tokenizer.tokenize_bytes(text), self._tokenizer.is_special_token
+        if not any(map(special, tokens)):
+            return tokens
+        return [x for byte in text for x in self._tokenizer.tokenize_bytes(bytes([byte]))]
 
 
 def parsed(answer: str) -> dict[str, Any]:

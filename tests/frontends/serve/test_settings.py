@@ -153,6 +153,14 @@ def test_answers_under_different_schemas_share_a_batch_and_forced_tokens_are_dra
         )
 
 
+@pytest.mark.parametrize("value", [END, "<text>", "é <pad> 日"])
+def test_a_schemas_text_that_spells_a_special_token_is_written_as_text(spelling, value):
+    job = spelling.answer(
+        [["a"]], response_format={"type": "json_schema", "json_schema": {"schema": {"const": value}}}
+    )
+    assert json.loads(content(job)) == value
+
+
 @pytest.mark.parametrize(("skips", "text"), [(None, "<text>" * 2), (False, "<text>" * 2), (True, "")])
 def test_a_page_readers_markup_survives_unless_the_request_drops_it(spelling, skips, text):
     bias = {spelling.runner.processor.tokenizer.convert_tokens_to_ids("<text>"): 100}
