@@ -191,6 +191,8 @@ def test_a_loop_of_any_period_is_stopped_soon_after_it_is_certain(period):
         "<tr> <td> a </td> <td> b c d e </td> <td> f g </td> </tr> ",
         "0 , " * 9 + "0 \n ",
         "x " * 10 + "\n ",
+        '{" item ": " Tea ", " price ": 2 . 50 }, ',
+        '[ " not yet known " , 1 , 2 ], ',
     ],
 )
 def test_a_table_of_equal_cells_is_a_loop_only_when_no_page_could_hold_it(row):

@@ -15,7 +15,8 @@ LOOP_REPEATS, LOOP_TOKENS = 4, 400
 TABLE_ROWS = 100  # the repeats that a table's row needs instead, since a real page can hold dozens
 LONGEST_PERIOD = 1024
 CHECK_INTERVAL = 16  # tokens between two searches for a loop
-ROW_END = re.compile(r"<nl>|</tr>|\|\s*\n|\\\\|[\t,;].*[\t,;][^\s]*\n")
+# In DocTags, HTML, Markdown, LaTeX, CSV and JSON.
+ROW_END = re.compile(r"<nl>|</tr>|\|\s*\n|\\\\|[\t,;].*[\t,;][^\s]*\n|[}\]],\s*[{\[]")
 MOST_SYMBOLS_IN_A_ROW = 8  # a passage that keeps reusing so few tokens is a row of equal cells
 
 
