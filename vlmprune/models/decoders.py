@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Iterator
 from dis import get_instructions
+from functools import cache
 from inspect import Parameter, getargs, signature, unwrap
 from types import CodeType
 from typing import Any
@@ -83,6 +84,7 @@ def _forwards(module: nn.Module) -> list[CodeType]:
     return [unwrap(vars(cls)["forward"]).__code__ for cls in type(module).__mro__ if "forward" in vars(cls)]
 
 
+@cache  # every layer of a model has the same code
 def _reads(code: CodeType, variable: str | None) -> int:
     """How often the code reads the variable. Newer Pythons join two loads, or a store and a load."""
     count = 0
