@@ -108,6 +108,8 @@ def throughput(given: argparse.Namespace) -> None:
     from transformers import AutoModelForImageTextToText, AutoProcessor
 
     photos = sorted(x for x in given.path.iterdir() if x.suffix.lower() in (".jpg", ".jpeg", ".png"))
+    if len(photos) < (needed := 2 + 9 * given.rounds):
+        raise SystemExit(f"{given.rounds} rounds need {needed} photos, and {given.path} has {len(photos)}")
     with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
         processor = AutoProcessor.from_pretrained(given.model, do_image_splitting=False)
         model = AutoModelForImageTextToText.from_pretrained(given.model, dtype="float32")
